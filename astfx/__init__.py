@@ -1,0 +1,1 @@
+"""Turn any PyTorch model into a torch.fx.GraphModule by rewriting its source."""
