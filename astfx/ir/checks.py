@@ -1,0 +1,135 @@
+"""Nodes that may raise: checks raise what the model raises, guards raise GuardError.
+
+Saved graphs name these functions, so their names and arguments are a stable format.
+"""
+
+from __future__ import annotations
+
+import builtins
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
+
+import torch
+
+from astfx.errors import GuardError
+from astfx.ir import ops
+
+_OPERATORS = "add sub mul truediv floordiv mod pow neg getitem eq ne lt le gt ge not_"
+_BUILTINS = "getattr len int float bool str repr tuple list type min max"
+
+DEFERRABLE: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in _OPERATORS.split()},
+    **{name: getattr(builtins, name) for name in _BUILTINS.split()},
+    "text": ops.text,
+    "tuple_of": lambda *items: items,
+}
+"""What the message of a check may compute. A name that starts with a dot is a method."""
+
+
+def _evaluate(step: Any) -> Any:
+    """A tuple is a call, `(name, *arguments)`. Messages are computed only when a check fails."""
+    if isinstance(step, list):
+        return [_evaluate(item) for item in step]
+    if type(step) is not tuple:
+        return step
+    name, *operands = step
+    # An operand that is a node's value may well be a tuple, so such operands come wrapped in "value".
+    if name == "value":
+        return operands[0]
+    values = [_evaluate(operand) for operand in operands]
+    return getattr(values[0], name[1:])(*values[1:]) if name.startswith(".") else DEFERRABLE[name](*values)
+
+
+def fail(error: str | type[BaseException], *args: Any) -> NoReturn:
+    """Raise `error`, the name of a built-in exception or a class, with these deferred arguments."""
+    values = [_evaluate(argument) for argument in args]
+    raise getattr(builtins, error)(*values) if isinstance(error, str) else ops.rebuild(error, values, {})
+
+
+def check(holds: Any, error: str | type[BaseException], *args: Any) -> None:
+    if not holds:
+        fail(error, *args)
+
+
+def check_not(holds: Any, error: str | type[BaseException], *args: Any) -> None:
+    if holds:
+        fail(error, *args)
+
+
+def throw(error: Any) -> NoReturn:
+    """A `raise` of an exception that is a value of the graph."""
+    raise error
+
+
+def check_length(items: Any, length: int, at_least: bool = False) -> None:
+    """What unpacking `items` into `length` names checks."""
+    if isinstance(items, Mapping) or not hasattr(items, "__getitem__"):
+        iter(items)
+        raise GuardError(f"the graph unpacks a sequence here, not a {type(items).__name__}")
+    if len(items) < length:
+        expected = f"at least {length}" if at_least else length
+        raise ValueError(f"not enough values to unpack (expected {expected}, got {len(items)})")
+    if len(items) > length and not at_least:
+        raise ValueError(f"too many values to unpack (expected {length})")
+
+
+def check_index(index: Any, length: int) -> int:
+    """The position that `index` names in a sequence of this length."""
+    position = operator.index(index)
+    if not -length <= position < length:
+        raise IndexError(f"index {position} is out of range")
+    return position % length
+
+
+def check_key(key: Any, keys: tuple[Any, ...]) -> int:
+    """The position of `key` among the keys of a dict."""
+    try:
+        return {known: position for position, known in enumerate(keys)}[key]
+    except KeyError:
+        raise KeyError(key) from None
+
+
+def guard(value: Any, expected: Any, what: str) -> None:
+    """The graph holds only while `value`, which `what` describes, is what it was while tracing."""
+    if value is not expected and not _same(value, expected):
+        raise GuardError(f"{what} was {expected!r} while tracing and is {value!r} now; trace again for this case")
+
+
+def _same(value: Any, expected: Any) -> bool:
+    if isinstance(value, torch.Tensor) or isinstance(expected, torch.Tensor):
+        both = isinstance(value, torch.Tensor) and isinstance(expected, torch.Tensor)
+        return both and value.dtype == expected.dtype and torch.equal(value, expected)
+    if isinstance(value, (bool, int, float)) and type(value) is not type(expected):
+        return False
+    return bool(value == expected)
+
+
+def type_name(value: Any) -> str:
+    """How guards name a type. A parameter is a tensor, and fx's Interpreter hands on frozen lists and dicts."""
+    if isinstance(value, torch.Tensor):
+        return "Tensor"
+    return type(value).__qualname__.removeprefix("immutable_")
+
+
+_ASPECTS: dict[str, Callable[[Any], Any]] = {
+    "type": type_name,
+    "rank": lambda value: value.dim(),
+    "dtype": lambda value: value.dtype,
+    "length": len,
+    "keys": tuple,
+    "key_set": lambda value: tuple(sorted(value)),
+    "attributes": lambda value: tuple(sorted(vars(value))),
+    "value": lambda value: value,
+}
+
+
+def guard_argument(argument: Any, name: str, /, **expected: Any) -> None:
+    """The facts that tracing took from one argument of the example, or from a part of one."""
+    for aspect, wanted in expected.items():
+        try:
+            found = _ASPECTS[aspect](argument)
+        except (AttributeError, TypeError):
+            found = f"that of a {type_name(argument)}"
+        if found is not wanted and not _same(found, wanted):
+            guard(found, wanted, f"the {aspect.replace('_', ' ')} of argument {name}")

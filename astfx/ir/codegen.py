@@ -1,0 +1,268 @@
+"""Writes a graph's `forward`.
+
+The text looks like torch.fx's. torch's own generator is not used because it changes meaning: it
+prints `-1 ** x`, lets `a += b` rebind a number that is used again, lets a parameter named `inf`
+hide the constant, and makes keyword-only parameters positional.
+"""
+
+from __future__ import annotations
+
+import builtins
+import enum
+import keyword
+import math
+import operator
+import re
+import sys
+import types
+import typing
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import fx
+
+from astfx.ir import modes, ops
+from astfx.torch_private.graphs import ReplaceableCodeGen
+
+_SYMBOLS = {
+    "add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**", "matmul": "@",
+    "lshift": "<<", "rshift": ">>", "and_": "&", "or_": "|", "xor": "^",
+}  # fmt: skip
+_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_INFIX = {getattr(operator, name): symbol for name, symbol in (_SYMBOLS | _COMPARISONS).items()}
+_IN_PLACE = {getattr(operator, f"i{name.rstrip('_')}"): f"{symbol}=" for name, symbol in _SYMBOLS.items()}
+_PREFIX = {operator.neg: "-", operator.pos: "+", operator.invert: "~", operator.not_: "not "}
+_IDENTITY = {operator.is_: "is", operator.is_not: "is not"}
+_PUBLIC_HOMES = {"_operator": "operator", "torch._ops": "torch.ops"}
+
+
+def is_name(text: str) -> bool:
+    """Whether the text can be spelled as a name. Python would normalise other letters, so only ASCII counts."""
+    return text.isidentifier() and text.isascii() and not keyword.iskeyword(text)
+
+
+def torch_path(target: Any) -> str | None:
+    """The dotted name under which torch offers this object, if it does."""
+    name, home = getattr(target, "__name__", None), getattr(target, "__module__", None) or ""
+    if not isinstance(name, str):
+        return None
+    for private, public in _PUBLIC_HOMES.items():
+        home = home.replace(private, public)
+    for module in (home, "torch", "torch.nn.functional", "torch.Tensor"):
+        first, *rest = f"{module}.{name}".split(".")
+        found: Any = torch if first == "torch" else None
+        for part in rest:
+            found = getattr(found, part, None)
+        if found is target:
+            return f"{module}.{name}"
+    return None
+
+
+class Printer:
+    """Turns nodes into statements, and collects the globals that they need."""
+
+    def __init__(self, taken: Iterable[str], root: str = "self") -> None:
+        self.root = root
+        self.taken = set(taken)
+        self.globals: dict[str, Any] = {}
+        self._spellings: dict[int, str] = {}
+
+    def name_of(self, node: fx.Node) -> str:
+        return node.name
+
+    def global_name(self, hint: str, value: Any) -> str:
+        """A name for `value` that no parameter, node or other global hides."""
+        base = name = re.sub(r"\W|^(?=\d)", "_", hint, flags=re.ASCII)
+        number = 0
+        while name in self.taken or not is_name(name) or self.globals.get(name, value) is not value:
+            number += 1
+            name = f"{base}_{number}"
+        self.globals[name] = value
+        return name
+
+    def reference(self, target: Any) -> str:
+        """An expression for a function or class."""
+        if id(target) not in self._spellings:
+            self._spellings[id(target)] = self._spell(target)
+        return self._spellings[id(target)]
+
+    def _spell(self, target: Any) -> str:
+        name = getattr(target, "__name__", type(target).__name__)
+        home = getattr(target, "__module__", None) or ""
+        if getattr(builtins, name, None) is target:
+            return self.global_name(name, target)
+        if path := torch_path(target):
+            return self.global_name("torch", torch) + path.removeprefix("torch")
+        home = _PUBLIC_HOMES.get(home, home)
+        module = sys.modules.get(home)
+        if (home in ("operator", "math") or home.startswith("astfx.ir.")) and getattr(module, name, None) is target:
+            return f"{self.global_name(home.rpartition('.')[2], module)}.{name}"
+        return self.global_name(f"{home}.{name}", target)
+
+    def value(self, value: Any) -> str:
+        """An expression for an argument of a node."""
+        if isinstance(value, fx.Node):
+            return self.name_of(value)
+        if value is None or type(value) in (int, bool, str, bytes):
+            return repr(value)
+        if type(value) is float:
+            return repr(value) if math.isfinite(value) else f"{self.reference(float)}('{value}')"
+        if value is ...:
+            return "..."
+        if isinstance(value, (tuple, list, dict)):
+            return self._container(value)
+        if isinstance(value, (slice, range)):
+            return f"{self.reference(type(value))}({self.arguments((value.start, value.stop, value.step), {})})"
+        if isinstance(value, (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)):
+            return self.global_name("torch", torch) + repr(value).removeprefix("torch")
+        if isinstance(value, torch.device):
+            return f"{self.reference(torch.device)}({str(value)!r})"
+        if type(value) is complex:
+            return f"{self.reference(complex)}({self.value(value.real)}, {self.value(value.imag)})"
+        if isinstance(value, enum.Enum) and is_name(str(value.name)):
+            return f"{self.reference(type(value))}.{value.name}"
+        return self.reference(value)
+
+    def _container(self, value: Any) -> str:
+        if isinstance(value, dict):
+            return "{" + ", ".join(f"{self.value(key)}: {self.value(item)}" for key, item in value.items()) + "}"
+        items = ", ".join(map(self.value, value))
+        if isinstance(value, list):
+            return f"[{items}]"
+        if isinstance(value, torch.Size):
+            return f"{self.reference(torch.Size)}([{items}])"
+        if hasattr(value, "_fields"):
+            return f"{self.reference(type(value))}({items})"
+        return f"({items},)" if len(value) == 1 else f"({items})"
+
+    def operand(self, value: Any) -> str:
+        text = self.value(value)
+        return f"({text})" if text.startswith("-") else text
+
+    def arguments(self, args: Iterable[Any], kwargs: Mapping[str, Any]) -> str:
+        parts = [self.value(argument) for argument in args]
+        parts += [
+            f"{key} = {self.value(item)}" if is_name(key) else f"**{{{key!r}: {self.value(item)}}}"
+            for key, item in kwargs.items()
+        ]
+        return ", ".join(parts)
+
+    def attribute(self, owner: str, name: str) -> str:
+        return f"{owner}.{name}" if is_name(name) else f"{self.reference(getattr)}({owner}, {name!r})"
+
+    def path(self, target: str) -> str:
+        text = self.root
+        for part in target.split("."):
+            text = self.attribute(text, part)
+        return text
+
+    def receiver(self, value: Any) -> str:
+        return self.value(value) if isinstance(value, fx.Node) else f"({self.value(value)})"
+
+    def annotation(self, hint: Any) -> str:
+        if isinstance(hint, str):
+            return repr(hint)
+        if hint is None or hint is type(None) or hint is ...:
+            return "..." if hint is ... else "None"
+        origin, parts = typing.get_origin(hint), typing.get_args(hint)
+        if origin in (typing.Union, types.UnionType):
+            origin = typing.Union
+        if origin in (typing.Union, tuple, list, dict) and parts:
+            return f"{self.reference(origin)}[{', '.join(map(self.annotation, parts))}]"
+        return self.reference(hint)
+
+    def expression(self, node: fx.Node) -> str:
+        """What a node computes. In-place operators and item assignment are statements; see `statement`."""
+        target, args, kwargs = node.target, node.args, node.kwargs
+        if node.op == "get_attr":
+            return self.path(str(target))
+        if node.op == "call_module":
+            return f"{self.path(str(target))}({self.arguments(args, kwargs)})"
+        if node.op == "call_method":
+            return f"{self.attribute(self.receiver(args[0]), str(target))}({self.arguments(args[1:], kwargs)})"
+        if target is ops.call or target is ops.call_module:
+            return f"{self.receiver(args[0])}({self.arguments(args[1:], kwargs)})"
+        if isinstance(target, types.BuiltinFunctionType) and not kwargs and (text := self._syntax(target, args)):
+            return text
+        return f"{self.reference(target)}({self.arguments(args, kwargs)})"
+
+    def _syntax(self, target: Any, args: tuple[Any, ...]) -> str | None:
+        if len(args) == 1 and target in _PREFIX:
+            return _PREFIX[target] + self.operand(args[0])
+        if len(args) != 2:
+            return None
+        if target in _INFIX:
+            return f"{self.operand(args[0])} {_INFIX[target]} {self.operand(args[1])}"
+        if target in _IDENTITY and isinstance(args[0], fx.Node) and (args[1] is None or isinstance(args[1], fx.Node)):
+            return f"{self.operand(args[0])} {_IDENTITY[target]} {self.operand(args[1])}"
+        if target is operator.getitem:
+            return f"{self.receiver(args[0])}[{self.value(args[1])}]"
+        if target is getattr and isinstance(args[1], str):
+            return self.attribute(self.receiver(args[0]), args[1])
+        return None
+
+    def statement(self, node: fx.Node) -> str:
+        name = self.name_of(node)
+        declared = name if node.type is None else f"{name} : {self.annotation(node.type)}"
+        if node.op == "call_function" and isinstance(node.target, types.BuiltinFunctionType):
+            if node.target in _IN_PLACE:
+                left, right = map(self.value, node.args)
+                return f"{declared} = {left};  {name} {_IN_PLACE[node.target]} {right}"
+            if node.target is operator.setitem:
+                owner, key, item = node.args
+                return f"{self.receiver(owner)}[{self.value(key)}] = {self.value(item)};  {name} = None"
+        return f"{declared} = {self.expression(node)}"
+
+    def signature(self, placeholders: Iterable[fx.Node]) -> str:
+        parts, starred = [self.root], False
+        for node in placeholders:
+            target = str(node.target)
+            if node.meta.get("keyword_only") and not starred:
+                parts.append("*")
+            starred = starred or target.startswith("*") or bool(node.meta.get("keyword_only"))
+            hint = "" if node.type is None else f" : {self.annotation(node.type)}"
+            parts.append(target + hint + (f" = {self.value(node.args[0])}" if node.args else ""))
+        return ", ".join(parts)
+
+
+def parameter_name(placeholder: fx.Node) -> str:
+    return str(placeholder.target).lstrip("*")
+
+
+def _last_uses(nodes: list[fx.Node]) -> dict[fx.Node, list[fx.Node]]:
+    """For each node, the values that can be freed after it."""
+    seen: set[fx.Node] = set()
+    freed = {}
+    for node in reversed(nodes):
+        freed[node] = [used for used in node.all_input_nodes if used not in seen]
+        seen.update(freed[node])
+        if not node.users:
+            freed[node].append(node)
+    return freed
+
+
+class CodeGen(ReplaceableCodeGen):
+    """The code generator of astfx's graphs."""
+
+    def write(self, nodes: Iterable[fx.Node], root: str) -> tuple[str, dict[str, Any], dict[int, int | None]]:
+        nodes = list(nodes)
+        placeholders = [node for node in nodes if node.op == "placeholder"]
+        printer = Printer([root, *(node.name for node in nodes), *map(parameter_name, placeholders)], root)
+        body: list[tuple[int | None, str]] = []
+        if renamed := [node for node in placeholders if node.name != parameter_name(node)]:
+            names, parameters = [node.name for node in renamed], map(parameter_name, renamed)
+            body.append((None, f"{', '.join(names)} = {', '.join(parameters)}"))
+        freed, returns, decorator = _last_uses(nodes), "", ""
+        for index, node in enumerate(nodes):
+            if node.op == "output":
+                returns = "" if node.type is None else f" -> {printer.annotation(node.type)}"
+                body.append((index, f"return {printer.value(node.args[0] if node.args else None)}"))
+            elif node.op != "placeholder":
+                release = "".join(f"{dead.name} = " for dead in freed[node])
+                body.append((index, printer.statement(node) + (f";  {release}None" if release else "")))
+                if node.target is modes.enter_mode:
+                    decorator = f"@{printer.reference(modes.unwinding)}"
+        lines = ["", "", decorator, f"def forward({printer.signature(placeholders)}){returns}:"]
+        lines += [f"    {text}" for _, text in body or [(None, "pass")]]
+        return "\n".join(lines) + "\n", printer.globals, {line: index for line, (index, _) in enumerate(body, 1)}

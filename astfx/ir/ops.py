@@ -1,0 +1,141 @@
+"""The functions that astfx's graphs call for what Python spells as syntax.
+
+Saved graphs name these functions, so their names and arguments are a stable format.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+
+class _Unbound:
+    def __repr__(self) -> str:
+        return "<unbound>"
+
+
+_UNBOUND = _Unbound()
+
+
+def unbound() -> Any:
+    """Stands for a variable on a path that never assigns it."""
+    return _UNBOUND
+
+
+def bound(value: Any, name: str) -> Any:
+    """A read of a variable that only some paths assign."""
+    if value is _UNBOUND:
+        raise UnboundLocalError(f"cannot access local variable {name!r} where it is not associated with a value")
+    return value
+
+
+def choose(test: Any, if_true: Any, if_false: Any) -> Any:
+    """A conditional expression whose arms are both computed already."""
+    return if_true if test else if_false
+
+
+def given_or(argument: Any, default: Any) -> Any:
+    """A default that has no literal: the signature says `...` in its place."""
+    return default if argument is ... else argument
+
+
+def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A call of something that is itself a value of the graph."""
+    return function(*args, **kwargs)
+
+
+def call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """A leaf's call inside a region, where the leaf is an operand. `meta["module"]` has its qualified name."""
+    return module(*args, **kwargs)
+
+
+def call_starred(function: Callable[..., Any], args: Iterable[Any], kwargs: Mapping[str, Any]) -> Any:
+    return function(*args, **kwargs)
+
+
+def call_method_starred(receiver: Any, name: str, args: Iterable[Any], kwargs: Mapping[str, Any]) -> Any:
+    return getattr(receiver, name)(*args, **kwargs)
+
+
+def imported(module: str, name: str = "") -> Any:
+    """A Python module, or one of its attributes."""
+    found = importlib.import_module(module)
+    return getattr(found, name) if name else found
+
+
+def draw(module: str, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """A call such as `random.random()`. It goes by name, since a copy of the function would own its generator."""
+    return imported(module, name)(*args, **kwargs)
+
+
+def text(template: str, *values: Any) -> str:
+    """An f-string."""
+    return template.format(*values)
+
+
+def sequence(iterable: Any) -> Sequence[Any]:
+    """What a loop indexes in order to iterate. A list stays itself, so the loop sees it grow."""
+    return iterable if isinstance(iterable, (torch.Tensor, list, tuple, range, str)) else list(iterable)  # type: ignore[return-value]
+
+
+def read_state(owner: Any, name: str) -> Any:
+    """A read of an attribute that the graph also writes, so its place among the effects matters."""
+    return getattr(owner, name)
+
+
+def has_state(owner: Any, name: str) -> bool:
+    return hasattr(owner, name)
+
+
+def write_state(owner: Any, name: str, value: Any) -> None:
+    """A plain store: the class's own `__setattr__`, if it is the user's, has been traced already."""
+    if isinstance(owner, torch.nn.Module):
+        torch.nn.Module.__setattr__(owner, name, value)
+    elif isinstance(owner, (type, torch.Tensor)):
+        setattr(owner, name, value)
+    else:
+        object.__setattr__(owner, name, value)
+
+
+def container_base(cls: type) -> Any:
+    """The built-in mutable container that instances of this class are, if any."""
+    return next((base for base in (list, OrderedDict, dict, set, deque) if issubclass(cls, base)), None)
+
+
+def refill(container: Any, contents: Iterable[Any]) -> None:
+    """Replace a container's contents (pairs, for a dict) without running methods that a subclass overrides."""
+    base = container_base(type(container))
+    contents = list(contents)
+    base.clear(container)
+    if issubclass(base, dict):
+        for key, value in contents:
+            base.__setitem__(container, key, value)
+    elif base is set:
+        base.update(container, contents)
+    else:
+        base.extend(container, contents)
+
+
+def rebuild(cls: type, contents: Sequence[Any] | None, attributes: Mapping[str, Any]) -> Any:
+    """An object from its class and state. Its constructor has been traced, so it does not run again."""
+    made: Any
+    if issubclass(cls, (tuple, frozenset)):
+        made = (tuple if issubclass(cls, tuple) else frozenset).__new__(cls, contents)  # type: ignore[call-overload]
+    elif issubclass(cls, BaseException):
+        made = cls.__new__(cls)
+        made.args = tuple(contents or ())
+    else:
+        native = next(base for base in cls.__mro__ if not isinstance(vars(base).get("__new__", _PYTHON), staticmethod))
+        made = native.__new__(cls)  # type: ignore[call-overload]
+        if contents is not None:
+            refill(made, contents)
+    for name, value in attributes.items():
+        object.__setattr__(made, name, value)
+    return made
+
+
+_PYTHON = staticmethod(rebuild)  # what a `__new__` written in Python looks like in a class's dict

@@ -1,0 +1,143 @@
+"""Control flow in the graph: stateless containers of child graphs.
+
+A region is called with the model's modules and tensors as operands, so it owns no state. All its
+graphs take the same operands in the same order, and return a tuple.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import fx, nn
+
+from astfx.torch_private import modules
+
+
+class Region(nn.Module):
+    """Base of the containers. Its children are its graphs."""
+
+    _is_impure = True  # stock dead code elimination cannot see inside, so it has to keep the call
+
+    def __init__(self, **graphs: fx.GraphModule) -> None:
+        super().__init__()
+        modules.children(self).update(graphs)
+
+    def graphs(self) -> dict[str, fx.GraphModule]:
+        return modules.children(self)
+
+
+class If(Region):
+    """`if_0(test, *operands)` runs `then` or `orelse`."""
+
+    def __init__(self, then: fx.GraphModule, orelse: fx.GraphModule) -> None:
+        super().__init__(then=then, orelse=orelse)
+
+    def forward(self, test: Any, *operands: Any) -> tuple[Any, ...]:
+        return self.graphs()["then" if test else "orelse"].forward(*operands)
+
+
+class Switch(Region):
+    """`switch_0(index, *operands)` runs the graph `case_<index>`."""
+
+    def __init__(self, cases: Sequence[fx.GraphModule]) -> None:
+        super().__init__(**{f"case_{index}": case for index, case in enumerate(cases)})
+
+    def forward(self, index: int, *operands: Any) -> tuple[Any, ...]:
+        return self.graphs()[f"case_{index}"].forward(*operands)
+
+
+class While(Region):
+    """`while_0(test, *carried, *operands)` gives the last carried values.
+
+    The body takes `(*carried, *operands)` and returns `(test, *carried)`.
+    """
+
+    def __init__(self, body: fx.GraphModule, carried: int) -> None:
+        super().__init__(body=body)
+        self.carried = carried
+
+    def forward(self, test: Any, *operands: Any) -> tuple[Any, ...]:
+        body = self.graphs()["body"].forward
+        carried, fixed = operands[: self.carried], operands[self.carried :]
+        while test:
+            results = body(*carried, *fixed)
+            test, carried = results[0], results[1:]
+        return tuple(carried)
+
+
+class Try(Region):
+    """`try_0(*operands)` gives `(None, *results)`, or `(error, None, ...)` when the body raises.
+
+    The handlers are ordinary branches on that error, after the region.
+    """
+
+    def __init__(self, body: fx.GraphModule, results: int) -> None:
+        super().__init__(body=body)
+        self.results = results
+
+    def forward(self, *operands: Any) -> tuple[Any, ...]:
+        try:
+            return (None, *self.graphs()["body"].forward(*operands))
+        except Exception as error:
+            return (error, *[None] * self.results)
+
+
+class Checkpoint(Region):
+    """`checkpoint_0(*arguments, *operands)` runs the body under activation checkpointing.
+
+    Only the first `arguments` values are passed through torch, as the model passed them: the
+    reentrant variant decides by those whether there are gradients at all.
+    """
+
+    def __init__(self, body: fx.GraphModule, arguments: int, options: dict[str, Any]) -> None:
+        super().__init__(body=body)
+        self.arguments = arguments
+        self.options = options
+
+    def forward(self, *operands: Any) -> tuple[Any, ...]:
+        body, fixed = self.graphs()["body"].forward, operands[self.arguments :]
+        return torch.utils.checkpoint.checkpoint(
+            lambda *arguments: body(*arguments, *fixed), *operands[: self.arguments], **self.options
+        )
+
+
+class Transform(Region):
+    """`vmap_0(*arguments, *operands)` gives `(torch.func.<name>(body, *settings, **options)(*arguments),)`.
+
+    The body returns a 1-tuple with the function's result.
+    """
+
+    def __init__(
+        self, body: fx.GraphModule, arguments: int, name: str, settings: tuple[Any, ...], options: dict[str, Any]
+    ) -> None:
+        super().__init__(body=body)
+        self.arguments = arguments
+        self.name = name
+        self.settings = settings
+        self.options = options
+
+    def forward(self, *operands: Any) -> tuple[Any, ...]:
+        body, fixed = self.graphs()["body"].forward, operands[self.arguments :]
+        transform = getattr(torch.func, self.name)
+        function = transform(lambda *arguments: body(*arguments, *fixed)[0], *self.settings, **self.options)
+        return (function(*operands[: self.arguments]),)
+
+
+def region_of(node: fx.Node, owner: nn.Module) -> Region | None:
+    """The region that a node of `owner`'s graph calls, if it calls one."""
+    if node.op != "call_module":
+        return None
+    called = getattr(owner, str(node.target), None)
+    return called if isinstance(called, Region) else None
+
+
+def all_graphs(module: fx.GraphModule) -> Iterator[fx.GraphModule]:
+    """The module and the graphs of all its regions, outermost first."""
+    yield module
+    for node in module.graph.nodes:
+        if region := region_of(node, module):
+            for child in region.graphs().values():
+                yield from all_graphs(child)

@@ -1,0 +1,32 @@
+"""How a graph names the model's root module, which `get_attr` cannot."""
+
+from __future__ import annotations
+
+from torch import nn
+
+ROOT_ATTRIBUTE = "_astfx_root"
+
+
+class Root:
+    """Stands under `ROOT_ATTRIBUTE` and leads to the module that owns the root's state.
+
+    It is no module, so it adds nothing to `state_dict`, and graphs made from a graph share it.
+    """
+
+    def __init__(self, module: nn.Module, model_class: type[nn.Module] | None = None) -> None:
+        self.module = module
+        self.model_class = model_class
+
+
+def root_module(root: Root) -> nn.Module:
+    """The owner of the root's attributes, for reading and writing them."""
+    return root.module
+
+
+def root_model(root: Root) -> nn.Module:
+    """The same state as an instance of the model's own class, for an opaque call of one of its methods."""
+    if root.model_class is None or isinstance(root.module, root.model_class):
+        return root.module
+    view = object.__new__(root.model_class)
+    object.__setattr__(view, "__dict__", vars(root.module))
+    return view

@@ -1,0 +1,1 @@
+"""Every use of a private name of torch, so that a new torch release means reading one place."""

@@ -1,0 +1,121 @@
+"""Private parts of nn.Module: its tables of children, tensors and hooks."""
+
+from __future__ import annotations
+
+import copy
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from torch import Tensor, nn
+from torch.nn.modules import module as module_source
+
+M = TypeVar("M", bound=nn.Module)
+
+BOOKKEEPING = frozenset(vars(nn.Module()))
+"""The attributes that nn.Module itself gives to every module."""
+
+TABLES = ("_parameters", "_buffers", "_modules")
+HOOK_TABLES = tuple(name for name in BOOKKEEPING if "hook" in name and isinstance(vars(nn.Module())[name], dict))
+CALL_IMPLEMENTATIONS = (nn.Module._wrapped_call_impl, nn.Module._call_impl)
+
+
+class Hook(NamedTuple):
+    function: Callable[..., Any]
+    with_kwargs: bool
+
+
+def children(module: nn.Module) -> dict[str, Any]:
+    return vars(module)["_modules"]
+
+
+def parameters(module: nn.Module) -> dict[str, Any]:
+    return vars(module)["_parameters"]
+
+
+def buffers(module: nn.Module) -> dict[str, Any]:
+    return vars(module)["_buffers"]
+
+
+def unsaved_buffers(module: nn.Module) -> set[str]:
+    return module._non_persistent_buffers_set
+
+
+def table_holding(module: nn.Module, name: str) -> dict[str, Any]:
+    """The dict in which the module keeps this attribute; its `__dict__` for one that it does not have."""
+    own = vars(module)
+    if name not in own:
+        for table in TABLES:
+            if name in own.get(table, ()):
+                return own[table]
+    return own
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module_source._global_forward_pre_hooks
+        or module_source._global_forward_hooks
+    )
+
+
+def has_global_hooks() -> bool:
+    return bool(module_source._global_forward_pre_hooks or module_source._global_forward_hooks)
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def pre_hooks(module: nn.Module) -> list[Hook]:
+    keyed = module._forward_pre_hooks_with_kwargs
+    return [Hook(hook, key in keyed) for key, hook in module._forward_pre_hooks.items()]
+
+
+def post_hooks(module: nn.Module) -> list[Hook]:
+    keyed = module._forward_hooks_with_kwargs
+    return [Hook(hook, key in keyed) for key, hook in module._forward_hooks.items()]
+
+
+def shallow_copy(module: M) -> M:
+    """A module of the same class with tables of its own, which hold the same tensors, children and hooks."""
+    twin = object.__new__(type(module))
+    own = vars(twin)
+    own.update(vars(module))
+    for name in BOOKKEEPING:
+        if isinstance(own.get(name), (dict, set)):
+            own[name] = copy.copy(own[name])
+    return twin
+
+
+def keep_forward_hooks(module: nn.Module, keep: Callable[[Callable[..., Any]], bool]) -> None:
+    for table in ("_forward_pre_hooks", "_forward_hooks"):
+        vars(module)[table] = OrderedDict((key, hook) for key, hook in vars(module)[table].items() if keep(hook))
+
+
+def customises_state_dict(module: nn.Module) -> bool:
+    cls = type(module)
+    return (
+        cls.get_extra_state is not nn.Module.get_extra_state
+        or cls._save_to_state_dict is not nn.Module._save_to_state_dict
+        or bool(module._state_dict_hooks)
+    )
+
+
+def with_tensors(module: M, convert: Callable[[Tensor], Tensor]) -> M:
+    """A copy of the module tree in which every tensor went through `convert`."""
+    twin = shallow_copy(module)
+    for table in (parameters(twin), buffers(twin), vars(twin)):
+        table.update({name: convert(value) for name, value in table.items() if isinstance(value, Tensor)})
+    if isinstance(twin, nn.RNNBase):
+        twin._flat_weights = [getattr(twin, name, None) for name in twin._flat_weights_names]
+        twin._flat_weight_refs = [None] * len(twin._flat_weights)
+    table = children(twin)
+    table.update({name: with_tensors(child, convert) for name, child in table.items() if child is not None})
+    return twin
+
+
+def without_compilation(module: nn.Module) -> nn.Module:
+    """The module inside a `torch.compile` wrapper, or the module itself."""
+    return children(module)["_orig_mod"] if type(module).__name__ == "OptimizedModule" else module
