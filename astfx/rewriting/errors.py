@@ -1,0 +1,11 @@
+"""The rewriter's one error."""
+
+from __future__ import annotations
+
+
+class NotRewritable(Exception):
+    """A function cannot be rewritten. `str()` gives the reason, and `no_source` says that no source was found."""
+
+    def __init__(self, reason: str, no_source: bool = False) -> None:
+        super().__init__(reason)
+        self.no_source = no_source

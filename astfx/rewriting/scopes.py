@@ -1,0 +1,103 @@
+"""What stage 1 needs to know about a function's variables. Asking `ast` is far cheaper than libcst's metadata."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from astfx.rewriting.errors import NotRewritable
+
+CONTROL_STATEMENTS = (ast.If, ast.For, ast.While, ast.Try, ast.With, ast.Match, ast.Global, ast.Nonlocal)
+COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+# Both stages leave these alone. The functions inside them are rewritten when they are called.
+UNTOUCHED = (ast.ClassDef, ast.AsyncFunctionDef)
+# Builtins that look at their caller's variables: the first three only when called without arguments.
+VARIABLE_LISTERS = frozenset({"locals", "vars", "dir"})
+EVALUATORS = frozenset({"eval", "exec"})
+
+_ANNOTATION_FIELDS = frozenset({"annotation", "returns", "type_params"})
+
+
+class Scope(NamedTuple):
+    variables: tuple[str, ...]  # every name that the function binds or deletes, parameters included
+    declared: frozenset[str]  # those among them that are global or nonlocal
+    needs_frame: bool
+
+
+def scope_of(function: ast.FunctionDef) -> Scope:
+    variables = [parameter.arg for parameter in parameters(function)]
+    declared: set[str] = set()
+    needs_frame = False
+    for node in _own_nodes(function):
+        if type(node).__name__ == "TryStar":
+            raise NotRewritable("`except*` is not supported")
+        needs_frame = needs_frame or isinstance(node, CONTROL_STATEMENTS)
+        if isinstance(node, (ast.Global, ast.Nonlocal)):
+            declared.update(node.names)
+        elif name := _name_bound_by(node):
+            variables.append(name)
+    return Scope(tuple(dict.fromkeys(variables)), frozenset(declared), needs_frame)
+
+
+def scopes_within(function: ast.FunctionDef) -> list[Scope]:
+    """The scopes of `function` and of the functions that are rewritten along with it, in source order."""
+    scopes = [scope_of(function)]
+    for node in _own_nodes(function):
+        if isinstance(node, ast.FunctionDef):
+            scopes += scopes_within(node)
+    return scopes
+
+
+def parameters(function: ast.FunctionDef | ast.Lambda) -> list[ast.arg]:
+    given = function.args
+    return [arg for arg in (*given.posonlyargs, *given.args, given.vararg, *given.kwonlyargs, given.kwarg) if arg]
+
+
+def evaluated_fields(node: ast.AST) -> Iterator[tuple[str, object]]:
+    """The fields of `node` without its annotations, which are never rewritten."""
+    if type(node).__name__ == "TypeAlias":
+        return iter([("name", node.name)])  # type: ignore[attr-defined]
+    return (field for field in ast.iter_fields(node) if field[0] not in _ANNOTATION_FIELDS)
+
+
+def is_control_expression(node: ast.AST) -> bool:
+    if isinstance(node, ast.Compare):
+        return len(node.ops) > 1
+    return isinstance(node, (ast.IfExp, ast.BoolOp, *COMPREHENSIONS))
+
+
+def lists_variables(node: ast.AST) -> bool:
+    return called_name(node) in VARIABLE_LISTERS and not node.args  # type: ignore[attr-defined]
+
+
+def called_name(node: ast.AST) -> str | None:
+    return node.func.id if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) else None
+
+
+def _own_nodes(function: ast.FunctionDef) -> Iterator[ast.AST]:
+    """The nodes that belong to the function's own scope, in source order. No recursion: `elif` chains are deep."""
+    pending: list[ast.AST] = list(reversed(function.body))
+    while pending:
+        node = pending.pop()
+        yield node
+        if isinstance(node, (ast.FunctionDef, ast.Lambda, *UNTOUCHED)):
+            foreign = "body"
+        else:
+            foreign = "target" if isinstance(node, ast.comprehension) else ""
+        for name, value in reversed(list(evaluated_fields(node))):
+            if name != foreign:
+                children = reversed(value) if isinstance(value, list) else (value,)
+                pending.extend(child for child in children if isinstance(child, ast.AST))
+
+
+def _name_bound_by(node: ast.AST) -> str | None:
+    if isinstance(node, ast.Name):
+        return None if isinstance(node.ctx, ast.Load) else node.id
+    if isinstance(node, ast.alias):
+        return node.asname or node.name.partition(".")[0]
+    if isinstance(node, ast.MatchMapping):
+        return node.rest
+    if isinstance(node, (ast.FunctionDef, *UNTOUCHED, ast.ExceptHandler, ast.MatchAs, ast.MatchStar)):
+        return node.name
+    return None
