@@ -22,8 +22,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from astfx.ir import modes, ops
+from astfx.ir import modes, ops, replay
+from astfx.ir.naming import PUBLIC_HOMES, torch_path
 from astfx.torch_private.graphs import ReplaceableCodeGen
+
+__all__ = ["CodeGen", "Printer", "is_name", "last_uses", "parameter_name", "torch_path"]
 
 _SYMBOLS = {
     "add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**", "matmul": "@",
@@ -34,29 +37,12 @@ _INFIX = {getattr(operator, name): symbol for name, symbol in (_SYMBOLS | _COMPA
 _IN_PLACE = {getattr(operator, f"i{name.rstrip('_')}"): f"{symbol}=" for name, symbol in _SYMBOLS.items()}
 _PREFIX = {operator.neg: "-", operator.pos: "+", operator.invert: "~", operator.not_: "not "}
 _IDENTITY = {operator.is_: "is", operator.is_not: "is not"}
-_PUBLIC_HOMES = {"_operator": "operator", "torch._ops": "torch.ops"}
+_DEEPEST_WITH = 16  # CPython allows 20 nested blocks
 
 
 def is_name(text: str) -> bool:
     """Whether the text can be spelled as a name. Python would normalise other letters, so only ASCII counts."""
     return text.isidentifier() and text.isascii() and not keyword.iskeyword(text)
-
-
-def torch_path(target: Any) -> str | None:
-    """The dotted name under which torch offers this object, if it does."""
-    name, home = getattr(target, "__name__", None), getattr(target, "__module__", None) or ""
-    if not isinstance(name, str):
-        return None
-    for private, public in _PUBLIC_HOMES.items():
-        home = home.replace(private, public)
-    for module in (home, "torch", "torch.nn.functional", "torch.Tensor"):
-        first, *rest = f"{module}.{name}".split(".")
-        found: Any = torch if first == "torch" else None
-        for part in rest:
-            found = getattr(found, part, None)
-        if found is target:
-            return f"{module}.{name}"
-    return None
 
 
 class Printer:
@@ -94,10 +80,12 @@ class Printer:
             return self.global_name(name, target)
         if path := torch_path(target):
             return self.global_name("torch", torch) + path.removeprefix("torch")
-        home = _PUBLIC_HOMES.get(home, home)
+        home = PUBLIC_HOMES.get(home, home)
         module = sys.modules.get(home)
         if (home in ("operator", "math") or home.startswith("astfx.ir.")) and getattr(module, name, None) is target:
             return f"{self.global_name(home.rpartition('.')[2], module)}.{name}"
+        if target is typing.Union or target is typing.Optional:  # TorchScript goes by the spelling
+            return self.global_name(name, target)
         return self.global_name(f"{home}.{name}", target)
 
     def value(self, value: Any) -> str:
@@ -168,7 +156,9 @@ class Printer:
         origin, parts = typing.get_origin(hint), typing.get_args(hint)
         if origin in (typing.Union, types.UnionType):
             origin = typing.Union
-        if origin in (typing.Union, tuple, list, dict) and parts:
+        if origin is typing.Union and len(parts) == 2 and type(None) in parts:
+            origin, parts = typing.Optional, tuple(part for part in parts if part is not type(None))
+        if origin in (typing.Union, typing.Optional, tuple, list, dict) and parts:
             return f"{self.reference(origin)}[{', '.join(map(self.annotation, parts))}]"
         return self.reference(hint)
 
@@ -214,13 +204,23 @@ class Printer:
                 return f"{self.receiver(owner)}[{self.value(key)}] = {self.value(item)};  {name} = None"
         return f"{declared} = {self.expression(node)}"
 
+    def context(self, enter: fx.Node) -> str:
+        """The expression after `with` for a node that enters a mode."""
+        kind = str(enter.args[0])
+        factory = modes.MODES[kind]
+        spelled = f"{self.global_name('torch', torch)}.{kind}" if vars(torch).get(kind) is factory else None
+        return f"{spelled or self.reference(factory)}({self.arguments(enter.args[1:], enter.kwargs)})"
+
     def signature(self, placeholders: Iterable[fx.Node]) -> str:
-        parts, starred = [self.root], False
+        parts, starred, defaulted = [self.root], False, False
         for node in placeholders:
             target = str(node.target)
-            if node.meta.get("keyword_only") and not starred:
+            # Stock passes drop `meta`. A required parameter after a default can only have been keyword-only.
+            by_keyword = node.meta.get("keyword_only") or (defaulted and not node.args and not target.startswith("*"))
+            if by_keyword and not starred:
                 parts.append("*")
-            starred = starred or target.startswith("*") or bool(node.meta.get("keyword_only"))
+            starred = starred or target.startswith("*") or bool(by_keyword)
+            defaulted = defaulted or bool(node.args)
             hint = "" if node.type is None else f" : {self.annotation(node.type)}"
             parts.append(target + hint + (f" = {self.value(node.args[0])}" if node.args else ""))
         return ", ".join(parts)
@@ -230,7 +230,7 @@ def parameter_name(placeholder: fx.Node) -> str:
     return str(placeholder.target).lstrip("*")
 
 
-def _last_uses(nodes: list[fx.Node]) -> dict[fx.Node, list[fx.Node]]:
+def last_uses(nodes: list[fx.Node]) -> dict[fx.Node, list[fx.Node]]:
     """For each node, the values that can be freed after it."""
     seen: set[fx.Node] = set()
     freed = {}
@@ -242,27 +242,71 @@ def _last_uses(nodes: list[fx.Node]) -> dict[fx.Node, list[fx.Node]]:
     return freed
 
 
+_Line = tuple[int | None, str]  # the index of the node, and the text
+
+
+def _statements(nodes: list[fx.Node], printer: Printer) -> list[_Line]:
+    freed, native = last_uses(nodes), modes.are_nested(nodes, _DEEPEST_WITH)
+    lines: list[_Line] = []
+    indent = ""
+    for index, node in enumerate(nodes):
+        if node.op == "placeholder":
+            continue
+        if node.op == "output":
+            lines.append((index, f"{indent}return {printer.value(node.args[0] if node.args else None)}"))
+        elif native and node.target is modes.enter_mode:
+            lines.append((index, f"{indent}with {printer.context(node)}:"))
+            indent += "    "
+        elif native and node.target is modes.exit_mode:
+            if node.prev is node.args[0]:
+                lines.append((index, f"{indent}pass"))
+            indent = indent[4:]
+        else:
+            release = "".join(f"{dead.name} = " for dead in freed[node])
+            lines.append((index, indent + printer.statement(node) + (f";  {release}None" if release else "")))
+    return lines if native else _unwinding(lines, printer)
+
+
+def _unwinding(lines: list[_Line], printer: Printer) -> list[_Line]:
+    depth = printer.global_name("depth", None)
+    return [
+        (None, f"{depth} = {printer.reference(modes.depth)}()"),
+        (None, "try:"),
+        *((index, f"    {text}") for index, text in lines),
+        (None, f"except {printer.reference(BaseException)}:"),
+        (None, f"    {printer.reference(modes.unwind)}({depth})"),
+        (None, "    raise"),
+    ]
+
+
+def _handover(placeholders: list[fx.Node], printer: Printer) -> list[_Line]:
+    """Tracers that would misread this code get the nodes instead. TorchScript skips the block only in this form."""
+    names = [node.name for node in placeholders]
+    wanted, run = printer.reference(replay.wanted), printer.reference(replay.run)
+    return [
+        (None, f"if not {printer.global_name('torch', torch)}.jit.is_scripting():"),
+        (None, f"    if {wanted}({', '.join(names)}): return {run}({', '.join([printer.root, *names])})"),
+    ]
+
+
 class CodeGen(ReplaceableCodeGen):
     """The code generator of astfx's graphs."""
+
+    in_region = False  # other tracers never enter a region, so its graphs need no handover
 
     def write(self, nodes: Iterable[fx.Node], root: str) -> tuple[str, dict[str, Any], dict[int, int | None]]:
         nodes = list(nodes)
         placeholders = [node for node in nodes if node.op == "placeholder"]
         printer = Printer([root, *(node.name for node in nodes), *map(parameter_name, placeholders)], root)
-        body: list[tuple[int | None, str]] = []
+        body: list[_Line] = []
         if renamed := [node for node in placeholders if node.name != parameter_name(node)]:
             names, parameters = [node.name for node in renamed], map(parameter_name, renamed)
             body.append((None, f"{', '.join(names)} = {', '.join(parameters)}"))
-        freed, returns, decorator = _last_uses(nodes), "", ""
-        for index, node in enumerate(nodes):
-            if node.op == "output":
-                returns = "" if node.type is None else f" -> {printer.annotation(node.type)}"
-                body.append((index, f"return {printer.value(node.args[0] if node.args else None)}"))
-            elif node.op != "placeholder":
-                release = "".join(f"{dead.name} = " for dead in freed[node])
-                body.append((index, printer.statement(node) + (f";  {release}None" if release else "")))
-                if node.target is modes.enter_mode:
-                    decorator = f"@{printer.reference(modes.unwinding)}"
-        lines = ["", "", decorator, f"def forward({printer.signature(placeholders)}){returns}:"]
+        if not self.in_region and not all(map(replay.survives_retracing, nodes)):
+            body += _handover(placeholders, printer)
+        body += _statements(nodes, printer)
+        result = nodes[-1].type if nodes and nodes[-1].op == "output" else None
+        returns = "" if result is None else f" -> {printer.annotation(result)}"
+        lines = ["", "", "", f"def forward({printer.signature(placeholders)}){returns}:"]
         lines += [f"    {text}" for _, text in body or [(None, "pass")]]
         return "\n".join(lines) + "\n", printer.globals, {line: index for line, (index, _) in enumerate(body, 1)}

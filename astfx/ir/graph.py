@@ -2,26 +2,146 @@
 
 from __future__ import annotations
 
+import copy
+import os
+import textwrap
+from collections.abc import Callable
 from typing import Any
 
 from torch import fx, nn
 
+from astfx.ir import copying, saving
 from astfx.ir.codegen import CodeGen
+from astfx.ir.effects import Effects
+from astfx.ir.portable import by_name
+from astfx.ir.regions import CAUGHT, Region
+from astfx.ir.root import ROOT_ATTRIBUTE, Root, root_model
+from astfx.torch_private import graphs, modules
 
 
 class Graph(fx.Graph):
-    """An fx.Graph that writes its code with astfx's generator."""
+    """An fx.Graph that writes its code with astfx's generator, and knows the effects of its nodes."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, in_region: bool = False, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.set_codegen(CodeGen())
+        generator = CodeGen()
+        generator.in_region = in_region
+        self.set_codegen(generator)
+
+    def eliminate_dead_code(self, is_impure_node: Callable[[fx.Node], bool] | None = None) -> bool:
+        """Remove this graph's pure, unused nodes. `astfx.eliminate_dead_code` also looks into regions."""
+        owner = self.owning_module
+        if owner is not None and owner.meta.get(CAUGHT):
+            return False
+        is_kept = is_impure_node or Effects(owner).of
+        before = len(self.nodes)
+        for node in reversed(self.nodes):
+            if not node.users and node.op not in ("placeholder", "output") and not is_kept(node):
+                self.erase_node(node)
+        return len(self.nodes) < before
+
+    def __deepcopy__(self, memo: dict[Any, Any] | None = None) -> Graph:
+        return copy_graph(self, memo)
+
+
+def empty_like(graph: fx.Graph) -> Graph:
+    """A graph without nodes that takes its arguments in the same way."""
+    twin = Graph()
+    if not graphs.has_plain_codegen(graph):
+        twin.set_codegen(copy.copy(graphs.codegen_of(graph)))
+    return twin
+
+
+def copy_graph(graph: fx.Graph, copies: dict[Any, Any] | None = None) -> Graph:
+    """The same nodes under the same names. `copies` is filled with each node's copy."""
+    twin, copies = empty_like(graph), {} if copies is None else copies
+    for node in graph.nodes:
+        copies[node] = copies[id(node)] = twin.node_copy(node, copies.__getitem__)
+    return twin
 
 
 class GraphModule(fx.GraphModule):
     """A traced model, or the body of one of its regions."""
 
+    def __copy__(self) -> GraphModule:
+        twin = with_graph(self, copy_graph(self.graph))
+        handle = vars(self).get(ROOT_ATTRIBUTE)
+        if handle and handle.module is self and not any(isinstance(each, fx.GraphModule) for each in self.children()):
+            vars(twin)[ROOT_ATTRIBUTE] = Root(twin, handle.model_class)
+        return twin
 
-_OWN_ATTRIBUTES = frozenset(vars(GraphModule({}, Graph()))) - frozenset(vars(nn.Module()))
+    def __deepcopy__(self, memo: dict[Any, Any]) -> GraphModule:
+        twin = memo[id(self)] = graphs.blank_graph_module(type(self), type(self).__name__)
+        copying.prepare_memo(self, memo)
+        for name, value in state_of(self).items():
+            duplicate = copying.copy_constant if name.startswith("_constant") else copy.deepcopy
+            vars(twin)[name] = duplicate(value, memo)
+        graph = copy_graph(self.graph, memo)
+        twin.meta = copy.deepcopy(self.meta, memo)
+        twin.graph = graph
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        encoder, generator = saving.Encoder(), graphs.codegen_of(self.graph)
+        saved = {
+            "attributes": {name: by_name(value) for name, value in state_of(self).items()},
+            "nodes": encoder.nodes(self.graph),
+            "meta": encoder.meta(self.meta),
+            "in_region": getattr(generator, "in_region", False),
+            "generator": None if type(generator) is CodeGen or graphs.has_plain_codegen(self.graph) else generator,
+        }
+        if self.graph.find_nodes(op="call_function", target=root_model) and ROOT_ATTRIBUTE in vars(self):
+            saved["needs"] = vars(self)[ROOT_ATTRIBUTE].model_class  # its absence must fail now, not in a call
+        return start_loading, (saving.FORMAT_VERSION, type(self).__name__), saved
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        vars(self).update(saved["attributes"], meta=saving.loaded_meta(saved["meta"]))
+        graph = Graph(in_region=saved["in_region"])
+        if saved["generator"] is not None:
+            graph.set_codegen(saved["generator"])
+        saving.build_nodes(graph, saved["nodes"])
+        self.graph = graph
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        from astfx.ir.scripting import lower_for_script  # it imports this module
+
+        return lower_for_script(self)
+
+    def to_folder(self, folder: str | os.PathLike[str], module_name: str = "FxModule") -> None:
+        """Write a package whose `module_name` is this model as plain Python, with its state beside it."""
+        from astfx.ir.folder import write_folder  # it imports this module
+
+        write_folder(self, folder, module_name)
+
+    def print_readable(self, print_output: bool = True, *args: Any, **options: Any) -> str:
+        """The annotated code of this graph, and below it that of its regions and pieces."""
+        options.pop("fast_sympy_print", None)
+        options.update(zip(("include_stride", "include_device", "colored"), args))
+        text = _listing(self, type(self).__name__, options)
+        if print_output:
+            print(text)
+        return text
+
+
+def _listing(module: nn.Module, name: str, options: dict[str, Any]) -> str:
+    base, parts = type(module).__name__, []
+    if isinstance(module, fx.GraphModule):
+        base, parts = "torch.nn.Module", [module.graph.python_code("self", verbose=True, **options).src.strip("\n")]
+    for child_name, child in module.named_children():
+        if isinstance(child, (Region, fx.GraphModule)):
+            parts.append(_listing(child, child_name, options))
+    return f"class {name}({base}):\n" + textwrap.indent("\n\n".join(part.rstrip() for part in parts), "    ") + "\n"
+
+
+def start_loading(version: int, class_name: str) -> GraphModule:
+    """Saved graphs name this function. It runs before anything else of the graph is read."""
+    saving.check_version(version)
+    return graphs.blank_graph_module(GraphModule, class_name)
+
+
+def state_of(module: nn.Module) -> dict[str, Any]:
+    """A module's attributes, without those that hold a graph."""
+    return {name: value for name, value in vars(module).items() if name not in graphs.GRAPH_MODULE_ATTRIBUTES}
 
 
 def adopt(holder: nn.Module, graph: fx.Graph, class_name: str = "GraphModule") -> GraphModule:
@@ -30,10 +150,21 @@ def adopt(holder: nn.Module, graph: fx.Graph, class_name: str = "GraphModule") -
     torch's constructor copies only what the graph names, and turns plain tensors into buffers. Either would
     change `state_dict`.
     """
-    if not any(node.op in ("get_attr", "call_module") for node in graph.nodes):
-        module = GraphModule({}, graph, class_name)
-    else:
-        module = GraphModule({}, Graph(), class_name)
-        module.graph = graph
-    vars(module).update({name: value for name, value in vars(holder).items() if name not in _OWN_ATTRIBUTES})
+    module = graphs.blank_graph_module(GraphModule, class_name)
+    vars(module).update(state_of(holder))
+    module.graph = graph
     return module
+
+
+def holder_of(module: nn.Module) -> nn.Module:
+    """A plain module with tables of its own, which hold the same children, tensors and attributes."""
+    holder = nn.Module()
+    vars(holder).update(state_of(module))
+    return modules.shallow_copy(holder)
+
+
+def with_graph(module: fx.GraphModule, graph: fx.Graph, holder: nn.Module | None = None) -> GraphModule:
+    """A GraphModule with this one's name, `meta` and, unless `holder` has others, attributes."""
+    twin = adopt(holder_of(module) if holder is None else holder, graph, type(module).__name__)
+    twin.meta = dict(module.meta)
+    return twin

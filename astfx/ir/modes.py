@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 import torch.nn.attention
+from torch import fx
 
 MODES: dict[str, Callable[..., Any]] = {
     "no_grad": torch.no_grad,
@@ -23,6 +23,9 @@ MODES: dict[str, Callable[..., Any]] = {
     "cuda_device": torch.cuda.device,
     "cudnn_flags": torch.backends.cudnn.flags,
 }
+
+LEAVES_MODE_OPEN = "leaves_mode_open"
+"""The key in `meta` of a call that returns with a mode still entered, which its caller has to unwind on an error."""
 
 
 class _Open(threading.local):
@@ -47,17 +50,35 @@ def exit_mode(mode: Any) -> None:
     mode.__exit__(None, None, None)
 
 
-def unwinding(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """Make a function leave the modes that it entered when it raises."""
+def depth() -> int:
+    """How many modes graphs have entered on this thread and not left."""
+    return len(_open.modes)
 
-    @functools.wraps(forward)
-    def run(*args: Any, **kwargs: Any) -> Any:
-        depth = len(_open.modes)
-        try:
-            return forward(*args, **kwargs)
-        except BaseException:
-            while len(_open.modes) > depth:
-                exit_mode(_open.modes[-1])
-            raise
 
-    return run
+def unwind(to_depth: int) -> None:
+    """Leave the modes that a call entered before it raised."""
+    while len(_open.modes) > to_depth:
+        exit_mode(_open.modes[-1])
+
+
+def is_paired(node: fx.Node) -> bool:
+    """Whether the node enters or leaves a mode that is entered and left once, in this graph."""
+    enter = node.args[0] if node.target is exit_mode else node
+    if not isinstance(enter, fx.Node) or enter.target is not enter_mode or not isinstance(enter.args[0], str):
+        return False
+    return [user.target for user in enter.users] == [exit_mode]
+
+
+def are_nested(nodes: Iterable[fx.Node], limit: int) -> bool:
+    """Whether all modes among the nodes can be spelled as `with` blocks, at most `limit` deep."""
+    entered: list[fx.Node] = []
+    for node in nodes:
+        if node.target is enter_mode:
+            entered.append(node)
+            if not is_paired(node) or next(iter(node.users)).users or len(entered) > limit:
+                return False
+        elif node.target is exit_mode and (not entered or entered.pop() is not node.args[0]):
+            return False
+        elif node.meta.get(LEAVES_MODE_OPEN):
+            return False
+    return True

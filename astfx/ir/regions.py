@@ -6,20 +6,34 @@ graphs take the same operands in the same order, and return a tuple.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 import torch.utils.checkpoint
 from torch import fx, nn
 
 from astfx.torch_private import modules
+from astfx.torch_private.graphs import is_jit_tracing
+
+R = TypeVar("R", bound="Region")
+
+UNUSED = "unused"
+"""The key in `meta` for the positions at which a graph's output, or a loop's first round, has a None that nobody reads."""
+
+CAUGHT = "errors_are_caught"
+"""The key in a graph's `meta` which says that a Try surrounds it, so that any node matters by raising."""
+
+
+class LoweringError(RuntimeError):
+    """A graph holds a construct that the format it is lowered to cannot express."""
 
 
 class Region(nn.Module):
     """Base of the containers. Its children are its graphs."""
 
     _is_impure = True  # stock dead code elimination cannot see inside, so it has to keep the call
+    leading = 0  # how many arguments of a call come before the operands
 
     def __init__(self, **graphs: fx.GraphModule) -> None:
         super().__init__()
@@ -28,24 +42,66 @@ class Region(nn.Module):
     def graphs(self) -> dict[str, fx.GraphModule]:
         return modules.children(self)
 
+    @property
+    def varying(self) -> int:
+        """How many of the first operands reach the graphs as other values than were passed."""
+        return getattr(self, "carried", 0) + getattr(self, "arguments", 0)
+
+    def with_graphs(self: R, graphs: Mapping[str, fx.GraphModule], **settings: Any) -> R:
+        """A region like this one. Graphs made from a graph share its regions, so passes replace and never edit them."""
+        twin = modules.shallow_copy(self)
+        twin.graphs().update(graphs)
+        vars(twin).update(settings)
+        return twin
+
+    def _record(self, *arguments: Any) -> Any:
+        """What a call does under another tracer, which would otherwise keep only the path that it saw."""
+        proxy = next((argument for argument in arguments if isinstance(argument, fx.Proxy)), None)
+        if proxy is None:
+            raise LoweringError(
+                f"torch.jit.trace would keep only one path through this {type(self).__name__} region; "
+                "use torch.jit.script or torch.export"
+            )
+        tracer: Any = proxy.tracer
+        return tracer.create_proxy("call_module", tracer.path_of_module(self), arguments, {})
+
 
 class If(Region):
     """`if_0(test, *operands)` runs `then` or `orelse`."""
+
+    leading = 1
 
     def __init__(self, then: fx.GraphModule, orelse: fx.GraphModule) -> None:
         super().__init__(then=then, orelse=orelse)
 
     def forward(self, test: Any, *operands: Any) -> tuple[Any, ...]:
+        if isinstance(test, fx.Proxy) or is_jit_tracing():
+            return self._record(test, *operands)
+        if torch.compiler.is_exporting() and not isinstance(test, bool):
+            return self._cond(test, operands)
         return self.graphs()["then" if test else "orelse"].forward(*operands)
+
+    def _cond(self, test: Any, operands: tuple[Any, ...]) -> tuple[Any, ...]:
+        """For `torch.export(strict=True)`, which reads this code. The default export goes through `exporting`."""
+        graphs = self.graphs()
+        return torch.cond(
+            test != 0 if isinstance(test, torch.Tensor) else test,
+            lambda: tuple(result.clone() for result in graphs["then"].forward(*operands)),
+            lambda: tuple(result.clone() for result in graphs["orelse"].forward(*operands)),
+        )
 
 
 class Switch(Region):
     """`switch_0(index, *operands)` runs the graph `case_<index>`."""
 
+    leading = 1
+
     def __init__(self, cases: Sequence[fx.GraphModule]) -> None:
         super().__init__(**{f"case_{index}": case for index, case in enumerate(cases)})
 
     def forward(self, index: int, *operands: Any) -> tuple[Any, ...]:
+        if isinstance(index, fx.Proxy) or is_jit_tracing():
+            return self._record(index, *operands)
         return self.graphs()[f"case_{index}"].forward(*operands)
 
 
@@ -55,11 +111,15 @@ class While(Region):
     The body takes `(*carried, *operands)` and returns `(test, *carried)`.
     """
 
+    leading = 1
+
     def __init__(self, body: fx.GraphModule, carried: int) -> None:
         super().__init__(body=body)
         self.carried = carried
 
     def forward(self, test: Any, *operands: Any) -> tuple[Any, ...]:
+        if isinstance(test, fx.Proxy) or is_jit_tracing():
+            return self._record(test, *operands)
         body = self.graphs()["body"].forward
         carried, fixed = operands[: self.carried], operands[self.carried :]
         while test:
@@ -77,8 +137,12 @@ class Try(Region):
     def __init__(self, body: fx.GraphModule, results: int) -> None:
         super().__init__(body=body)
         self.results = results
+        for graph in all_graphs(body):
+            graph.meta[CAUGHT] = True
 
     def forward(self, *operands: Any) -> tuple[Any, ...]:
+        if is_jit_tracing() or any(isinstance(operand, fx.Proxy) for operand in operands):
+            return self._record(*operands)
         try:
             return (None, *self.graphs()["body"].forward(*operands))
         except Exception as error:
@@ -126,18 +190,20 @@ class Transform(Region):
         return (function(*operands[: self.arguments]),)
 
 
-def region_of(node: fx.Node, owner: nn.Module) -> Region | None:
+def region_of(node: fx.Node, owner: nn.Module | None) -> Region | None:
     """The region that a node of `owner`'s graph calls, if it calls one."""
     if node.op != "call_module":
         return None
-    called = getattr(owner, str(node.target), None)
+    called: Any = owner
+    for name in str(node.target).split("."):
+        called = getattr(called, name, None)
     return called if isinstance(called, Region) else None
 
 
 def all_graphs(module: fx.GraphModule) -> Iterator[fx.GraphModule]:
     """The module and the graphs of all its regions, outermost first."""
     yield module
-    for node in module.graph.nodes:
+    for node in module.graph.find_nodes(op="call_module"):
         if region := region_of(node, module):
             for child in region.graphs().values():
                 yield from all_graphs(child)

@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import copy
+from typing import Any
+
 from torch import nn
+
+from astfx.ir.portable import if_loadable
 
 ROOT_ATTRIBUTE = "_astfx_root"
 
@@ -16,6 +21,15 @@ class Root:
     def __init__(self, module: nn.Module, model_class: type[nn.Module] | None = None) -> None:
         self.module = module
         self.model_class = model_class
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Root:
+        twin = memo[id(self)] = Root(self.module, self.model_class)
+        twin.module = copy.deepcopy(self.module, memo)
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Most graphs run without the model's class, so they have to load without it."""
+        return {"module": self.module, "model_class": if_loadable(self.model_class)}
 
 
 def root_module(root: Root) -> nn.Module:

@@ -2,11 +2,23 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeVar
 
-from torch import fx
+import torch
+from torch import fx, nn
 from torch.fx.graph import CodeGen, PythonCode
+
+G = TypeVar("G", bound=fx.GraphModule)
+
+_TEMPLATE = {
+    name: value for name, value in vars(fx.GraphModule({}, fx.Graph())).items() if name not in vars(nn.Module())
+}
+GRAPH_MODULE_ATTRIBUTES = frozenset(_TEMPLATE)
+"""The attributes that a GraphModule has and other modules do not."""
+
+is_jit_tracing = torch._C._is_tracing
 
 
 class ReplaceableCodeGen(CodeGen):
@@ -38,3 +50,27 @@ def last_node(graph: fx.Graph) -> fx.Node:
 
 def node_name_for(graph: fx.Graph, target: Any) -> str:
     return graph._target_to_str(target)
+
+
+def blank_graph_module(cls: type[G], class_name: str) -> G:
+    """A GraphModule that still lacks its graph. torch's constructor would compile one and copy attributes."""
+    module = cls.__new__(cls)
+    nn.Module.__init__(module)
+    type(module).__name__ = class_name
+    vars(module).update({name: copy.copy(value) for name, value in _TEMPLATE.items() if name != "_graph"})
+    return module
+
+
+def has_plain_codegen(graph: fx.Graph) -> bool:
+    return type(graph._codegen) is CodeGen and graph._codegen._body_transformer is None
+
+
+def is_fx_tracing() -> bool:
+    """Whether a stock tracer is running."""
+    source = fx._symbolic_trace
+    return getattr(source, "is_fx_symbolic_tracing", source.is_fx_tracing)()
+
+
+def compile_function(source: str, names: dict[str, Any]) -> Any:
+    """The `forward` that the source defines, with the source registered so that TorchScript can read it."""
+    return fx.graph_module._forward_from_src(source, names)

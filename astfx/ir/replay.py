@@ -1,0 +1,102 @@
+"""Hands a graph's nodes to another tracer, in place of running its code.
+
+Run on proxies, the code would freeze `torch.rand(3)`, state and `training`, and answer `is` for the proxy.
+"""
+
+from __future__ import annotations
+
+import operator
+import types
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from astfx.ir.regions import region_of
+from astfx.torch_private import graphs, operators
+
+_OPERATORS = "add sub mul truediv floordiv mod pow matmul and_ or_ xor neg invert eq ne lt le gt ge getitem"
+_RECORDED_BY_PROXIES = frozenset([*(getattr(operator, name) for name in _OPERATORS.split()), torch.cat, torch.stack])
+_CONTAINERS = (list, tuple, dict)
+
+
+def survives_retracing(node: fx.Node) -> bool:
+    """Whether running the node's line on proxies records the same node."""
+    target, owner = node.target, node.graph.owning_module
+    if node.op in ("placeholder", "output"):
+        return True
+    if node.op == "get_attr":
+        for name in str(target).split("."):
+            owner = getattr(owner, name, None)
+        return isinstance(owner, nn.Parameter)
+    if not node.all_input_nodes:
+        return False
+    if node.op == "call_module":
+        return region_of(node, owner) is None
+    if node.op == "call_method":
+        return isinstance(node.args[0], fx.Node) and hasattr(torch.Tensor, str(target))
+    if isinstance(target, types.BuiltinFunctionType) and target in _RECORDED_BY_PROXIES:
+        return target is not operator.getitem or isinstance(node.args[0], fx.Node)
+    name = operators.tensor_function_name(target)
+    return name is not None and (name in vars(nn.functional) or hasattr(torch.Tensor, name))
+
+
+def wanted(*arguments: Any) -> bool:
+    """Whether a call with these arguments comes from a tracer. Dynamo reads code correctly."""
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    for argument in arguments:
+        if isinstance(argument, fx.Proxy):
+            return True
+        if isinstance(argument, _CONTAINERS) and argument and graphs.is_fx_tracing() and _proxies_in(argument):
+            return True
+    return torch.compiler.is_exporting()
+
+
+def _proxies_in(value: Any) -> list[fx.Proxy]:
+    leaves: list[Any] = []
+    fx.node.map_aggregate(value, leaves.append)
+    return [leaf for leaf in leaves if isinstance(leaf, fx.Proxy)]
+
+
+def run(module: fx.GraphModule, *arguments: Any) -> Any:
+    """The module's result for one value per placeholder, with its nodes recorded by whoever is tracing."""
+    proxies = _proxies_in(arguments)
+    if not proxies:
+        from astfx.ir.exporting import run_for_export  # it imports this module's importers
+
+        return run_for_export(module, arguments)
+    tracer: Any = proxies[0].tracer
+    _make_safe(tracer.graph)
+    prefix = "" if getattr(tracer, "root", module) is module else f"{tracer.path_of_module(module)}."
+    values = dict(zip(module.graph.find_nodes(op="placeholder"), arguments))
+    for node in module.graph.nodes:
+        if node.op == "placeholder":
+            continue
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+        if node.op == "output":
+            return args[0]
+        values[node] = _record(tracer, module, prefix, node, args, kwargs)
+
+
+def _record(tracer: Any, module: nn.Module, prefix: str, node: fx.Node, args: Any, kwargs: Any) -> Any:
+    target = f"{prefix}{node.target}" if node.op in ("get_attr", "call_module") else node.target
+    if node.op == "call_module":
+        called = module.get_submodule(str(node.target))
+        if isinstance(called, fx.GraphModule) or (graphs.is_fx_tracing() and tracer.is_leaf_module(called, target)):
+            return called(*args, **kwargs)  # through the tracer's own hook, which keeps its scopes
+    proxy = tracer.create_proxy(node.op, target, args, kwargs, name=node.name, type_expr=node.type)
+    proxy.node.meta = {**node.meta, **proxy.node.meta}
+    if "module" in node.meta:
+        proxy.node.meta["module"] = prefix + node.meta["module"]
+    return proxy
+
+
+def _make_safe(graph: fx.Graph) -> None:
+    """The stock generator and dead code elimination would change what the copied nodes mean."""
+    from astfx.ir.graph import CodeGen, Graph  # they import this module
+
+    if type(graph) is fx.Graph:
+        graph.__class__ = Graph
+    if graphs.has_plain_codegen(graph):
+        graph.set_codegen(CodeGen())

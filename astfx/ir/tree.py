@@ -1,0 +1,75 @@
+"""Putting things into a module tree by dotted name, without changing modules that others share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from astfx.torch_private import modules
+
+
+def put(owner: nn.Module, name: str, value: Any, like: tuple[nn.Module, str] | None = None) -> None:
+    """Set an attribute. A tensor becomes a buffer only if the attribute `like` is one."""
+    modules.table_holding(owner, name).pop(name, None)
+    if isinstance(value, nn.Module):
+        modules.children(owner)[name] = value
+    elif isinstance(value, nn.Parameter):
+        modules.parameters(owner)[name] = value
+    elif like is not None and like[1] in modules.buffers(like[0]) and (value is None or isinstance(value, Tensor)):
+        modules.buffers(owner)[name] = value
+        if like[1] in modules.unsaved_buffers(like[0]):
+            modules.unsaved_buffers(owner).add(name)
+    else:
+        vars(owner)[name] = value
+
+
+def parent_and_name(root: nn.Module, path: str) -> tuple[Any, str]:
+    *parents, name = path.split(".")
+    for parent in parents:
+        root = getattr(root, parent)
+    return root, name
+
+
+def prefixes(path: str) -> list[str]:
+    """`a`, `a.b`, `a.b.c`."""
+    parts = path.split(".")
+    return [".".join(parts[: count + 1]) for count in range(len(parts))]
+
+
+def copy_path(source: nn.Module, path: str, destination: nn.Module) -> None:
+    """Make `path` lead to the same object in `destination`, through new plain modules where it has none."""
+    *parents, name = path.split(".")
+    for parent in parents:
+        inner, twin = getattr(source, parent), getattr(destination, parent, None)
+        if inner is twin:
+            return
+        if not isinstance(inner, nn.Module):
+            put(destination, parent, inner, (source, parent))
+            return
+        if twin is None:
+            twin = modules.children(destination)[parent] = nn.Module()
+            twin.training = inner.training
+        source, destination = inner, twin
+    put(destination, name, getattr(source, name), (source, name))
+
+
+def own_parent(root: nn.Module, path: str) -> tuple[nn.Module, str]:
+    """The parent of `path` and the last name, after each module on the way was made or replaced by a shallow copy."""
+    *parents, name = path.split(".")
+    for parent in parents:
+        table = modules.children(root)
+        if table.get(parent) is None:
+            table[parent] = nn.Module().train(root.training)
+        else:
+            table[parent] = modules.shallow_copy(table[parent])
+        root = table[parent]
+    return root, name
+
+
+def free_name(owner: nn.Module, wish: str) -> str:
+    name, number = wish, 0
+    while hasattr(owner, name):
+        number += 1
+        name = f"{wish}_{number}"
+    return name
