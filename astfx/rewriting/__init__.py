@@ -5,5 +5,6 @@ Importing this package is cheap: it never imports torch, and imports libcst only
 
 from astfx.rewriting.errors import NotRewritable
 from astfx.rewriting.functions import is_rewritten, original_code, rewritten
+from astfx.rewriting.source_to_source import rewrite
 
-__all__ = ["NotRewritable", "is_rewritten", "original_code", "rewritten"]
+__all__ = ["NotRewritable", "is_rewritten", "original_code", "rewrite", "rewritten"]

@@ -1,7 +1,6 @@
 """Compiles one function's tree so that its code can stand in for the live function's."""
 
 from __future__ import annotations
-
 import __future__
 
 import ast

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import libcst as cst
 
@@ -108,7 +108,7 @@ class ExpressionLowering(cst.CSTTransformer):
 
     def _native(self, node: Node) -> Node:
         """Keep the construct itself, and lower only its children."""
-        return node._visit_and_replace_children(self)
+        return cast(Node, node._visit_and_replace_children(self))
 
     def _conditional(self, node: cst.IfExp) -> cst.BaseExpression:
         if not self.can_defer(node.body, node.orelse):

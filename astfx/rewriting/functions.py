@@ -7,13 +7,15 @@ import weakref
 from types import CellType, CodeType, FunctionType
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from astfx.rewriting import disk_cache
 from astfx.rewriting.compiling import all_codes, compile_like, nested_codes
 from astfx.rewriting.errors import NotRewritable
 from astfx.rewriting.names import Reserved
 from astfx.rewriting.routing import Routing
 from astfx.rewriting.skeleton import lower_control_flow
-from astfx.rewriting.source import find_definition
+from astfx.rewriting.source import find_definition, lines_of
 from astfx.runtime import v1
+from astfx.runtime.stored import flattened
 
 Value = TypeVar("Value")
 
@@ -109,8 +111,17 @@ def _rewrite(fn: FunctionType) -> CodeType:
     live = fn.__code__
     if live.co_flags & _ASYNC_FLAGS:
         raise NotRewritable("it is an async function")
+    if unflattened := fn.__dict__.get("__astfx_flattened__"):
+        return flattened(_rewrite(unflattened))
     qualname = getattr(live, "co_qualname", fn.__qualname__)
-    return _both_stages(live, qualname, fn.__globals__, _stored_runtime_name(live, fn.__globals__))
+    stored_runtime = _stored_runtime_name(live, fn.__globals__)
+    entry = disk_cache.entry_for(live, lines_of(live, fn.__globals__), qualname, stored_runtime)
+    code = entry and disk_cache.load(entry)
+    if code is None:
+        code = _both_stages(live, qualname, fn.__globals__, stored_runtime)
+        if entry:
+            disk_cache.store(entry, code)
+    return code
 
 
 def _both_stages(live: CodeType, qualname: str, namespace: dict[str, Any], stored_runtime: str | None) -> CodeType:

@@ -180,7 +180,7 @@ class _Unmasking:
         mask = self._mask_for(node)
         if mask is not None:
             nearby = _position(mask)
-            reference = node.value if isinstance(node, ast.Expr) else node
+            reference: Any = node.value if isinstance(node, ast.Expr) else node
             for setter, construct in zip(mask.setters, reference.slice.elts if mask.setters else ()):
                 setter(self.visit(construct, nearby))
             return mask.original

@@ -155,7 +155,7 @@ class FunctionLowering:
                 header, holes = "if _f.elif_(TEST)", {"TEST": self._expressions.thunk(test, as_test=True)}
             else:  # the test has to run in this frame, so the rest of the chain becomes a branch of its own
                 header, holes = "if _f.else_()", {}
-                suite = cst.IndentedBlock([arm.with_changes(leading_lines=())])
+                suite = cst.IndentedBlock([cst.If(test, arm.body, cst.ensure_type(arm, cst.If).orelse)])
             body, arm_exits = self._arm(suite, depth)
             statements.append(self._code.block(header, body, **holes).with_changes(leading_lines=arm.leading_lines))
             exits |= arm_exits

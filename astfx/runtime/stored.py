@@ -4,27 +4,84 @@ from __future__ import annotations
 
 import functools
 import importlib
+import inspect
 import sys
 from collections.abc import Callable
+from types import CodeType, FunctionType
 from typing import Any, TypeVar, cast
 
 from astfx.runtime.active import ACTIVE
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_STARS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+
 
 def traceable(fn: Function) -> Function:
     """Wrap a stored function so that it starts a trace of its own when it is handed a `torch.fx.Proxy`."""
+    code = fn.__code__
+    if code.co_kwonlyargcount or code.co_flags & _STARS:
+        wrapper = _mirror(cast(FunctionType, fn))
+    else:
 
-    @functools.wraps(fn)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        proxy = getattr(sys.modules.get("torch.fx"), "Proxy", None)
-        if proxy is not None and ACTIVE.get() is None and _holds(proxy, [*args, *kwargs.values()]):
-            return importlib.import_module("astfx.capture.guest").call_under_stock_tracer(fn, args, kwargs)
-        return fn(*args, **kwargs)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return _call(fn, args, kwargs)
 
+    functools.update_wrapper(wrapper, fn)
     wrapper.__astfx_traceable__ = fn  # type: ignore[attr-defined]
     return cast(Function, wrapper)
+
+
+def flattened(code: CodeType) -> CodeType:
+    """`code` taking each parameter by position, `*args` and `**kwargs` as one value each."""
+    count = len(_parameters(code))
+    return code.replace(co_argcount=count, co_posonlyargcount=0, co_kwonlyargcount=0, co_flags=code.co_flags & ~_STARS)
+
+
+def _call(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    proxy = getattr(sys.modules.get("torch.fx"), "Proxy", None)
+    if proxy is not None and ACTIVE.get() is None and _holds(proxy, [*args, *kwargs.values()]):
+        return importlib.import_module("astfx.capture.guest").call_under_stock_tracer(fn, args, kwargs)
+    return fn(*args, **kwargs)
+
+
+def _mirror(fn: FunctionType) -> Callable[..., Any]:
+    """A wrapper with the very parameters of `fn`.
+
+    torch.fx reads the signature of the function under a root's wrappers. If that has stars or keyword-only
+    parameters, it flattens the outermost wrapper's code to match, which breaks a wrapper of `(*args, **kwargs)`.
+    """
+    code = fn.__code__
+    names = _parameters(code)
+    positional, named = code.co_argcount, code.co_argcount + code.co_kwonlyargcount
+    has_args, has_kwargs = code.co_flags & inspect.CO_VARARGS, code.co_flags & inspect.CO_VARKEYWORDS
+
+    def forward(*values: Any) -> Any:
+        args = values[named] if has_args else ()
+        kwargs = values[-1] if has_kwargs else {}
+        if type(args) is tuple and type(kwargs) is dict:
+            keywords = dict(zip(names[positional:named], values[positional:named]), **kwargs)
+            return _call(fn, values[:positional] + args, keywords)
+        # One Proxy stands for all of `*args` or `**kwargs`, so `fn` has to be flattened in the same way.
+        flat = FunctionType(flattened(code), fn.__globals__, fn.__name__, None, fn.__closure__)
+        flat.__astfx_flattened__ = fn  # type: ignore[attr-defined]
+        return _call(flat, values, {})
+
+    signature = [*names[:positional], *names[positional:named]]
+    if has_args or code.co_kwonlyargcount:
+        signature.insert(positional, f"*{names[named]}" if has_args else "*")
+    if has_kwargs:
+        signature.append(f"**{names[-1]}")
+    if code.co_posonlyargcount:
+        signature.insert(code.co_posonlyargcount, "/")
+    source = f"lambda {', '.join(signature)}: __astfx_forward__({', '.join(names)})"
+    wrapper: FunctionType = eval(compile(source, "<astfx traceable>", "eval"), {"__astfx_forward__": forward})
+    wrapper.__defaults__, wrapper.__kwdefaults__ = fn.__defaults__, fn.__kwdefaults__
+    return wrapper
+
+
+def _parameters(code: CodeType) -> tuple[str, ...]:
+    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + (code.co_flags & _STARS).bit_count()]
 
 
 def _holds(kind: type, pending: list[Any]) -> bool:

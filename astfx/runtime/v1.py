@@ -293,9 +293,10 @@ def captured(*values: Any) -> bool:
 
 def without(variables: Any, *reserved: str) -> Any:
     """The result of `locals()`, `vars()` or `dir()`, less the rewriter's own names. No trace needs to see this."""
-    if type(variables) is list:
-        return [name for name in variables if name not in reserved]
-    if type(variables) is dict:
-        for name in reserved:  # in place, since `exec` and later calls share this dict before Python 3.13
-            variables.pop(name, None)
+    if type(variables) not in (list, dict):  # the user has rebound the builtin's name
+        return variables
+    # In place, since `exec` and later calls share the dict before Python 3.13.
+    remove = variables.remove if type(variables) is list else variables.pop
+    for name in [name for name in variables if isinstance(name, str) and name.rstrip("0123456789") in reserved]:
+        remove(name)
     return variables

@@ -7,7 +7,7 @@ import inspect
 
 import pytest
 
-from astfx.rewriting import rewritten
+from astfx.rewriting import rewrite, rewritten
 
 CASES = []
 COUNTER = 0
@@ -361,3 +361,15 @@ def test_rewritten_in_memory(function, load):
     original = plain(function, load)
     for n in range(4):
         assert outcome(rewritten(original), n) == outcome(original, n)
+
+
+@pytest.mark.parametrize("function", CASES)
+def test_stored(function, load):
+    original = plain(function, load)
+    source = rewrite(source_of(function))
+    stored = load(source, **globals())[function.__name__]
+    with_stage_2 = rewritten(stored.__astfx_traceable__)
+    assert rewrite(source) == source
+    for n in range(4):
+        assert outcome(stored, n) == outcome(original, n)
+        assert outcome(with_stage_2, n) == outcome(original, n)

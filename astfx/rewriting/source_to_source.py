@@ -1,0 +1,172 @@
+"""Rewrites a file's text. Each function is replaced on its own, so everything around it stays byte for byte."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import re
+import warnings
+from collections.abc import Sequence
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from astfx.rewriting.errors import NotRewritable
+from astfx.rewriting.names import Reserved
+from astfx.rewriting.selection import functions_in, matching_patterns, needs_rewriting
+from astfx.rewriting.source import find_definition
+
+_IMPORT = "from astfx.runtime import v1 as {}"
+_LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")  # `str.splitlines` would also split at a form feed
+_PINNED_COMMENT = re.compile(r"#!|\s*#.*coding[:=]")  # these only work on the first lines
+
+
+class Skipped(NamedTuple):
+    """A function that needs rewriting, and was left as it is."""
+
+    line: int
+    name: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.name} is left as it is: {self.reason}"
+
+
+class Rewrite(NamedTuple):
+    text: str
+    skipped: list[Skipped]
+    matched: set[str]  # the patterns that named a function
+
+
+def rewrite(source_or_function: Any, *, only: str | Sequence[str] = ()) -> str:
+    """Python source that computes what the given source does, and that stock `torch.fx.symbolic_trace` can trace.
+
+    Args:
+        source_or_function: the text of a module, or a function, method, class or module whose source is available.
+        only: names or shell patterns of the functions and classes to rewrite, such as `"Block.forward"`. By default
+            every function that needs it is rewritten, except `__init__` methods.
+
+    Raises:
+        SyntaxError: the text is not valid Python.
+        ValueError: a pattern in `only` names nothing.
+        NotRewritable: the object has no source, or its file has changed since it was imported.
+    """
+    patterns = [only] if isinstance(only, str) else list(only)
+    source = source_or_function
+    if not isinstance(source, str):
+        definition = inspect.unwrap(getattr(source, "__func__", source))
+        source = _source_of(definition)
+        if isinstance(definition, FunctionType) and not patterns:
+            patterns = ["*"]
+    result = rewrite_text(source, patterns)
+    if unmatched := [pattern for pattern in patterns if pattern not in result.matched]:
+        raise ValueError(f"no function or class is named {unmatched[0]!r}")
+    for skipped in result.skipped:
+        warnings.warn(f"line {skipped.line}: {skipped}", stacklevel=2)
+    return result.text
+
+
+def rewrite_text(source: str, patterns: Sequence[str] = ()) -> Rewrite:
+    """Rewrite the text of a module. Raises SyntaxError if it is not valid Python."""
+    body = source.removeprefix("\ufeff")
+    lines = _LINE.findall(body)
+    module = _parse(_with_line_feeds(lines))
+    imported = _imported_runtime(module)
+    runtime = imported or Reserved.avoiding(body).runtime
+    skipped, matched = [], set()
+    changed = False
+    # From the bottom up, so that the line numbers still to be used stay right.
+    for name, function in reversed(list(functions_in(module))):
+        matches = matching_patterns(name, patterns)
+        matched |= matches
+        if (matches if patterns else function.name != "__init__") and needs_rewriting(function):
+            try:
+                _replace(lines, function, runtime)
+                changed = True
+            except NotRewritable as error:
+                skipped.append(Skipped(function.lineno, name, str(error)))
+    if changed and not imported:
+        _add_import(lines, module, _IMPORT.format(runtime))
+    return Rewrite(source[: len(source) - len(body)] + "".join(lines), skipped[::-1], matched)
+
+
+def _source_of(definition: Any) -> str:
+    if isinstance(definition, FunctionType):
+        code = definition.__code__
+        if code.co_name == "<lambda>":
+            raise NotRewritable("a lambda cannot carry the decorator that rewritten source needs; write it with `def`")
+        if inspect.iscoroutinefunction(definition) or inspect.isasyncgenfunction(definition):
+            raise NotRewritable("it is an async function")
+        text = find_definition(code, definition.__qualname__, definition.__globals__).text
+        text = "".join(inspect.getblock(_LINE.findall(text)))
+    elif isinstance(definition, (type, ModuleType)):
+        try:
+            text = inspect.getsource(definition)
+        except (OSError, TypeError):
+            raise NotRewritable(f"the source of {definition!r} is not available", no_source=True) from None
+    else:
+        raise TypeError(f"expected source text, a function, a class or a module, not {type(definition).__name__}")
+    if isinstance(definition, ModuleType) or not text[0].isspace():
+        return text
+    from astfx.rewriting.spelling import unindented  # imports libcst
+
+    return unindented(text)
+
+
+def _parse(text: str) -> ast.Module:
+    try:
+        return ast.parse(text)
+    except ValueError as error:  # a null byte, before Python 3.12
+        raise SyntaxError(str(error)) from None
+    except (RecursionError, MemoryError):
+        raise SyntaxError("too deeply nested for Python's parser") from None
+
+
+def _replace(lines: list[str], function: ast.FunctionDef, runtime: str) -> None:
+    from astfx.rewriting.spelling import stored_form  # imports libcst
+
+    span = slice(function.lineno - 1, function.end_lineno)
+    try:
+        text = stored_form(_with_line_feeds(lines[span]), function, runtime)
+    except SyntaxError as error:
+        raise NotRewritable(f"its rewritten form does not compile: {error.msg}") from None
+    except (RecursionError, MemoryError):
+        raise NotRewritable("it is nested too deeply to rewrite") from None
+    newline = _ending(lines[span.start]) or _ending(lines[0]) or "\n"
+    lines[span] = _LINE.findall(text.removesuffix("\n").replace("\n", newline) + _ending(lines[span.stop - 1]))
+
+
+def _imported_runtime(module: ast.Module) -> str | None:
+    for statement in module.body:
+        if isinstance(statement, ast.ImportFrom) and statement.module == "astfx.runtime":
+            for alias in statement.names:
+                if alias.name == "v1" and (alias.asname or "").startswith("_fx"):
+                    return alias.asname
+    return None
+
+
+def _add_import(lines: list[str], module: ast.Module, statement: str) -> None:
+    """Put the import after the docstring and the opening imports, or else above the first statement."""
+    newline = _ending(lines[0])
+    after = None
+    for node, following in zip(module.body, module.body[1:]):
+        is_docstring = node is module.body[0] and ast.get_docstring(module) is not None
+        if not is_docstring and not isinstance(node, (ast.Import, ast.ImportFrom)) and node.col_offset == 0:
+            break
+        if following.col_offset == 0:  # otherwise it continues this line, after a semicolon
+            after = node.end_lineno
+    if after is not None:
+        lines.insert(after, statement + newline)
+        return
+    first = module.body[0]
+    index = min(node.lineno for node in (first, *getattr(first, "decorator_list", ()))) - 1
+    while index and lines[index - 1].startswith("#") and not _PINNED_COMMENT.match(lines[index - 1]):
+        index -= 1  # a comment stays with the statement below it
+    lines.insert(index, statement + newline * 3)
+
+
+def _with_line_feeds(lines: list[str]) -> str:
+    return "".join(line.rstrip("\r\n") + "\n" for line in lines)
+
+
+def _ending(line: str) -> str:
+    return line[len(line.rstrip("\r\n")) :]
