@@ -25,7 +25,14 @@ def same_code(live: CodeType, compiled: CodeType, function: ast.AST) -> bool:
         return False
     if any("@pytest_ar" in code.co_names for code in all_codes(live)):
         return _same_but_for_asserts(live, compiled, function)
-    return _fingerprint(live) == _fingerprint(compiled)
+    return _verbatim(live) == _verbatim(compiled) or _fingerprint(live) == _fingerprint(compiled)
+
+
+def _verbatim(code: CodeType) -> tuple[Any, ...]:
+    """Stricter than `_fingerprint`, and much cheaper, as it decodes no instructions."""
+    constants = [_verbatim(value) if isinstance(value, CodeType) else _constant(value) for value in code.co_consts]
+    names = code.co_names, code.co_varnames, code.co_cellvars
+    return _signature(code), code.co_code, names, constants, getattr(code, "co_exceptiontable", None)
 
 
 def _signature(code: CodeType) -> tuple[Any, ...]:

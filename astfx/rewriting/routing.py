@@ -54,7 +54,8 @@ class Routing(ast.NodeTransformer):
     def generic_visit(self, node: Any) -> Any:
         if isinstance(node, UNTOUCHED):
             return node
-        for name, value in evaluated_fields(node):
+        for name in evaluated_fields(type(node)):
+            value = getattr(node, name)
             if isinstance(value, ast.AST):
                 setattr(node, name, self.visit(value))
             elif isinstance(value, list):

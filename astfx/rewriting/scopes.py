@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -16,7 +17,8 @@ UNTOUCHED = (ast.ClassDef, ast.AsyncFunctionDef)
 VARIABLE_LISTERS = frozenset({"locals", "vars", "dir"})
 EVALUATORS = frozenset({"eval", "exec"})
 
-_ANNOTATION_FIELDS = frozenset({"annotation", "returns", "type_params"})
+_ANNOTATION_FIELDS = frozenset({"annotation", "returns", "type_params"})  # never rewritten
+_LEAF_FIELDS = frozenset({"ctx", "op", "ops", "attr", "arg", "type_comment"})  # passing over these halves a walk
 
 
 class Scope(NamedTuple):
@@ -30,13 +32,15 @@ def scope_of(function: ast.FunctionDef) -> Scope:
     declared: set[str] = set()
     needs_frame = False
     for node in _own_nodes(function):
+        if isinstance(node, ast.expr) and not isinstance(node, ast.Name):
+            continue
         if type(node).__name__ == "TryStar":
             raise NotRewritable("`except*` is not supported")
-        needs_frame = needs_frame or isinstance(node, CONTROL_STATEMENTS)
-        if isinstance(node, (ast.Global, ast.Nonlocal)):
-            declared.update(node.names)
-        elif name := _name_bound_by(node):
+        if name := _name_bound_by(node):
             variables.append(name)
+        elif isinstance(node, CONTROL_STATEMENTS):
+            needs_frame = True
+            declared.update(getattr(node, "names", ()))  # of `global` or `nonlocal`
     return Scope(tuple(dict.fromkeys(variables)), frozenset(declared), needs_frame)
 
 
@@ -54,11 +58,14 @@ def parameters(function: ast.FunctionDef | ast.Lambda) -> list[ast.arg]:
     return [arg for arg in (*given.posonlyargs, *given.args, given.vararg, *given.kwonlyargs, given.kwarg) if arg]
 
 
-def evaluated_fields(node: ast.AST) -> Iterator[tuple[str, object]]:
-    """The fields of `node` without its annotations, which are never rewritten."""
-    if type(node).__name__ == "TypeAlias":
-        return iter([("name", node.name)])  # type: ignore[attr-defined]
-    return (field for field in ast.iter_fields(node) if field[0] not in _ANNOTATION_FIELDS)
+@functools.cache
+def evaluated_fields(kind: type[ast.AST]) -> tuple[str, ...]:
+    """The fields in which a node of this kind may hold code to rewrite."""
+    if kind.__name__ == "TypeAlias":
+        return ("name",)
+    if kind in (ast.Name, ast.Constant):
+        return ()
+    return tuple(name for name in kind._fields if name not in _ANNOTATION_FIELDS | _LEAF_FIELDS)
 
 
 def is_control_expression(node: ast.AST) -> bool:
@@ -85,10 +92,12 @@ def _own_nodes(function: ast.FunctionDef) -> Iterator[ast.AST]:
             foreign = "body"
         else:
             foreign = "target" if isinstance(node, ast.comprehension) else ""
-        for name, value in reversed(list(evaluated_fields(node))):
-            if name != foreign:
-                children = reversed(value) if isinstance(value, list) else (value,)
-                pending.extend(child for child in children if isinstance(child, ast.AST))
+        for name in reversed(evaluated_fields(type(node))):
+            value = None if name == foreign else getattr(node, name)
+            if isinstance(value, ast.AST):
+                pending.append(value)
+            elif isinstance(value, list):
+                pending += [child for child in reversed(value) if isinstance(child, ast.AST)]
 
 
 def _name_bound_by(node: ast.AST) -> str | None:

@@ -150,9 +150,10 @@ class _Masking:
             node = pending.pop()
             if isinstance(node, UNTOUCHED):
                 continue
-            for field, value in evaluated_fields(node):
+            for field in evaluated_fields(type(node)):
                 if field == "body" and isinstance(node, (ast.FunctionDef, ast.Lambda)):
                     continue
+                value = getattr(node, field)
                 for index, child in enumerate(value) if isinstance(value, list) else [(None, value)]:
                     if isinstance(child, ast.expr) and _is_shown(child):
                         constructs.append(self._expression(child))
@@ -185,7 +186,9 @@ class _Unmasking:
                 setter(self.visit(construct, nearby))
             return mask.original
         nearby = self._first_original(node) or nearby
-        for name, value in ast.iter_fields(node):
+        # The annotation that keeps a name local is generated too, and needs a position.
+        for name in node._fields if isinstance(node, ast.AnnAssign) else evaluated_fields(type(node)):
+            value = getattr(node, name)
             if isinstance(value, ast.AST):
                 setattr(node, name, self.visit(value, nearby))
             elif isinstance(value, list):
@@ -216,8 +219,12 @@ class _Unmasking:
     def _first_original(self, node: ast.AST) -> ast.AST | None:
         if isinstance(node, ast.Name):
             return _position(self._masks[node.id]) if node.id in self._masks else None
-        children = node.decorator_list if isinstance(node, ast.FunctionDef) else ast.iter_child_nodes(node)
-        return next(filter(None, map(self._first_original, children)), None)
+        for name in ("decorator_list",) if isinstance(node, ast.FunctionDef) else evaluated_fields(type(node)):
+            value = getattr(node, name)
+            for child in value if isinstance(value, list) else (value,):
+                if isinstance(child, ast.AST) and (found := self._first_original(child)):
+                    return found
+        return None
 
 
 def _is_shown(node: ast.expr) -> bool:
