@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import fx, nn
 
-from astfx.ir import copying, saving
+from astfx.ir import copying, saving, tree
 from astfx.ir.codegen import CodeGen
 from astfx.ir.effects import Effects
 from astfx.ir.portable import by_name
@@ -27,6 +27,14 @@ class Graph(fx.Graph):
         generator = CodeGen()
         generator.in_region = in_region
         self.set_codegen(generator)
+
+    def create_node(
+        self, op: str, target: Any, args: Any = None, kwargs: Any = None, name: str | None = None, type_expr: Any = None
+    ) -> fx.Node:
+        args, kwargs = args or (), kwargs or {}
+        if isinstance(args, tuple) and isinstance(kwargs, dict) and not graphs.has_node_hooks(self):
+            return graphs.create_node(self, op, target, args, kwargs, name, type_expr)
+        return super().create_node(op, target, args, kwargs, name, type_expr)
 
     def eliminate_dead_code(self, is_impure_node: Callable[[fx.Node], bool] | None = None) -> bool:
         """Remove this graph's pure, unused nodes. `astfx.eliminate_dead_code` also looks into regions."""
@@ -62,6 +70,24 @@ def copy_graph(graph: fx.Graph, copies: dict[Any, Any] | None = None) -> Graph:
 
 class GraphModule(fx.GraphModule):
     """A traced model, or the body of one of its regions."""
+
+    def recompile(self) -> fx.graph.PythonCode:
+        return graphs.recompile_quickly(self) or super().recompile()
+
+    def delete_all_unused_submodules(self) -> None:
+        """Keeps all that a module operand holds: torch's version drops `MultiheadAttention.out_proj`."""
+        if self.graph.find_nodes(op="call_function", target=root_model):
+            return
+        used = {str(node.target) for node in self.graph.nodes if node.op in ("call_module", "get_attr")}
+        on_the_way = {prefix for path in used for prefix in tree.prefixes(path)}
+        pending = [("", self)]
+        while pending:
+            prefix, parent = pending.pop()
+            for name, child in list(modules.children(parent).items()):
+                if prefix + name not in on_the_way:
+                    del modules.children(parent)[name]
+                elif prefix + name not in used:
+                    pending.append((f"{prefix}{name}.", child))
 
     def __copy__(self) -> GraphModule:
         twin = with_graph(self, copy_graph(self.graph))
@@ -152,7 +178,7 @@ def adopt(holder: nn.Module, graph: fx.Graph, class_name: str = "GraphModule") -
     """
     module = graphs.blank_graph_module(GraphModule, class_name)
     vars(module).update(state_of(holder))
-    module.graph = graph
+    graphs.attach(module, graph)
     return module
 
 

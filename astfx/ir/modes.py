@@ -45,8 +45,8 @@ def enter_mode(kind: str, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def exit_mode(mode: Any) -> None:
-    if _open.modes and _open.modes[-1] is mode:
-        _open.modes.pop()
+    # Not always the last: a piece of a split graph leaves its own modes, and `fork_rng` stays open for the next.
+    _open.modes = [other for other in _open.modes if other is not mode]
     mode.__exit__(None, None, None)
 
 

@@ -13,6 +13,7 @@ import torch
 import torch.utils.checkpoint
 from torch import fx, nn
 
+from astfx.ir import modes
 from astfx.torch_private import modules
 from astfx.torch_private.graphs import is_jit_tracing
 
@@ -38,6 +39,12 @@ class Region(nn.Module):
     def __init__(self, **graphs: fx.GraphModule) -> None:
         super().__init__()
         modules.children(self).update(graphs)
+
+    def __call__(self, *arguments: Any, **by_name: Any) -> Any:
+        """Skips nn.Module's call machinery, which costs as much as the rest of a branch, unless a hook needs it."""
+        if by_name or modules.has_forward_hooks(self):
+            return super().__call__(*arguments, **by_name)
+        return self.forward(*arguments)
 
     def graphs(self) -> dict[str, fx.GraphModule]:
         return modules.children(self)
@@ -66,6 +73,14 @@ class Region(nn.Module):
         return tracer.create_proxy("call_module", tracer.path_of_module(self), arguments, {})
 
 
+def _unshared(value: Any) -> Any:
+    return value.clone() if isinstance(value, torch.Tensor) else value
+
+
+def _flag(test: Any) -> torch.Tensor:
+    return (test != 0).reshape(()) if isinstance(test, torch.Tensor) else torch.scalar_tensor(test, dtype=torch.bool)
+
+
 class If(Region):
     """`if_0(test, *operands)` runs `then` or `orelse`."""
 
@@ -77,7 +92,7 @@ class If(Region):
     def forward(self, test: Any, *operands: Any) -> tuple[Any, ...]:
         if isinstance(test, fx.Proxy) or is_jit_tracing():
             return self._record(test, *operands)
-        if torch.compiler.is_exporting() and not isinstance(test, bool):
+        if type(test) is not bool and torch.compiler.is_exporting():
             return self._cond(test, operands)
         return self.graphs()["then" if test else "orelse"].forward(*operands)
 
@@ -86,8 +101,8 @@ class If(Region):
         graphs = self.graphs()
         return torch.cond(
             test != 0 if isinstance(test, torch.Tensor) else test,
-            lambda: tuple(result.clone() for result in graphs["then"].forward(*operands)),
-            lambda: tuple(result.clone() for result in graphs["orelse"].forward(*operands)),
+            lambda: tuple(map(_unshared, graphs["then"].forward(*operands))),
+            lambda: tuple(map(_unshared, graphs["orelse"].forward(*operands))),
         )
 
 
@@ -122,10 +137,22 @@ class While(Region):
             return self._record(test, *operands)
         body = self.graphs()["body"].forward
         carried, fixed = operands[: self.carried], operands[self.carried :]
+        if torch.compiler.is_exporting():
+            return self._while_loop(test, carried, fixed)
         while test:
             results = body(*carried, *fixed)
             test, carried = results[0], results[1:]
         return tuple(carried)
+
+    def _while_loop(self, test: Any, carried: tuple[Any, ...], fixed: tuple[Any, ...]) -> tuple[Any, ...]:
+        """For `torch.export(strict=True)`, which reads this code. The default export goes through `exporting`."""
+        body = self.graphs()["body"].forward
+
+        def one_round(_: Any, *values: Any) -> tuple[Any, ...]:
+            again, *results = body(*values, *fixed)
+            return _flag(again), *map(_unshared, results)
+
+        return tuple(torch.while_loop(lambda again, *_: again.clone(), one_round, (_flag(test), *carried))[1:])
 
 
 class Try(Region):
@@ -143,9 +170,11 @@ class Try(Region):
     def forward(self, *operands: Any) -> tuple[Any, ...]:
         if is_jit_tracing() or any(isinstance(operand, fx.Proxy) for operand in operands):
             return self._record(*operands)
+        depth = modes.depth()
         try:
             return (None, *self.graphs()["body"].forward(*operands))
         except Exception as error:
+            modes.unwind(depth)
             return (error, *[None] * self.results)
 
 
@@ -162,6 +191,8 @@ class Checkpoint(Region):
         self.options = options
 
     def forward(self, *operands: Any) -> tuple[Any, ...]:
+        if any(isinstance(operand, fx.Proxy) for operand in operands):
+            return self._record(*operands)
         body, fixed = self.graphs()["body"].forward, operands[self.arguments :]
         return torch.utils.checkpoint.checkpoint(
             lambda *arguments: body(*arguments, *fixed), *operands[: self.arguments], **self.options
@@ -184,6 +215,8 @@ class Transform(Region):
         self.options = options
 
     def forward(self, *operands: Any) -> tuple[Any, ...]:
+        if any(isinstance(operand, fx.Proxy) for operand in operands):
+            return self._record(*operands)
         body, fixed = self.graphs()["body"].forward, operands[self.arguments :]
         transform = getattr(torch.func, self.name)
         function = transform(lambda *arguments: body(*arguments, *fixed)[0], *self.settings, **self.options)

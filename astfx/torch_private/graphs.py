@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import copy
+import functools
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -12,10 +12,9 @@ from torch.fx.graph import CodeGen, PythonCode
 
 G = TypeVar("G", bound=fx.GraphModule)
 
-_TEMPLATE = {
-    name: value for name, value in vars(fx.GraphModule({}, fx.Graph())).items() if name not in vars(nn.Module())
-}
-GRAPH_MODULE_ATTRIBUTES = frozenset(_TEMPLATE)
+_TEMPLATE = {**vars(fx.GraphModule({}, fx.Graph())), "_graph": None}
+_EMPTY_TABLES = [(name, type(value)) for name, value in _TEMPLATE.items() if isinstance(value, (dict, list, set))]
+GRAPH_MODULE_ATTRIBUTES = frozenset(_TEMPLATE) - frozenset(vars(nn.Module())) | {"_wrapped_call"}
 """The attributes that a GraphModule has and other modules do not."""
 
 is_jit_tracing = torch._C._is_tracing
@@ -55,10 +54,54 @@ def node_name_for(graph: fx.Graph, target: Any) -> str:
 def blank_graph_module(cls: type[G], class_name: str) -> G:
     """A GraphModule that still lacks its graph. torch's constructor would compile one and copy attributes."""
     module = cls.__new__(cls)
-    nn.Module.__init__(module)
     type(module).__name__ = class_name
-    vars(module).update({name: copy.copy(value) for name, value in _TEMPLATE.items() if name != "_graph"})
+    own = vars(module)
+    own.update(_TEMPLATE)
+    for name, table in _EMPTY_TABLES:
+        own[name] = table()
     return module
+
+
+def attach(module: fx.GraphModule, graph: fx.Graph) -> None:
+    """`module.graph = graph`, without the detour through `nn.Module.__setattr__`."""
+    vars(module)["_graph"] = graph
+    graph.owning_module = module
+    module.recompile()
+
+
+def recompile_quickly(module: fx.GraphModule) -> PythonCode | None:
+    """`recompile` without the steps that only torch's generator needs. None where that generator has to run."""
+    graph = module._graph
+    generator = graph._codegen
+    if not isinstance(generator, ReplaceableCodeGen) or generator._body_transformer:
+        return None
+    code = PythonCode(*generator.write(graph.nodes, "self"))
+    vars(module).update(_code=code.src, _lineno_map=code._lineno_map, _prologue_start=4)
+    type(module).forward = fx.graph_module._forward_from_src(code.src, code.globals)  # type: ignore[method-assign]
+    for child in module._modules.values():
+        if isinstance(child, fx.GraphModule):
+            child.recompile()
+    return code
+
+
+_default_name = functools.lru_cache(maxsize=1024)(fx.Graph()._target_to_str)
+
+
+def create_node(graph: fx.Graph, op: str, target: Any, args: Any, kwargs: Any, name: str | None, hint: Any) -> fx.Node:
+    """`Graph.create_node` for a graph without hooks. torch's spends half its time looking for symbolic sizes."""
+    if name is None:
+        name = _default_name(target if isinstance(target, str) else getattr(target, "__name__", type(target).__name__))
+    names = graph._graph_namespace
+    node = fx.Node(graph, names.create_name(name, None), op, target, args, kwargs, hint)
+    names.associate_name_with_obj(node.name, node)
+    graph._insert(node)
+    graph._find_nodes_lookup_table.insert(node)
+    graph._len += 1
+    return node
+
+
+def has_node_hooks(graph: fx.Graph) -> bool:
+    return bool(getattr(graph._owning_module, "_create_node_hooks", None))
 
 
 def has_plain_codegen(graph: fx.Graph) -> bool:
