@@ -1,0 +1,1 @@
+"""Random programs, run eagerly and through every way into astfx. `python -m tests.programs --help` has the options."""

@@ -1,0 +1,326 @@
+"""What random programs are made of. A new construct is a new row.
+
+A row is `(features, template)`. In a template `<Name>` is expanded by the table of that name, `<name>` is a
+variable of that kind, and a line that holds only `...` is a block. The generator explains the other marks.
+
+Every tensor expression has the shape `(rows, 3)`. Every loop is bounded by a count, by a slice, or by a variable
+called `turn<number>` that only its own loop touches, so every program ends.
+"""
+
+LEVELS = (
+    ("branches", "expressions", "return"),
+    ("for", "while", "exits"),
+    ("containers", "in_place", "views", "comprehensions", "walrus"),
+    ("modules", "state", "draws", "contexts", "print", "match"),
+    ("raise", "try", "errors", "closures", "helpers", "generators", "objects"),
+)
+"""The features that each level adds to those before it."""
+
+PRELUDE = """\
+import contextlib
+import dataclasses
+import math
+import random
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+
+class Planned(Exception):
+    pass
+
+
+class Pair(NamedTuple):
+    first: torch.Tensor
+    second: int
+
+
+@dataclasses.dataclass
+class Box:
+    value: torch.Tensor
+    count: int = 0
+
+    def add(self, other):
+        self.value = self.value + other
+        self.count += 1
+
+
+@contextlib.contextmanager
+def logged(log):
+    log.append(-1)
+    try:
+        yield len(log)
+    finally:
+        log.append(-2)
+"""
+
+CONSTRUCTOR = """\
+def __init__(self):
+    super().__init__()
+    self.linear = nn.Linear(3, 3)
+    self.norm = nn.BatchNorm1d(3)
+    self.drop = nn.Dropout(0.5)
+    self.heads = nn.ModuleList([nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3, bias=False)])
+    self.weight = nn.Parameter(torch.randn(3))
+    self.register_buffer("total", torch.zeros(3))
+    self.calls = 0
+    self.scale = 0.5
+"""
+STATE = ("total", "calls", "scale", "norm.running_mean", "norm.num_batches_tracked")
+
+SETUP = (
+    ("containers", "items = [a]"),
+    ("containers", 'table = {"p": a, "q": b}'),
+    ("views", "row = b[0]"),
+    ("objects", "box = Box(a)"),
+)
+
+LEAVES = {
+    "Tensor": ["<tensor>"],
+    "Int": ["<int>", "<int>", "<Digit>", "<tensor>.size(0)"],
+    "Test": ["<tensor>.sum() > 0", "<tensor>[0, 0] < 0", "<int> > <Digit>", "<int> % 2 == 0", "<bool>"],
+    "Count": ["2", "3", "<int> % 3", "<int> % 4", "<tensor>.size(0) - 1", "int((<tensor>[0] > 0).sum())"],
+    "Digit": ["0", "1", "2", "3"],
+    "Number": ["0.5", "2", "-1", "1.5"],
+    "Error": ['ValueError("planned")', 'Planned("planned")', 'KeyError("planned")', 'Planned(f"planned {<int>}")'],
+    "Caught": ["ValueError", "Planned", "(KeyError, IndexError)", "(Planned, ValueError)", "Exception"],
+    "Key": ['"p"', '"q"'],
+    "Result": ["<tensor>"],
+}
+"""What an expression is once it may grow no deeper."""
+
+EXPRESSIONS = {
+    "Tensor": [
+        ("", "(<Tensor> + <Tensor>)"),
+        ("", "(<Tensor> - <Tensor>)"),
+        ("", "(<Tensor> * <Number>)"),
+        ("", "(<Tensor> + <Int>)"),
+        ("", "(-<Tensor>)"),
+        ("", "<Tensor>.sin()"),
+        ("", "torch.relu(<Tensor>)"),
+        ("", "torch.where(<tensor> > 0, <Tensor>, <Tensor>)"),
+        ("", "torch.ones(<tensor>.size(0), 3)"),
+        ("", "(<Tensor> / math.sqrt(<tensor>.shape[0]))"),
+        ("expressions", "(<Tensor> if <Test> else <Tensor>)"),
+        ("expressions", "(torch.sin if <Test> else torch.cos)(<Tensor>)"),
+        ("expressions arguments", "(<Tensor> if mask is None else mask * 2)"),
+        ("walrus", "(<tensor=> := <Tensor>)"),
+        ("containers", "items[0]"),
+        ("containers", "items[-1]"),
+        ("containers", "items[<Int> % len(items)]"),
+        ("containers", "table[<Key>]"),
+        ("containers", 'table.get("r", <Tensor>)'),
+        ("containers", "torch.stack(items).mean(0)"),
+        ("containers", "sum(table.values())"),
+        ("containers", "(<Tensor>, <Tensor>)[<Int> % 2]"),
+        ("containers", "torch.add(*[<Tensor>, <Tensor>], **{'alpha': <Number>})"),
+        ("views", "(<Tensor> + row)"),
+        ("views", "<tensor>[:]"),
+        ("views", "<tensor>.reshape(*<tensor>.shape)"),
+        ("views", "<tensor>.t().t()"),
+        ("views", "<tensor>.clone()"),
+        ("comprehensions", "torch.stack([<Tensor> * e for e in range(1 + <Count>)]).sum(0)"),
+        ("comprehensions", "sum((<Tensor> + e for e in range(<Count>) if <Test>), <tensor>)"),
+        ("comprehensions", "torch.stack([r if r.sum() > 0 else -r for r in <tensor>])"),
+        ("modules self", "self.linear(<Tensor>)"),
+        ("modules self", "self.norm(<Tensor>)"),
+        ("modules self", "(<Tensor> * self.weight)"),
+        ("modules self", "self.heads[<Int> % 3](<Tensor>)"),
+        ("modules draws self", "self.drop(<Tensor>)"),
+        ("state self", "(<Tensor> + self.total)"),
+        ("state self", "(<Tensor> * self.scale)"),
+        ("draws", "torch.rand_like(<tensor>)"),
+        ("draws", "(<Tensor> + torch.randn(3))"),
+        ("draws", "(<Tensor> * random.random())"),
+        ("closures", "(lambda v, s=<Number>: v * s + <tensor>)(<Tensor>)"),
+        ("closure", "<closure>(<Tensor>)"),
+        ("closure", "<closure>(<Tensor>)"),
+        ("helper", "<helper>(<Tensor>, <Tensor>, <Int>)"),
+        ("helper", "<helper>(<Tensor>, j=<Int>, b=<Tensor>)"),
+        ("generator", "sum(<generator>(<Tensor>, <Tensor>, <Int>), <tensor>)"),
+        ("objects", "box.value"),
+        ("objects", "Pair(<Tensor>, <Int>).first"),
+    ],
+    "Int": [
+        ("", "(<Int> + <Int>)"),
+        ("", "(<Int> - <Digit>)"),
+        ("", "(<Int> * 2 % 5)"),
+        ("", "(<Int> // 2)"),
+        ("", "len(<tensor>)"),
+        ("", "<tensor>.dim()"),
+        ("", "int((<Tensor> > 0).sum())"),
+        ("", "<tensor>.argmax().item()"),
+        ("", "min(<Int>, <Int>)"),
+        ("", "int(<Test>)"),
+        ("expressions", "(<Int> if <Test> else <Int>)"),
+        ("expressions", "(<Int> or <Int>)"),
+        ("expressions", "(<Int> and <Int>)"),
+        ("walrus", "(<int=> := <Int>)"),
+        ("containers", "len(items)"),
+        ("containers", "len(table)"),
+        ("containers arguments", "len(log)"),
+        ("comprehensions", "len([e for e in range(<Count>) if <Test>])"),
+        ("comprehensions", "sum(e * f for e in range(<Count>) for f in (1, 2) if e != <int>)"),
+        ("comprehensions", "len({e % 2 for e in range(<Count>)})"),
+        ("comprehensions", "max({e: e + <Int> for e in range(1 + <Count>)}.values())"),
+        ("state self", "self.calls"),
+        ("draws", "random.randint(0, 3)"),
+        ("objects", "box.count"),
+    ],
+    "Test": [
+        ("", "<Tensor>.sum() > 0"),
+        ("", "<Tensor>.mean().item() < 0.2"),
+        ("", "(<Tensor> > 1).any()"),
+        ("", "<Int> < <Int>"),
+        ("", "<Int> == <Digit>"),
+        ("", "<Int> in (1, 2)"),
+        ("", "isinstance(<bool>, torch.Tensor)"),
+        ("arguments", "mask is None"),
+        ("expressions", "(<Test> and <Test>)"),
+        ("expressions", "(<Test> or <Test>)"),
+        ("expressions", "(not <Test>)"),
+        ("expressions", "<Digit> < <Int> <= <Int>"),
+        ("in_place", "<tensor> is <tensor>"),
+        ("containers", '"r" in table'),
+        ("comprehensions", "any(r.sum() > 1 for r in <tensor>)"),
+        ("comprehensions", "all(e < <Int> for e in range(<Count>))"),
+        ("modules self", "self.training"),
+        ("draws", "torch.rand(()) < 0.5"),
+        ("draws", "random.random() < 0.5"),
+        ("contexts", "torch.is_grad_enabled()"),
+    ],
+    "Result": [
+        ("", "<Tensor>"),
+        ("", "(<Tensor>, <Int>)"),
+        ("", "(<tensor>, <tensor>, <bool>)"),
+        ("", "None"),
+        ("containers", "items"),
+        ("containers", '{"out": <Tensor>, "table": table}'),
+        ("objects", "Pair(<Tensor>, <Int>)"),
+        ("objects", "box"),
+    ],
+}
+
+STATEMENTS = [
+    ("", "<tensor=> = <Tensor>"),
+    ("", "<tensor=> = <Tensor>"),
+    ("", "<tensor=> = <Tensor>"),
+    ("", "<int=> = <Int>"),
+    ("", "<int=> += <Int>"),
+    ("", "<bool=> = <Test>"),
+    ("", "<tensor=>, <int=> = <Tensor>, <Int>"),
+    ("", "<tensor=> = <tensor=> = <Tensor>"),
+    ("in_place", "<tensor=> = <tensor>"),
+    ("in_place", "<tensor=> += <Tensor> * 0.5"),
+    ("in_place", "<tensor>.mul_(<Number>)"),
+    ("in_place", "<tensor>[0] = <Int>"),
+    ("in_place", "<tensor>[:, <Int> % 3] += 1"),
+    ("in_place", "<tensor>[<tensor> > 1] = 0"),
+    ("views", "row = <tensor>[<Int> % 2]"),
+    ("views", "row.add_(1)"),
+    ("views", "<tensor>[1:].neg_()"),
+    ("containers", "items.append(<Tensor>)"),
+    ("containers", "items[0] = <Tensor>"),
+    ("containers", "items = [<Tensor>, *items[:2]]"),
+    ("containers", "items += [<Tensor>]"),
+    ("containers", "other = items\nother.insert(0, <Tensor>)"),
+    ("containers", "<tensor=>, *rest = items"),
+    ("containers branches", "if len(items) > 1:\n    <tensor=> = items.pop()"),
+    ("containers", "table[<Key>] = <Tensor>"),
+    ("containers", 'table["r"] = <Tensor>'),
+    ("containers", 'table.pop("r", None)'),
+    ("containers", "table.update(q=<Tensor>)"),
+    ("containers in_place", "items[-1].add_(1)"),
+    ("containers in_place", "table[<Key>] *= <Number>"),
+    ("containers arguments", "log.append(<Int>)"),
+    ("containers comprehensions", "items = [v + <Int> for v in items[:3]]"),
+    ("containers comprehensions", "table = {k: v * <Number> for k, v in table.items()}"),
+    ("state self", "self.calls += 1"),
+    ("state self", "self.calls = <Int>"),
+    ("state self", "self.scale = self.scale * 0.5 + 0.1"),
+    ("state self", "self.total += <Tensor>.detach().mean(0)"),
+    ("state self", "self.total = self.total * 0.5 + <tensor>.detach()[0]"),
+    ("state self", "self.total[<Int> % 3] = <Number>"),
+    ("draws", "torch.rand(2)"),
+    ("print", 'print("at", <Int>)'),
+    ("print", 'print(f"{<int>:03d} of {<tensor>.shape}")'),
+    ("objects", "box.add(<Tensor>)"),
+    ("objects", "box.value = <Tensor>"),
+    ("objects", "box = Box(<Tensor>, <Int>)"),
+    ("raise", 'assert <Test> or <Test>, "planned"'),
+    ("raise", "if <Test> and <Test>:\n    raise <Error>"),
+    ("errors", "<int=> = 6 // (<Int> % 3)"),
+    ("errors", "<tensor=> = <tensor> + <tensor>[<Int>]"),
+    ("errors", "<tensor=> = <tensor>.reshape(2, -1).reshape(-1, 3)"),
+    ("errors containers", '<tensor=> = table["r"]'),
+    ("errors branches", "if <Test> or <Test>:\n    maybe = <Tensor>\n<tensor=> = maybe"),
+    *[("helper", "<tensor=> = <helper>(<Tensor>, <Tensor>, <Int>)")] * 4,
+    *[("generator", "<tensor=> = torch.stack([a, *<generator>(<Tensor>, <Tensor>, <Int>)]).sum(0)")] * 2,
+    *[("closure", "<tensor=> = <closure>(<Tensor>)")] * 8,
+    *[("yield", "yield <Tensor>")] * 8,
+    ("yield", "yield from (<Tensor>, <Tensor>)"),
+    ("exits in_loop", "if <Test>:\n    break"),
+    ("exits in_loop", "if <Test>:\n    continue"),
+]
+
+ENDINGS = [
+    ("return", "return <returned>"),
+    ("exits in_loop", "break"),
+    ("exits in_loop", "continue"),
+    ("raise", "raise <Error>"),
+    ("in_handler", "raise"),
+]
+"""What may stand last in a block that does not always run."""
+
+# After the dots: `?` may end in an exit, `loop` is a loop's body, `+kind:name` adds a variable, `handler` is one.
+COMPOUNDS = [
+    ("branches", "if <Test>:\n    ... ?"),
+    ("branches", "if <Test>:\n    ... ?"),
+    ("branches", "if <Test>:\n    ... ?\nelse:\n    ... ?"),
+    ("branches", "if <Test>:\n    ... ?\nelse:\n    ..."),
+    ("branches", "if <Test>:\n    ... ?\nelif <Test>:\n    ... ?\nelif <Test>:\n    ...\nelse:\n    ... ?"),
+    ("branches arguments", "if mask is not None:\n    ... ? +tensor:mask"),
+    ("match", "match <Int>:\n    case 0:\n        ... ?\n    case 1 | 2:\n        ...\n    case _:\n        ... ?"),
+    (
+        "match",
+        "match (<Int> % 2, <Int>):\n    case (0, m#) if <Test>:\n        ... ? +int:m#\n    case (_, 1):\n        ...",
+    ),
+    ("match", "match <bool>:\n    case True:\n        ...\n    case torch.Tensor():\n        ... ?"),
+    (
+        "match objects",
+        "match box:\n    case Box(count=0):\n        ... ?\n    case Box(value=m#):\n        ... +tensor:m#",
+    ),
+    ("for", "for k# in range(<Count>):\n    ... loop +int:k#\n<else>"),
+    ("for", "for k# in range(<Count>):\n    ... loop +int:k#\n<else>"),
+    ("for", "for <int=> in range(<Count>, 0, -1):\n    ... loop\n<else>"),
+    ("for", "for k# in reversed(range(<Count>)):\n    ... loop +int:k#"),
+    ("for", "for k# in <tensor>.shape:\n    ... loop +int:k#\n<else>"),
+    ("for", "for t# in (<Tensor>, <Tensor>):\n    ... loop +tensor:t#\n<else>"),
+    ("for", "for k#, r# in enumerate(<tensor>[:3]):\n    <tensor=> = <tensor> + r#\n    ... loop +int:k#\n<else>"),
+    ("for containers", "for t# in items[:3]:\n    ... loop +tensor:t#\n<else>"),
+    ("for containers", "for k#, t# in zip(range(<Count>), items[:3]):\n    ... loop +int:k# +tensor:t#"),
+    ("for containers", "for t# in list(table.values()):\n    ... loop +tensor:t#"),
+    ("for modules self", "for head in self.heads:\n    <tensor=> = head(<tensor>)\n    ... loop\n<else>"),
+    ("for generator", "for t# in <generator>(<Tensor>, <Tensor>, <Int>):\n    ... loop +tensor:t#\n<else>"),
+    ("while", "turn# = 0\nwhile turn# < 3 and <Test>:\n    turn# += 1\n    ... loop\n<else>"),
+    ("while", "turn# = <Count>\nwhile turn# > 0:\n    turn# -= 1\n    ... loop\n<else>"),
+    ("while", "turn# = torch.zeros(())\nwhile turn# < 2:\n    turn# += 1\n    ... loop\n<else>"),
+    ("while", "turn# = 0\nwhile True:\n    turn# += 1\n    if turn# > <Count> % 4:\n        break\n    ... loop"),
+    ("contexts", "with torch.no_grad():\n    ..."),
+    ("contexts", "with torch.enable_grad(), torch.profiler.record_function('part'):\n    ..."),
+    ("contexts", "with torch.set_grad_enabled(bool(<Test>)):\n    ..."),
+    ("contexts expressions", "with torch.no_grad() if <Test> else contextlib.nullcontext():\n    ..."),
+    ("contexts arguments", "with logged(log) as k#:\n    ... +int:k#"),
+    ("try", "try:\n    ... ?\nfinally:\n    ..."),
+    ("try", "try:\n    ... ? risky\nexcept <Caught>:\n    ... ? handler"),
+    (
+        "try",
+        "try:\n    ... risky\nexcept <Caught> as error:\n    <bool=> = isinstance(error, Planned)\n    ... handler",
+    ),
+    (
+        "try",
+        "try:\n    ... risky\nexcept Planned:\n    ...\nexcept <Caught>:\n    ... ?\n<else>\nfinally:\n    ...",
+    ),
+    ("try contexts", "with contextlib.suppress(Planned, KeyError):\n    ... risky"),
+]

@@ -1,0 +1,119 @@
+"""The ways into astfx. Each takes a fresh program and gives something to call in its place."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import itertools
+import os
+import pickle
+import random
+import sys
+import tempfile
+import types
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import nn
+
+import astfx
+from astfx import rewriting
+from tests.programs.observing import arguments
+
+_numbers = itertools.count()
+
+
+class Subject(NamedTuple):
+    model: Any  # a module or a function
+    source: str
+    seed: int
+    cleanup: contextlib.ExitStack
+
+
+class Prepared(NamedTuple):
+    function: Callable[..., Any]
+    owner: Any  # what holds the state and the parameters that calls use
+
+
+@contextlib.contextmanager
+def loaded(source: str) -> Iterator[types.ModuleType]:
+    """The source as an imported module. The tracer reads its file, and pickle looks it up by name."""
+    name = f"random_program_{os.getpid()}_{next(_numbers)}"
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, f"{name}.py")
+        path.write_text(source)
+        spec = importlib.util.spec_from_file_location(name, path)
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+            yield module
+        finally:
+            del sys.modules[name]
+
+
+def _rewritten(subject: Subject) -> Prepared:
+    model = subject.model
+    if isinstance(model, nn.Module):
+        return Prepared(types.MethodType(rewriting.rewritten(type(model).forward), model), model)
+    return Prepared(rewriting.rewritten(model), model)
+
+
+def _stored(subject: Subject) -> Prepared:
+    model = subject.cleanup.enter_context(loaded(rewriting.rewrite(subject.source))).build()
+    if isinstance(model, nn.Module):
+        model.load_state_dict(subject.model.state_dict())
+    return Prepared(model, model)
+
+
+def _blind(subject: Subject) -> Prepared:
+    traced = astfx.symbolic_trace(subject.model)
+    traced.graph.lint()
+    return Prepared(traced, traced)
+
+
+def _example(subject: Subject, **options: Any) -> Prepared:
+    traced = astfx.symbolic_trace(subject.model, example_args=arguments(subject.seed, 0), **options)
+    traced.graph.lint()
+    return Prepared(traced, traced)
+
+
+def _specialized(subject: Subject) -> Prepared:
+    return _example(subject, control_flow="specialize")
+
+
+def _decorated(subject: Subject) -> Prepared:
+    return Prepared(astfx.trace(subject.model), subject.model)
+
+
+def _pruned(subject: Subject) -> Prepared:
+    prepared = _example(subject)
+    astfx.eliminate_dead_code(prepared.function)
+    return prepared
+
+
+def _split(subject: Subject) -> Prepared:
+    traced = _example(subject).function
+    nodes, choices = list(traced.graph.nodes), random.Random(subject.seed)
+    cuts = [choices.randrange(len(nodes)) for _ in range(choices.randint(1, 4))]
+    pieces = {node: sum(cut <= position for cut in cuts) for position, node in enumerate(nodes)}
+    return Prepared(astfx.split_module(traced, subject.model, pieces.__getitem__), traced)
+
+
+def _saved(subject: Subject) -> Prepared:
+    traced = pickle.loads(pickle.dumps(_example(subject).function))
+    return Prepared(traced, traced)
+
+
+MODES: dict[str, Callable[[Subject], Prepared]] = {
+    "rewritten": _rewritten,
+    "stored": _stored,
+    "blind": _blind,
+    "example": _example,
+    "specialized": _specialized,
+    "decorated": _decorated,
+    "pruned": _pruned,
+    "split": _split,
+    "saved": _saved,
+}
+GUARD_THE_EXAMPLE = frozenset(["example", "specialized", "pruned", "split", "saved"])
