@@ -11,12 +11,18 @@ from typing import Any
 
 # `case int(n)` matches the subject itself.
 _SELF_MATCHING = (bool, bytearray, bytes, dict, float, frozenset, int, list, set, str, tuple)
+# Py_TPFLAGS_MAPPING. A class that is both a Sequence and a Mapping matches as only one of them.
+_MATCHES_AS_MAPPING = 1 << 6
 
 
 def is_sequence(subject: Any, length: int, starred: bool = False) -> bool:
     if not isinstance(subject, Sequence) or isinstance(subject, (str, bytes, bytearray)):
         return False
-    return len(subject) >= length if starred else len(subject) == length
+    if isinstance(subject, Mapping) and type(subject).__flags__ & _MATCHES_AS_MAPPING:
+        return False
+    if starred:
+        return length == 0 or len(subject) >= length  # `[*_]` does not ask for a length
+    return len(subject) == length
 
 
 def item_from_end(subject: Any, distance: int) -> Any:
@@ -29,7 +35,11 @@ def middle_items(subject: Any, before: int, after: int) -> list[Any]:
 
 
 def has_keys(subject: Any, keys: tuple[Any, ...]) -> bool:
-    if not isinstance(subject, Mapping) or len(subject) < len(keys):
+    if not isinstance(subject, Mapping):
+        return False
+    if isinstance(subject, Sequence) and not type(subject).__flags__ & _MATCHES_AS_MAPPING:
+        return False
+    if keys and len(subject) < len(keys):
         return False
     for index, key in enumerate(keys):
         if key in keys[:index]:
