@@ -50,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="Python files, or folders to search")
     destination = parser.add_mutually_exclusive_group()
-    destination.add_argument("-o", "--output", type=Path, metavar="PATH", help="write to this file or folder")
+    destination.add_argument("-o", "--output", metavar="PATH", help="write to this file or folder")
     destination.add_argument("-i", "--in-place", action="store_true", help="replace the files that change")
     parser.add_argument("--diff", action="store_true", help="print the changes instead of the result")
     destination.add_argument("--check", action="store_true", help="write nothing, and name the files that would change")
@@ -89,24 +89,30 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _plan(args: argparse.Namespace) -> list[_Job]:
-    output: Path | None = args.output
+    output = None if args.output is None else Path(args.output)
+    # A `Path` forgets the final slash that asks for a folder.
+    to_folder = output is not None and (output.is_dir() or args.output.endswith(("/", os.sep)))
     jobs: dict[Path, _Job] = {}
     for path in args.paths:
         if not path.exists():
             raise _UsageError(f"{path}: no such file or folder")
+        if path.suffix == ".ipynb":  # its JSON can pass for a Python expression
+            raise _UsageError(f"{path}: a notebook is not Python source; call astfx.rewrite() in the notebook")
         sources = list(_python_files(path, skip=output)) if path.is_dir() else [path]
         if not sources:
             raise _UsageError(f"{path}: no Python files in this folder")
         for source in sources:
-            target = source if args.in_place else output and _target(source, path, output, len(args.paths) > 1)
+            target = source if args.in_place else None
+            if output is not None:
+                target = _target(source, path, output, to_folder, among_several=len(args.paths) > 1)
             jobs.setdefault(source.resolve() if target is None else target.resolve(), _Job(source, target))
             if target is not None and not jobs[target.resolve()].source.samefile(source):
                 raise _UsageError(f"{jobs[target.resolve()].source} and {source} would both be written to {target}")
     return list(jobs.values())
 
 
-def _target(source: Path, given: Path, output: Path, among_several: bool) -> Path:
-    if not (given.is_dir() or among_several or output.is_dir()):
+def _target(source: Path, given: Path, output: Path, to_folder: bool, among_several: bool) -> Path:
+    if not (to_folder or given.is_dir() or among_several):
         return output
     if output.is_file():
         raise _UsageError(f"{output} is a file, but there is a folder or several files to write")

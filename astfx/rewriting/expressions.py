@@ -68,6 +68,10 @@ class ExpressionLowering(cst.CSTTransformer):
         with self._setting(_deferred=True):
             return self.code.expression("lambda: BODY", BODY=self.test(node) if as_test else self.value(node))
 
+    def variables(self, names: Sequence[str]) -> cst.BaseExpression:
+        """The tuple in which a frame's lambda names the function's variables."""
+        return cst.Tuple([cst.Element(cst.Name(name)) for name in names])
+
     def can_defer(self, *nodes: cst.CSTNode) -> bool:
         """Whether `nodes` would mean the same inside a lambda."""
         search = _FrameBound(walrus_too=self._in_lambda)

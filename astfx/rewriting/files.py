@@ -20,6 +20,8 @@ def decode(data: bytes) -> tuple[str, str]:
             raise SyntaxError(error.msg, (None, 1, None, None)) from None
     try:
         return data.decode(encoding), encoding
+    except LookupError:
+        raise SyntaxError(f"{encoding} is not a text encoding", (None, 1, None, None)) from None
     except UnicodeDecodeError as error:
         line = len((error.object[: error.start] + b".").splitlines())
         message = f"not valid {error.encoding}; save the file as UTF-8, or name its encoding in a coding line"

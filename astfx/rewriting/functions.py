@@ -116,7 +116,7 @@ def _rewrite(fn: FunctionType) -> CodeType:
     qualname = getattr(live, "co_qualname", fn.__qualname__)
     stored_runtime = _stored_runtime_name(live, fn.__globals__)
     entry = disk_cache.entry_for(live, lines_of(live, fn.__globals__), qualname, stored_runtime)
-    code = entry and disk_cache.load(entry)
+    code = disk_cache.load(entry) if entry else None
     if code is None:
         code = _both_stages(live, qualname, fn.__globals__, stored_runtime)
         if entry:

@@ -54,7 +54,7 @@ class Routing(ast.NodeTransformer):
     def generic_visit(self, node: Any) -> Any:
         if isinstance(node, UNTOUCHED):
             return node
-        for name in evaluated_fields(type(node)):
+        for name in evaluated_fields(node):
             value = getattr(node, name)
             if isinstance(value, ast.AST):
                 setattr(node, name, self.visit(value))

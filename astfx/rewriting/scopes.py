@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-import functools
+import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -17,8 +17,11 @@ UNTOUCHED = (ast.ClassDef, ast.AsyncFunctionDef)
 VARIABLE_LISTERS = frozenset({"locals", "vars", "dir"})
 EVALUATORS = frozenset({"eval", "exec"})
 
-_ANNOTATION_FIELDS = frozenset({"annotation", "returns", "type_params"})  # never rewritten
-_LEAF_FIELDS = frozenset({"ctx", "op", "ops", "attr", "arg", "type_comment"})  # passing over these halves a walk
+# Annotations are never rewritten. The other fields hold no code, and passing over them halves a walk.
+_PASSED_OVER = frozenset({"annotation", "returns", "type_params", "ctx", "op", "ops", "attr", "arg", "type_comment"})
+_FIELDS: dict[type, tuple[str, ...]] = {ast.Name: (), ast.Constant: ()}
+if sys.version_info >= (3, 12):
+    _FIELDS[ast.TypeAlias] = ("name",)
 
 
 class Scope(NamedTuple):
@@ -53,19 +56,21 @@ def scopes_within(function: ast.FunctionDef) -> list[Scope]:
     return scopes
 
 
+def is_generator(function: ast.FunctionDef) -> bool:
+    return any(isinstance(node, (ast.Yield, ast.YieldFrom)) for node in _own_nodes(function))
+
+
 def parameters(function: ast.FunctionDef | ast.Lambda) -> list[ast.arg]:
     given = function.args
     return [arg for arg in (*given.posonlyargs, *given.args, given.vararg, *given.kwonlyargs, given.kwarg) if arg]
 
 
-@functools.cache
-def evaluated_fields(kind: type[ast.AST]) -> tuple[str, ...]:
-    """The fields in which a node of this kind may hold code to rewrite."""
-    if kind.__name__ == "TypeAlias":
-        return ("name",)
-    if kind in (ast.Name, ast.Constant):
-        return ()
-    return tuple(name for name in kind._fields if name not in _ANNOTATION_FIELDS | _LEAF_FIELDS)
+def evaluated_fields(node: ast.AST) -> tuple[str, ...]:
+    """The fields in which `node` may hold code to rewrite."""
+    fields = _FIELDS.get(type(node))
+    if fields is None:
+        fields = _FIELDS[type(node)] = tuple(name for name in node._fields if name not in _PASSED_OVER)
+    return fields
 
 
 def is_control_expression(node: ast.AST) -> bool:
@@ -92,7 +97,7 @@ def _own_nodes(function: ast.FunctionDef) -> Iterator[ast.AST]:
             foreign = "body"
         else:
             foreign = "target" if isinstance(node, ast.comprehension) else ""
-        for name in reversed(evaluated_fields(type(node))):
+        for name in reversed(evaluated_fields(node)):
             value = None if name == foreign else getattr(node, name)
             if isinstance(value, ast.AST):
                 pending.append(value)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
-from astfx.rewriting.scopes import CONTROL_STATEMENTS, is_control_expression
+from astfx.rewriting.scopes import CONTROL_STATEMENTS, called_name, is_control_expression, is_generator, parameters
 
 # A Proxy answers these wrongly or not at all, so a stored function spells them out.
 SPELLED_BUILTINS = frozenset(
@@ -24,8 +25,14 @@ _TORCH_SOURCES = frozenset(
 # These decorators compile a function's source themselves, or ask that it be kept out of graphs.
 _HANDS_OFF = frozenset(
     "script script_method script_if_tracing _script_if_tracing interface jit njit wrap "
-    "overload _overload _overload_method traceable".split()
+    "custom_op triton_op register_fake overload _overload _overload_method traceable".split()
 )
+_COMPILERS = frozenset({"script", "script_if_tracing", "_script_if_tracing"})  # these also compile what it calls
+# Building, loading and printing a model are no part of its graph.
+_SETUP = (
+    "__init__ __new__ __post_init__ __init_subclass__ __del__ __getstate__ __setstate__ __repr__ __str__ extra_repr "
+    "reset_* *init_weights* _load_from_state_dict"
+).split()
 _STACK_READERS = frozenset({"_getframe", "currentframe"})  # they would see the decorator's frame
 
 
@@ -33,28 +40,69 @@ def is_spelled_callee(name: str) -> bool:
     return name in SPELLED_BUILTINS or name == "torch.Size" or name.startswith("random.")
 
 
-def functions_in(node: ast.AST, prefix: str = "") -> Iterator[tuple[str, ast.FunctionDef]]:
-    """Each function and method with its qualified name, in source order. Nested functions go with their parent."""
+class Selection(NamedTuple):
+    functions: list[tuple[str, ast.FunctionDef]]  # with their qualified names, in source order
+    matched: set[str]  # the patterns that named a function, whether or not it needs rewriting
+
+
+def select(module: ast.Module, patterns: Sequence[str]) -> Selection:
+    """The functions to rewrite, out of those that `patterns` name, or out of all if there are none."""
+    functions = list(_functions_in(module))
+    scripted = _scripted_names(module, dict(functions))
+    selection = Selection([], set())
+    for name, function in functions:
+        is_incidental = not _takes_a_value(name, function) or any(fnmatchcase(function.name, it) for it in _SETUP)
+        # A pattern for its class is not enough to choose an incidental function.
+        selection.matched.update(_matching(name, patterns, by_class=True))
+        is_chosen = _matching(name, patterns, by_class=not is_incidental) if patterns else not is_incidental
+        if is_chosen and name not in scripted and _needs_rewriting(function):
+            selection.functions.append((name, function))
+    return selection
+
+
+def _functions_in(node: ast.AST, prefix: str = "") -> Iterator[tuple[str, ast.FunctionDef]]:
+    """Each function and method with its qualified name. Nested functions go with their parent."""
     for child in ast.iter_child_nodes(node):
         if isinstance(child, ast.FunctionDef):
             yield prefix + child.name, child
         elif isinstance(child, ast.ClassDef):
             if not _is_hands_off(child):
-                yield from functions_in(child, f"{prefix}{child.name}.")
+                yield from _functions_in(child, f"{prefix}{child.name}.")
         elif not isinstance(child, (ast.AsyncFunctionDef, ast.expr)):
-            yield from functions_in(child, prefix)
+            yield from _functions_in(child, prefix)
 
 
-def matching_patterns(qualname: str, patterns: Sequence[str]) -> set[str]:
-    """The patterns that name the function, with or without its classes, or name a class around it."""
+def _matching(qualname: str, patterns: Sequence[str], by_class: bool) -> set[str]:
+    """The patterns that name the function, with or without its classes, or `by_class` name a class around it."""
     parts = qualname.split(".")
-    # Building a model is no part of its graph, so an `__init__` has to be asked for itself.
-    ends = [len(parts)] if parts[-1] == "__init__" else range(1, len(parts) + 1)
+    ends = range(1, len(parts) + 1) if by_class else [len(parts)]
     names = [".".join(parts[start:end]) for end in ends for start in range(end)]
     return {pattern for pattern in patterns if any(fnmatchcase(name, pattern) for name in names)}
 
 
-def needs_rewriting(function: ast.FunctionDef) -> bool:
+def _takes_a_value(qualname: str, function: ast.FunctionDef) -> bool:
+    """Whether the function can be handed a Proxy, which is how it learns that it is being traced."""
+    has_instance = "." in qualname and "staticmethod" not in _decorators(function)
+    return function.args.vararg is not None or len(parameters(function)) > has_instance
+
+
+def _scripted_names(module: ast.Module, functions: dict[str, ast.FunctionDef]) -> set[str]:
+    """The file's functions that TorchScript compiles when the file is imported, which it could not once rewritten."""
+    pending = [name for name, function in functions.items() if _COMPILERS & _decorators(function)]
+    for statement in module.body:
+        call = statement.value if isinstance(statement, (ast.Assign, ast.Expr)) else None
+        if isinstance(call, ast.Call) and call.args and _dotted(call.func).rpartition(".")[2] in _COMPILERS:
+            pending.append(_dotted(call.args[0]))
+    found: set[str] = set()
+    while pending:
+        name = pending.pop()
+        if name in functions and name not in found:
+            found.add(name)
+            pending += filter(None, map(called_name, ast.walk(functions[name])))
+    return found
+
+
+def _needs_rewriting(function: ast.FunctionDef) -> bool:
     if _is_hands_off(function):
         return False
     needed = False
@@ -63,7 +111,8 @@ def needs_rewriting(function: ast.FunctionDef) -> bool:
             if isinstance(node, ast.Attribute) and node.attr in _STACK_READERS:
                 return False
             needed = needed or _is_beyond_proxies(node)
-    return needed
+    # Behind `traceable`, decorators such as `torch.no_grad()` would no longer recognise a generator function.
+    return needed and not is_generator(function)
 
 
 def _is_beyond_proxies(node: ast.AST) -> bool:
@@ -82,8 +131,13 @@ def _is_beyond_proxies(node: ast.AST) -> bool:
 
 
 def _is_hands_off(definition: ast.FunctionDef | ast.ClassDef) -> bool:
+    return bool(_HANDS_OFF & _decorators(definition))
+
+
+def _decorators(definition: ast.FunctionDef | ast.ClassDef) -> set[str]:
+    """The last part of each decorator's name."""
     decorators = (node.func if isinstance(node, ast.Call) else node for node in definition.decorator_list)
-    return any(_dotted(decorator).rpartition(".")[2] in _HANDS_OFF for decorator in decorators)
+    return {_dotted(decorator).rpartition(".")[2] for decorator in decorators}
 
 
 def _dotted(node: ast.expr) -> str:

@@ -150,7 +150,7 @@ class _Masking:
             node = pending.pop()
             if isinstance(node, UNTOUCHED):
                 continue
-            for field in evaluated_fields(type(node)):
+            for field in evaluated_fields(node):
                 if field == "body" and isinstance(node, (ast.FunctionDef, ast.Lambda)):
                     continue
                 value = getattr(node, field)
@@ -187,7 +187,7 @@ class _Unmasking:
             return mask.original
         nearby = self._first_original(node) or nearby
         # The annotation that keeps a name local is generated too, and needs a position.
-        for name in node._fields if isinstance(node, ast.AnnAssign) else evaluated_fields(type(node)):
+        for name in node._fields if isinstance(node, ast.AnnAssign) else evaluated_fields(node):
             value = getattr(node, name)
             if isinstance(value, ast.AST):
                 setattr(node, name, self.visit(value, nearby))
@@ -219,7 +219,7 @@ class _Unmasking:
     def _first_original(self, node: ast.AST) -> ast.AST | None:
         if isinstance(node, ast.Name):
             return _position(self._masks[node.id]) if node.id in self._masks else None
-        for name in ("decorator_list",) if isinstance(node, ast.FunctionDef) else evaluated_fields(type(node)):
+        for name in ("decorator_list",) if isinstance(node, ast.FunctionDef) else evaluated_fields(node):
             value = getattr(node, name)
             for child in value if isinstance(value, list) else (value,):
                 if isinstance(child, ast.AST) and (found := self._first_original(child)):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import copy
 import functools
-import importlib.util
 import io
 import linecache
 import re
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple
 
 from astfx.rewriting.compiling import all_codes, compile_like, strip_header
 from astfx.rewriting.errors import NotRewritable
+from astfx.rewriting.files import decode
 from astfx.rewriting.fingerprint import same_code
 from astfx.rewriting.names import is_private
 
@@ -69,7 +69,7 @@ def _versions(filename: str, namespace: dict[str, Any]) -> Iterator[list[str]]:
         else:
             with open(filename, "rb") as file:
                 data = file.read()
-        current = io.StringIO(importlib.util.decode_source(data)).readlines()
+        current = io.StringIO(decode(data)[0], newline=None).readlines()
     except (OSError, SyntaxError, ValueError):
         return
     if current and current != remembered:

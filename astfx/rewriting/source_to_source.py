@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import ast
-import inspect
 import re
 import warnings
 from collections.abc import Sequence
-from types import FunctionType, ModuleType
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from astfx.rewriting.errors import NotRewritable
+from astfx.rewriting.excerpts import excerpt, unwrapped
 from astfx.rewriting.names import Reserved
-from astfx.rewriting.selection import functions_in, matching_patterns, needs_rewriting
-from astfx.rewriting.source import find_definition
+from astfx.rewriting.selection import select
 
 _IMPORT = "from astfx.runtime import v1 as {}"
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")  # `str.splitlines` would also split at a form feed
@@ -43,18 +42,18 @@ def rewrite(source_or_function: Any, *, only: str | Sequence[str] = ()) -> str:
     Args:
         source_or_function: the text of a module, or a function, method, class or module whose source is available.
         only: names or shell patterns of the functions and classes to rewrite, such as `"Block.forward"`. By default
-            every function that needs it is rewritten, except `__init__` methods.
+            every function that needs it is rewritten, except those that only build or describe a model.
 
     Raises:
         SyntaxError: the text is not valid Python.
         ValueError: a pattern in `only` names nothing.
-        NotRewritable: the object has no source, or its file has changed since it was imported.
+        NotRewritable: the object has no source, or a function's file has changed since it was imported.
     """
     patterns = [only] if isinstance(only, str) else list(only)
     source = source_or_function
     if not isinstance(source, str):
-        definition = inspect.unwrap(getattr(source, "__func__", source))
-        source = _source_of(definition)
+        definition = unwrapped(source)
+        source = excerpt(definition)
         if isinstance(definition, FunctionType) and not patterns:
             patterns = ["*"]
     result = rewrite_text(source, patterns)
@@ -72,51 +71,27 @@ def rewrite_text(source: str, patterns: Sequence[str] = ()) -> Rewrite:
     module = _parse(_with_line_feeds(lines))
     imported = _imported_runtime(module)
     runtime = imported or Reserved.avoiding(body).runtime
-    skipped, matched = [], set()
-    changed = False
+    functions, matched = select(module, patterns)
+    skipped = []
     # From the bottom up, so that the line numbers still to be used stay right.
-    for name, function in reversed(list(functions_in(module))):
-        matches = matching_patterns(name, patterns)
-        matched |= matches
-        if (matches if patterns else function.name != "__init__") and needs_rewriting(function):
-            try:
-                _replace(lines, function, runtime)
-                changed = True
-            except NotRewritable as error:
-                skipped.append(Skipped(function.lineno, name, str(error)))
-    if changed and not imported:
+    for name, function in reversed(functions):
+        try:
+            _replace(lines, function, runtime)
+        except NotRewritable as error:
+            skipped.append(Skipped(function.lineno, name, str(error)))
+    if len(skipped) < len(functions) and not imported:
         _add_import(lines, module, _IMPORT.format(runtime))
     return Rewrite(source[: len(source) - len(body)] + "".join(lines), skipped[::-1], matched)
 
 
-def _source_of(definition: Any) -> str:
-    if isinstance(definition, FunctionType):
-        code = definition.__code__
-        if code.co_name == "<lambda>":
-            raise NotRewritable("a lambda cannot carry the decorator that rewritten source needs; write it with `def`")
-        if inspect.iscoroutinefunction(definition) or inspect.isasyncgenfunction(definition):
-            raise NotRewritable("it is an async function")
-        text = find_definition(code, definition.__qualname__, definition.__globals__).text
-        text = "".join(inspect.getblock(_LINE.findall(text)))
-    elif isinstance(definition, (type, ModuleType)):
-        try:
-            text = inspect.getsource(definition)
-        except (OSError, TypeError):
-            raise NotRewritable(f"the source of {definition!r} is not available", no_source=True) from None
-    else:
-        raise TypeError(f"expected source text, a function, a class or a module, not {type(definition).__name__}")
-    if isinstance(definition, ModuleType) or not text[0].isspace():
-        return text
-    from astfx.rewriting.spelling import unindented  # imports libcst
-
-    return unindented(text)
-
-
 def _parse(text: str) -> ast.Module:
+    if "\0" in text:  # Python's own error for this has no line
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise SyntaxError("source code cannot contain null bytes", (None, line, None, None))
     try:
+        # The parser alone accepts a `break` outside a loop, which rewriting would turn into valid code.
+        compile(text, "<source>", "exec", dont_inherit=True)
         return ast.parse(text)
-    except ValueError as error:  # a null byte, before Python 3.12
-        raise SyntaxError(str(error)) from None
     except (RecursionError, MemoryError):
         raise SyntaxError("too deeply nested for Python's parser") from None
 

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import ast
 import io
+import textwrap
 import tokenize
 from collections import Counter
+from collections.abc import Sequence
+from typing import Any
 
 import libcst as cst
 from libcst.helpers import get_full_name_for_node
@@ -20,10 +23,18 @@ from astfx.rewriting.templates import Templates
 
 # An `if` takes up the indentation of a method, which cannot be removed without changing multi-line strings.
 _HOLDER = "if 1:\n"
+_VARIABLES_WIDTH = 60  # a longer list of a frame's variables gets lines of its own
 
 
 class _SpelledOut(ExpressionLowering):
     """Also routes through the runtime what a Proxy cannot intercept."""
+
+    def variables(self, names: Sequence[str]) -> cst.BaseExpression:
+        listed = ", ".join(names)
+        if len(listed) <= _VARIABLES_WIDTH:
+            return super().variables(names)
+        rows = textwrap.wrap(listed + ",", _VARIABLES_WIDTH + 20, break_long_words=False)
+        return cst.parse_expression("(\n" + "".join(f"    {row}\n" for row in rows) + ")")
 
     def comparison(self, node: cst.Comparison) -> cst.BaseExpression:
         link = node.comparisons[0]
@@ -47,12 +58,14 @@ class _SpelledOut(ExpressionLowering):
 
 def stored_form(text: str, function: ast.FunctionDef, runtime: str) -> str:
     """The replacement for `text`: the lines of `function` from its `def` on, each ending in a line feed."""
+    page_break = "\f" if text.startswith("\f") else ""  # libcst would count it as indentation
+    text = text.lstrip("\f")
     lines = text.split("\n")
     indent = _indentation(lines[0])
     holder = _HOLDER if indent else ""
     scopes = scopes_within(function)
-    module = _parse(holder + text)
-    node = module.body[0].body.body[0] if indent else module.body[0]  # type: ignore[attr-defined]
+    outermost: Any = _parse(holder + text).body[0]
+    node = outermost.body.body[0] if indent else outermost
 
     code = Templates(Reserved.avoiding(text)._replace(runtime=runtime))
     lowered = FunctionLowering(node, code, iter(scopes), _SpelledOut).lowered()
@@ -65,13 +78,14 @@ def stored_form(text: str, function: ast.FunctionDef, runtime: str) -> str:
 
     # A comment can sit where the lowered form has no place for it, as between `if` and its test in a comprehension.
     displaced = _comments(holder + text) - _comments(result) if "#" in text else Counter()
-    return "".join(f"{indent}{comment}\n" for comment in displaced.elements()) + result.removeprefix(holder)
+    comments = "".join(f"{indent}{comment}\n" for comment in displaced.elements())
+    return page_break + comments + result.removeprefix(holder)
 
 
 def unindented(text: str) -> str:
     """An indented definition moved to column 0. Unlike `textwrap.dedent`, this leaves strings as they are."""
-    module = _parse(_HOLDER + text)
-    return module.with_changes(body=module.body[0].body.body).code  # type: ignore[attr-defined]
+    module: Any = _parse(_HOLDER + text.lstrip("\f"))
+    return module.with_changes(body=module.body[0].body.body).code
 
 
 def _parse(text: str) -> cst.Module:

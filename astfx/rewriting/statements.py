@@ -53,7 +53,7 @@ class FunctionLowering:
         while top < len(body) and _stays_on_top(body[top], top):
             top += 1
         if self._scope.needs_frame:
-            variables = cst.Tuple([cst.Element(cst.Name(name)) for name in self._scope.variables])
+            variables = self._expressions.variables(self._scope.variables)
             inside = self._sequence(body[top:], depth=1).statements
             rest = [
                 self._code.block("with _fx.Frame(lambda: VARIABLES) as _f", inside, VARIABLES=variables),

@@ -1,6 +1,12 @@
 import itertools
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
+
+import astfx
 
 
 @pytest.fixture(autouse=True)
@@ -22,3 +28,17 @@ def load(tmp_path):
         return namespace
 
     return load
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Run a new interpreter in the test's folder, and give its output."""
+
+    def python(*arguments, **environment):
+        environment = {**os.environ, "PYTHONPATH": str(Path(astfx.__file__).parents[1]), **environment}
+        command = [sys.executable, *map(str, arguments)]
+        result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        return result.stdout.strip()
+
+    return python

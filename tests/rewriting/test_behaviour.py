@@ -263,6 +263,24 @@ def patterns(n, log):
 
 
 @case
+def patterns_on_unusual_containers(n, log):
+    class MappingFirst(collections.UserDict, collections.abc.Sequence):
+        pass
+
+    class SequenceFirst(collections.UserList, collections.abc.Mapping):
+        pass
+
+    unsized = [kind.register(type("Unsized", (), {})) for kind in (collections.abc.Mapping, collections.abc.Sequence)]
+    subject = [MappingFirst, SequenceFirst, *unsized][n]()
+    match subject:
+        case [*_]:
+            log("sequence")
+    match subject:
+        case {}:
+            log("mapping")
+
+
+@case
 def displays_and_unpacking(n, log):
     a, (b, *c) = d = log(n), range(n)
     e = [*c, a], (*c,), {a, *c}, {a: 1, **{"k": 2}, "z": b}
