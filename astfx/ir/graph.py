@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import fx, nn
 
-from astfx.ir import copying, saving, tree
+from astfx.ir import copying, dot, saving, tree
 from astfx.ir.codegen import CodeGen
 from astfx.ir.effects import Effects
 from astfx.ir.portable import by_name
@@ -47,6 +47,9 @@ class Graph(fx.Graph):
             if not node.users and node.op not in ("placeholder", "output") and not is_kept(node):
                 self.erase_node(node)
         return len(self.nodes) < before
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        return {} if self.owning_module is None else dot.for_notebook(self.owning_module)
 
     def __deepcopy__(self, memo: dict[Any, Any] | None = None) -> Graph:
         return copy_graph(self, memo)
@@ -132,6 +135,9 @@ class GraphModule(fx.GraphModule):
         from astfx.ir.scripting import lower_for_script  # it imports this module
 
         return lower_for_script(self)
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        return dot.for_notebook(self)
 
     def to_folder(self, folder: str | os.PathLike[str], module_name: str = "FxModule") -> None:
         """Write a package whose `module_name` is this model as plain Python, with its state beside it."""
