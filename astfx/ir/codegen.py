@@ -26,15 +26,13 @@ from astfx.ir import modes, ops, replay
 from astfx.ir.naming import PUBLIC_HOMES, torch_path
 from astfx.torch_private.graphs import ReplaceableCodeGen
 
-__all__ = ["CodeGen", "Printer", "is_name", "last_uses", "parameter_name", "torch_path"]
-
 _SYMBOLS = {
     "add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**", "matmul": "@",
     "lshift": "<<", "rshift": ">>", "and_": "&", "or_": "|", "xor": "^",
 }  # fmt: skip
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _INFIX = {getattr(operator, name): symbol for name, symbol in (_SYMBOLS | _COMPARISONS).items()}
-_IN_PLACE = {getattr(operator, f"i{name.rstrip('_')}"): f"{symbol}=" for name, symbol in _SYMBOLS.items()}
+IN_PLACE = {getattr(operator, f"i{name.rstrip('_')}"): f"{symbol}=" for name, symbol in _SYMBOLS.items()}
 _PREFIX = {operator.neg: "-", operator.pos: "+", operator.invert: "~", operator.not_: "not "}
 _IDENTITY = {operator.is_: "is", operator.is_not: "is not"}
 _DEEPEST_WITH = 16  # CPython allows 20 nested blocks
@@ -196,9 +194,9 @@ class Printer:
         name = self.name_of(node)
         declared = name if node.type is None else f"{name} : {self.annotation(node.type)}"
         if node.op == "call_function" and isinstance(node.target, types.BuiltinFunctionType):
-            if node.target in _IN_PLACE:
+            if node.target in IN_PLACE:
                 left, right = map(self.value, node.args)
-                return f"{declared} = {left};  {name} {_IN_PLACE[node.target]} {right}"
+                return f"{declared} = {left};  {name} {IN_PLACE[node.target]} {right}"
             if node.target is operator.setitem:
                 owner, key, item = node.args
                 return f"{self.receiver(owner)}[{self.value(key)}] = {self.value(item)};  {name} = None"
@@ -211,7 +209,7 @@ class Printer:
         spelled = f"{self.global_name('torch', torch)}.{kind}" if vars(torch).get(kind) is factory else None
         return f"{spelled or self.reference(factory)}({self.arguments(enter.args[1:], enter.kwargs)})"
 
-    def signature(self, placeholders: Iterable[fx.Node]) -> str:
+    def signature(self, placeholders: Iterable[fx.Node], annotated: bool = True) -> str:
         parts, starred, defaulted = [self.root], False, False
         for node in placeholders:
             target = str(node.target)
@@ -221,7 +219,7 @@ class Printer:
                 parts.append("*")
             starred = starred or target.startswith("*") or bool(by_keyword)
             defaulted = defaulted or bool(node.args)
-            hint = "" if node.type is None else f" : {self.annotation(node.type)}"
+            hint = f" : {self.annotation(node.type)}" if annotated and node.type is not None else ""
             parts.append(target + hint + (f" = {self.value(node.args[0])}" if node.args else ""))
         return ", ".join(parts)
 

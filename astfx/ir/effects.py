@@ -106,8 +106,7 @@ class Effects:
         if node.op == "call_module" or node.target is ops.call_module or node.target is ops.call:
             return self._of_call(node)
         if isinstance(node.target, types.BuiltinFunctionType) and node.target in rules.IN_PLACE_OPERATORS:
-            left = node.args[0]
-            if isinstance(left, fx.Node) and left.type in _NUMBERS and left.op != "placeholder":
+            if self.is_number(node.args[0]):
                 return PURE
         return rules.of_function(node)
 
@@ -155,6 +154,20 @@ class Effects:
             return total
         return total._replace(writes=tuple(call.all_input_nodes), ordered=total.ordered or not call.all_input_nodes)
 
+    def is_number(self, value: Any, depth: int = 4) -> bool:
+        """Whether the value surely is a Python number. `node.type` is no proof: Python does not enforce annotations."""
+        if not isinstance(value, fx.Node):
+            return isinstance(value, _NUMBERS)
+        if value.op == "call_method":
+            return value.target in ("item", "dim", "numel") or (value.target == "size" and len(value.args) == 2)
+        if any(value.target is each for each in (len, int, float, bool)):
+            return True
+        return (
+            bool(depth)
+            and rules.is_arithmetic(value.target)
+            and all(self.is_number(each, depth - 1) for each in value.args)
+        )
+
     def is_fresh(self, node: fx.Node) -> bool:
         """Whether the result surely shares nothing with the node's inputs or with the module's state."""
         if node.op == "call_module" or node.target is ops.call_module:
@@ -186,7 +199,9 @@ class Effects:
             kind = typing.get_origin(node.type) or node.type
             if not isinstance(kind, type) or not issubclass(kind, (torch.Tensor, *_NUMBERS)):
                 return True
-            if node.op == "placeholder":  # an inferred type may rest on no more than an untyped argument
+            if (
+                node.op == "placeholder" and not arguments_may
+            ):  # an inferred type may rest on no more than an untyped argument
                 return False
         if node.op == "get_attr":
             return not isinstance(self.attribute(node), (torch.Tensor, *_NUMBERS))

@@ -6,6 +6,7 @@ graphs take the same operands in the same order, and return a tuple.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -20,10 +21,13 @@ from astfx.torch_private.graphs import is_jit_tracing
 R = TypeVar("R", bound="Region")
 
 UNUSED = "unused"
-"""The key in `meta` for the positions at which a graph's output, or a loop's first round, has a None that nobody reads."""
+"""The key in `meta` for the positions of the Nones that nobody reads: in an output, or among a loop's first values."""
 
 CAUGHT = "errors_are_caught"
 """The key in a graph's `meta` which says that a Try surrounds it, so that any node matters by raising."""
+
+PIECE = "is_piece"
+"""The key in a graph's `meta` which says that `split_module` made it, as one piece of another graph."""
 
 
 class LoweringError(RuntimeError):
@@ -231,6 +235,12 @@ def region_of(node: fx.Node, owner: nn.Module | None) -> Region | None:
     for name in str(node.target).split("."):
         called = getattr(called, name, None)
     return called if isinstance(called, Region) else None
+
+
+def result_position(user: fx.Node) -> int | None:
+    """Which result a user of a region's call picks, or None if it takes them all."""
+    index = user.args[1] if user.target is operator.getitem else None
+    return index if isinstance(index, int) and index >= 0 else None
 
 
 def all_graphs(module: fx.GraphModule) -> Iterator[fx.GraphModule]:

@@ -54,17 +54,27 @@ def copy_path(source: nn.Module, path: str, destination: nn.Module) -> None:
     put(destination, name, getattr(source, name), (source, name))
 
 
-def own_parent(root: nn.Module, path: str) -> tuple[nn.Module, str]:
-    """The parent of `path` and the last name, after each module on the way was made or replaced by a shallow copy."""
+def own_parent(root: nn.Module, path: str, own: set[nn.Module]) -> tuple[nn.Module, str]:
+    """The parent of `path` and the last name. Each module on the way that is not in `own` is replaced by a copy."""
     *parents, name = path.split(".")
     for parent in parents:
         table = modules.children(root)
         if table.get(parent) is None:
             table[parent] = nn.Module().train(root.training)
-        else:
+        elif table[parent] not in own:
             table[parent] = modules.shallow_copy(table[parent])
         root = table[parent]
+        own.add(root)
     return root, name
+
+
+def own_containers(module: nn.Module) -> nn.Module:
+    """The same tree of layers, in which every module that has children is a shallow copy."""
+    if not modules.children(module):
+        return module
+    twin = modules.shallow_copy(module)
+    modules.children(twin).update({name: own_containers(child) for name, child in module.named_children()})
+    return twin
 
 
 def free_name(owner: nn.Module, wish: str) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ from astfx.ir import modes, tree
 from astfx.ir.effect_rules import nodes_in
 from astfx.ir.effects import Effects
 from astfx.ir.graph import empty_like, holder_of, with_graph
-from astfx.ir.regions import CAUGHT, UNUSED, Checkpoint, Region, Transform, Try, While
+from astfx.ir.regions import CAUGHT, UNUSED, Checkpoint, Region, Transform, Try, While, result_position
 from astfx.torch_private import modules
 
 
@@ -57,11 +56,6 @@ def _outputs(graph: fx.Graph) -> Any:
     return graph.output_node().args[0]
 
 
-def _position_read(user: fx.Node) -> int | None:
-    index = user.args[1] if user.target is operator.getitem else None
-    return index if isinstance(index, int) and index >= 0 else None
-
-
 class _Liveness:
     def __init__(self, effects: Effects) -> None:
         self.effects = effects
@@ -85,7 +79,7 @@ class _Liveness:
 
     def _matters(self, node: fx.Node, caught: bool) -> bool:
         if caught:
-            reads_result = _position_read(node) is not None and isinstance(node.args[0], fx.Node)
+            reads_result = result_position(node) is not None and isinstance(node.args[0], fx.Node)
             return not (reads_result and isinstance(self.effects.called_module(node.args[0]), Region))  # type: ignore[arg-type]
         return bool(self.effects.of(node)) or modes.is_paired(node)
 
@@ -95,7 +89,7 @@ class _Liveness:
         output_count = len(_outputs(next(iter(bodies.values()))))
         # A loop's body gives its test first, and a Try gives the error first.
         shift = 1 if isinstance(region, While) else -1 if isinstance(region, Try) else 0
-        read: set[Any] = {_position_read(user) for user in call.users if user in live}
+        read: set[Any] = {result_position(user) for user in call.users if user in live}
         if None in read or isinstance(region, (Transform, Checkpoint)):  # there, results decide about gradients
             read = set(range(output_count - shift))
         if isinstance(region, Try):
@@ -160,7 +154,7 @@ def _replace_region(
     _renumber_unused(call, plan.results)
     moved = {old: new for new, old in enumerate(plan.results)}
     for user in list(call.users):
-        if user in live and (position := _position_read(user)) is not None:
+        if user in live and (position := result_position(user)) is not None:
             user.update_arg(1, moved[position])
 
 

@@ -1,0 +1,227 @@
+"""Python values as the flat tuples of unshared tensors that `cond` and `while_loop` take and give."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from astfx.ir import symbolic
+from astfx.ir.symbolic import Inexpressible
+from astfx.torch_private import exporting, operators
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, (tuple, list))
+
+
+def _like(template: Any, items: Iterable[Any]) -> Any:
+    if isinstance(template, torch.Size):  # its constructor would ask symbols for their values
+        return tuple(items)
+    return type(template)(*items) if hasattr(template, "_fields") else type(template)(list(items))
+
+
+class Operands:
+    """`flat` has the tensors and symbols among a region's operands, with those of its modules."""
+
+    def __init__(self, values: Sequence[Any]) -> None:
+        self.values = values
+        self.flat: list[Any] = []
+        self._positions: dict[int, int] = {}
+        self._modules: dict[nn.Module, dict[str, Tensor]] = {}
+        self._numbers: set[int] = set()
+        self._map(values, self._add)
+
+    def _map(self, value: Any, change: Any) -> Any:
+        if _is_sequence(value):
+            return _like(value, [self._map(item, change) for item in value])
+        if isinstance(value, dict):
+            return {key: self._map(item, change) for key, item in value.items()}
+        return change(value)
+
+    def _add(self, value: Any) -> None:
+        if isinstance(value, nn.Module):
+            tensors = [*value.named_parameters(remove_duplicate=False), *value.named_buffers(remove_duplicate=False)]
+            for _, tensor in self._modules.setdefault(value, dict(tensors)).items():
+                self._add(tensor)
+        elif isinstance(value, symbolic.DYNAMIC) and id(value) not in self._positions:
+            self._positions[id(value)] = len(self.flat)
+            if isinstance(value, (torch.SymBool, torch.SymFloat)):  # of all symbols, the operators take only ints
+                self._numbers.add(len(self.flat))
+                value = symbolic.as_tensor(value)
+            self.flat.append(value)
+
+    def signature(self) -> str:
+        return repr([symbolic.describe(value) for value in self.flat])
+
+    @contextlib.contextmanager
+    def rebuilt(self, flat: Sequence[Any]) -> Iterator[Sequence[Any]]:
+        """The operands, made of these tensors and symbols."""
+        flat = [value.item() if position in self._numbers else value for position, value in enumerate(flat)]
+        values = self._map(
+            self.values, lambda leaf: flat[self._positions[id(leaf)]] if id(leaf) in self._positions else leaf
+        )
+        before = _containers(values)
+        with contextlib.ExitStack() as stack:
+            for module, tensors in self._modules.items():
+                own = {name: flat[self._positions[id(tensor)]] for name, tensor in tensors.items()}
+                stack.enter_context(exporting.using_tensors(module, own))
+            yield values
+        if _containers(values) != before:
+            raise Inexpressible("a list or dict that is changed inside a branch or loop")
+
+    def check_writable(self, positions: Sequence[int]) -> None:
+        """A body writes to a copy, which another view of the same tensor would not see."""
+        bases = [id(operators.base_of(value)) if isinstance(value, Tensor) else None for value in self.flat]
+        if any(bases.count(bases[position]) > 1 for position in positions):
+            raise Inexpressible("a write, inside a branch or loop, to a tensor that also goes in as another view")
+
+
+def _containers(value: Any) -> Any:
+    """Changes when a list or dict inside does."""
+    if isinstance(value, dict):
+        return {key: _containers(item) for key, item in value.items()}
+    return [_containers(item) for item in value] if _is_sequence(value) else id(value)
+
+
+class Slot:
+    """How one result of a region travels as tensors. This base stands for a value that is the same on every path."""
+
+    UNREAD: Any = object()  # what a path gives for a result that nobody reads after it
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def pack(self, value: Any) -> list[Tensor]:
+        return []
+
+    def unpack(self, tensors: Iterator[Tensor]) -> Any:
+        return self.value
+
+
+class _TensorSlot(Slot):
+    def pack(self, value: Any) -> list[Tensor]:
+        if isinstance(value, Tensor):
+            return [value.clone(memory_format=torch.contiguous_format)]
+        sizes = [size if self.in_loop or isinstance(size, int) else 1 for size in self.value.shape]
+        return [torch.zeros(sizes, dtype=self.value.dtype, device=self.value.device)]
+
+    def unpack(self, tensors: Iterator[Tensor]) -> Any:
+        return next(tensors)
+
+    def __init__(self, value: Tensor, in_loop: bool) -> None:
+        self.value, self.in_loop = value, in_loop
+
+
+class _NumberSlot(Slot):
+    def pack(self, value: Any) -> list[Tensor]:
+        return [symbolic.as_tensor(0 if value is None else value, symbolic.number_dtype(self.value))]
+
+    def unpack(self, tensors: Iterator[Tensor]) -> Any:
+        return next(tensors).item()
+
+
+class _SequenceSlot(Slot):
+    def __init__(self, value: Any, items: list[Slot]) -> None:
+        self.value, self.items = value, items
+
+    def pack(self, value: Any) -> list[Tensor]:
+        values = [None] * len(self.items) if value is None else value.values() if isinstance(value, dict) else value
+        return [tensor for slot, item in zip(self.items, values) for tensor in slot.pack(item)]
+
+    def unpack(self, tensors: Iterator[Tensor]) -> Any:
+        items = [slot.unpack(tensors) for slot in self.items]
+        return dict(zip(self.value, items)) if isinstance(self.value, dict) else _like(self.value, items)
+
+
+def common_slot(values: Sequence[Any], in_loop: bool = False) -> Slot:
+    """The slot for a result that has these values on its paths."""
+    first, *others = [value for value in values if value is not Slot.UNREAD] or [None]
+    for other in others:
+        if not _are_alike(first, other, in_loop):
+            kinds = symbolic.describe(first), symbolic.describe(other)
+            where = "before a loop and {} after a round" if in_loop else "on one path and {} on another"
+            raise Inexpressible(f"a variable that is {kinds[0]} {where.format(kinds[1])}")
+    if isinstance(first, Tensor):
+        return _TensorSlot(first, in_loop)
+    if _is_sequence(first) or type(first) is dict:
+        columns = zip(*(each.values() if isinstance(each, dict) else each for each in (first, *others)))
+        return _SequenceSlot(first, [common_slot(column, in_loop) for column in columns])
+    if symbolic.number_dtype(first) is not None:
+        return _NumberSlot(first)
+    if isinstance(first, symbolic.Range) or (hasattr(first, "__dict__") and not others):
+        raise Inexpressible(f"an object {symbolic.describe(first)} that leaves a branch or loop")
+    return Slot(first)
+
+
+def _are_alike(first: Any, other: Any, in_loop: bool) -> bool:
+    if isinstance(first, Tensor):
+        if not isinstance(other, Tensor) or (first.dtype, first.dim()) != (other.dtype, other.dim()):
+            return False
+        return not in_loop or all(exporting.statically_known_true(a == b) for a, b in zip(first.shape, other.shape))
+    if symbolic.number_dtype(first) is not None:
+        return symbolic.number_dtype(first) == symbolic.number_dtype(other)
+    if type(first) is not type(other):
+        return False
+    if _is_sequence(first) or type(first) is dict:
+        return len(first) == len(other) and (_is_sequence(first) or list(first) == list(other))
+    return first is other or (not hasattr(first, "__dict__") and first == other)
+
+
+def _tensors_in(*values: Any) -> list[Tensor]:
+    found: list[Any] = []
+    fx.node.map_aggregate(values, found.append)
+    return [operators.base_of(value) for value in found if isinstance(value, Tensor)]
+
+
+class Watch:
+    """A region's result is a copy, where the model may have one tensor under two names. Notices when that shows."""
+
+    _PROBLEM = "an in-place change of a tensor that a branch or loop may have passed on under a second name"
+
+    def __init__(self, arguments: Sequence[Any]) -> None:
+        self._lasting = {id(tensor): tensor for tensor in _tensors_in(arguments)}
+        self._groups: dict[int, list[Tensor]] = {}
+        self._versions: dict[int, int] = {}
+        self._stale: dict[int, Tensor] = {}
+
+    def lasting(self, value: Any) -> Any:
+        """Note a value that somebody can look at after the call."""
+        self._lasting.update({id(tensor): tensor for tensor in _tensors_in(value)})
+        return value
+
+    def may_be_one(self, pairs: Iterable[tuple[int, int]], inputs: Sequence[Any], results: Sequence[Any]) -> None:
+        for source, position in pairs:
+            tensors = _tensors_in(inputs[source] if source >= 0 else results[~source], results[position])
+            groups = [self._groups.setdefault(id(tensor), [tensor]) for tensor in tensors]
+            largest = max(groups, key=len, default=[])
+            for group in groups:
+                if self._groups[id(group[0])] is not largest:
+                    largest += group
+                    self._groups.update({id(tensor): largest for tensor in group})
+            self._versions.update({id(tensor): operators.version(tensor) for tensor in tensors})
+
+    def read(self, *values: Any) -> None:
+        if self._stale and any(id(tensor) in self._stale for tensor in _tensors_in(values)):
+            raise Inexpressible(f"a read after {self._PROBLEM}")
+
+    def after(self, *values: Any) -> None:
+        """Look for writes to a node's arguments."""
+        for tensor in _tensors_in(values) if self._groups else ():
+            if self._versions.get(id(tensor), operators.version(tensor)) != operators.version(tensor):
+                self._versions[id(tensor)] = operators.version(tensor)
+                self._outdate(other for other in self._groups[id(tensor)] if other is not tensor)
+
+    def spoil(self, values: Sequence[Any]) -> None:
+        """The model writes to these, and the exported program to copies."""
+        for tensor in _tensors_in(values):
+            self._outdate(self._groups.get(id(tensor), [tensor]))
+
+    def _outdate(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            if id(tensor) in self._lasting:
+                raise Inexpressible(f"{self._PROBLEM}, and that is an argument or belongs to the model")
+            self._stale[id(tensor)] = tensor

@@ -1,0 +1,139 @@
+"""One graph of a model as an ordinary GraphModule, which is all that stock passes understand."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, fx, nn
+
+from astfx.ir import hints, ops, tree
+from astfx.ir.effects import Effects, fetch
+from astfx.ir.graph import adopt, empty_like
+from astfx.ir.regions import Region, region_of
+from astfx.ir.value_types import Types
+from astfx.torch_private import modules
+
+WAS_IN_PLACE = "was_in_place"
+"""The key in `meta` of an `add` or `mul` that the model spells `+=` or `*=`."""
+
+
+def add_numbers(left: Any, right: Any) -> Any:
+    return left + right
+
+
+def multiply_numbers(left: Any, right: Any) -> Any:
+    return left * right
+
+
+OUT_OF_PLACE = {operator.iadd: operator.add, operator.imul: operator.mul}
+ON_NUMBERS = {operator.add: add_numbers, operator.mul: multiply_numbers}
+"""Inside a region, quantization cannot tell a loop's counter from a tensor, and would observe it."""
+
+
+class Sealed(nn.Module):
+    """Stands for a region while a pass runs. It has the region's modules already, so the pass sees no use of them."""
+
+    _is_impure = True
+
+    def __init__(self, region: Region, bound: Mapping[int, str], model: nn.Module) -> None:
+        super().__init__()
+        self.region = [region]  # in a list, or it would be a child
+        self.bound = dict(bound)  # the paths of the arguments that the call leaves out, by position
+        self.values = {position: fetch(model, path) for position, path in sorted(bound.items())}
+        self.bodies: dict[str, Any] = {}  # what the pass made of the region's graphs
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Sealed:
+        return self
+
+    def forward(self, *arguments: Any) -> Any:
+        for argument in arguments:
+            if isinstance(argument, fx.Proxy):
+                tracer: Any = argument.tracer
+                return tracer.create_proxy("call_module", tracer.path_of_module(self), arguments, {})
+        complete = list(arguments)
+        for position, value in self.values.items():
+            complete.insert(position, value)
+        return self.region[0](*complete)
+
+
+class Binder:
+    def __init__(self, model: fx.GraphModule) -> None:
+        self.model = model
+        self.types = Types(model)
+        self.effects: Effects = self.types.effects
+        # Unknown code may replace a buffer, which then has to be read at the place where the model reads it.
+        rebinding = any(self.effects.of(node).unknown for node in model.graph.nodes)
+        self._fixed = (nn.Module, nn.Parameter) if rebinding else (nn.Module, Tensor)
+
+    def view(self, module: fx.GraphModule, paths: Mapping[int, str]) -> fx.GraphModule:
+        """The graph with `get_attr` and `call_module` nodes in place of the operands whose `paths` are known."""
+        graph, holder = empty_like(module.graph), nn.Module().train(self.model.training)
+        placeholders = list(module.graph.find_nodes(op="placeholder"))
+        known = {placeholders[position]: path for position, path in paths.items()}
+        copies = {node: graph.node_copy(node) for node in placeholders if node not in known}
+        if not copies and module is not self.model:
+            graph.placeholder("nothing")  # a pass that traces again needs a proxy to find its tracer by
+
+        def value(node: fx.Node) -> fx.Node:
+            if node not in copies:
+                copies[node] = graph.create_node("get_attr", known[node], name=node.name, type_expr=node.type)
+                copies[node].meta = dict(node.meta)
+            return copies[node]
+
+        for node in module.graph.nodes:
+            if node.op == "get_attr" and node.users and isinstance(fetch(module, str(node.target)), self._fixed):
+                known[node] = str(node.target)
+            elif node.op != "placeholder":
+                args, op, target = node.args, node.op, self._plain_target(node, module is not self.model)
+                if region := region_of(node, module):
+                    bound = self._bound_arguments(node, region, known)
+                    target = tree.free_name(holder, str(target).replace(".", "_"))
+                    modules.children(holder)[target] = Sealed(region, bound, self.model)
+                    args = tuple(argument for position, argument in enumerate(args) if position not in bound)
+                elif target is ops.call_module and args[0] in known:
+                    op, target, args = "call_module", known[args[0]], args[1:]  # type: ignore[index]
+                args, kwargs = fx.node.map_arg((args, node.kwargs), value)
+                twin = copies[node] = graph.create_node(op, target, args, kwargs, node.name, node.type)
+                twin.meta = dict(node.meta)
+                if node.op == "call_function" and target is not node.target and target in OUT_OF_PLACE.values():
+                    twin.meta[WAS_IN_PLACE] = True
+        self._hold_targets(graph, holder)
+        view = adopt(holder, graph, type(module).__name__)
+        view.meta = dict(module.meta)
+        return view
+
+    @staticmethod
+    def _bound_arguments(call: fx.Node, region: Region, known: Mapping[fx.Node, str]) -> dict[int, str]:
+        arguments = list(enumerate(call.args))[region.leading + region.varying :]
+        return {position: known[each] for position, each in arguments if isinstance(each, fx.Node) and each in known}
+
+    def _plain_target(self, node: fx.Node, in_region: bool) -> Any:
+        target: Any = node.target
+        if not any(target is each for each in (*OUT_OF_PLACE, *ON_NUMBERS)):
+            return target
+        if in_region and target in ON_NUMBERS and hints.required(self.types.of(node)) not in (Tensor, None):
+            return ON_NUMBERS[target]
+        return OUT_OF_PLACE[target] if target in OUT_OF_PLACE and is_private(node.args[0], self.effects) else target
+
+    def _hold_targets(self, graph: fx.Graph, holder: nn.Module) -> None:
+        """Passes assign to a layer's parent, so the holder gets containers of its own."""
+        named = (*graph.find_nodes(op="get_attr"), *graph.find_nodes(op="call_module"))
+        called = {str(node.target) for node in graph.find_nodes(op="call_module")}
+        for path in sorted({str(node.target) for node in named}):
+            if not isinstance(modules.children(holder).get(path), Sealed):
+                tree.copy_path(self.model, path, holder)
+                held = fetch(holder, path)
+                if isinstance(held, nn.Module) and path not in called:
+                    parent, name = tree.parent_and_name(holder, path)
+                    modules.children(parent)[name] = tree.own_containers(held)
+
+
+def is_private(value: Any, effects: Effects) -> bool:
+    """Whether one node alone sees this tensor, so that nobody could tell a write to it from a new result."""
+    if not isinstance(value, fx.Node) or len(value.users) != 1:
+        return False
+    if value.op == "call_function" and any(value.target is each for each in OUT_OF_PLACE):
+        return False
+    return effects.is_fresh(value) and not effects.may_be_no_tensor(value) and not effects.is_number(value)

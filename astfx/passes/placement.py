@@ -1,0 +1,120 @@
+"""Gives each piece of a split graph the modules and tensors that it names.
+
+A piece holds them under flat names. Where two pieces must see one attribute even after `to()` or an assignment has
+replaced it, they hold the module that owns it.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+
+from torch import fx, nn
+
+from astfx.ir import effect_rules, root, tree
+from astfx.ir.effects import MISSING, Effects, fetch
+from astfx.ir.graph import holder_of
+from astfx.ir.regions import Region
+from astfx.torch_private import modules
+
+
+class Placement:
+    def __init__(self, module: fx.GraphModule, effects: Effects) -> None:
+        self.module = module
+        self.holders: dict[Hashable, nn.Module] = {}
+        self.original_names: dict[Hashable, dict[str, str]] = defaultdict(dict)
+        self._effects = effects
+        self._names: dict[tuple[Hashable, int | str], str] = {}
+        self._stand_ins: dict[str, nn.Module] = {}
+        self._roots: dict[root.Root, root.Root] = {}
+        self._readers: dict[str, set[Hashable]] = defaultdict(set)
+        self._whole = set()  # the paths of the modules that some piece holds themselves
+        for node in (*module.graph.find_nodes(op="get_attr"), *module.graph.find_nodes(op="call_module")):
+            held = fetch(module, str(node.target))
+            if held is MISSING:
+                raise AttributeError(f"node {node.name} names {node.target}, which the module does not have")
+            if isinstance(held, nn.Module):
+                self._whole.add(str(node.target))
+            elif isinstance(held, root.Root) and held not in self._roots:
+                self._roots[held] = self._new_root(held)
+
+    def _new_root(self, handle: root.Root) -> root.Root:
+        """The root's state moves to a child of the pieces, where `to()`, `train()` and `state_dict` reach it."""
+        state = holder_of(handle.module)
+        vars(state).pop(root.ROOT_ATTRIBUTE, None)
+        modules.keep_forward_hooks(state, lambda hook: False)
+        uses = [user for node in self.module.graph.find_nodes(op="get_attr") for user in node.users]
+        opaque = any(user.target is root.root_model for user in uses)
+        for name, child in list(modules.children(state).items()):
+            if isinstance(child, Region) or not opaque:
+                del modules.children(state)[name]
+        if handle.module is self.module or not isinstance(handle.module, fx.GraphModule):
+            self._stand_ins[""] = state
+            self._whole.update([""] + list(modules.children(state)))
+        return root.Root(state, handle.model_class)
+
+    def _is_held(self, parent: str) -> bool:
+        return any(prefix in self._whole for prefix in tree.prefixes(parent))
+
+    def rebindable(self) -> set[fx.Node]:
+        """The `get_attr` nodes whose attribute a later node might replace."""
+        found, rebinding = set(), False
+        for node in reversed(self.module.graph.nodes):
+            if node.op != "get_attr":
+                rebinding = rebinding or self._effects.of(node).unknown or _stores(node, self._effects)
+            elif rebinding and self._is_held(str(node.target).rpartition(".")[0]):
+                held = fetch(self.module, str(node.target))
+                if not isinstance(held, (nn.Module, nn.Parameter, root.Root)) and not _is_constant(str(node.target)):
+                    found.add(node)
+        return found
+
+    def note_readers(self, path: str, pieces: Iterable[Hashable]) -> None:
+        self._readers[path].update(pieces)
+
+    def holder(self, piece: Hashable) -> nn.Module:
+        if piece not in self.holders:
+            self.holders[piece] = nn.Module().train(self.module.training)
+        return self.holders[piece]
+
+    def place(self, piece: Hashable, path: str) -> str:
+        """The name under which the piece reaches what `path` is in the module."""
+        value, (parent, _, name) = fetch(self.module, path), path.rpartition(".")
+        owner = fetch(self.module, parent)
+        if isinstance(value, root.Root):
+            self.place_root(piece, path)
+            return self._hold(piece, path, self._roots[value])
+        if isinstance(value, nn.Module) or not isinstance(owner, nn.Module) or _is_constant(path):
+            return self._hold(piece, path, value)
+        if self._is_held(parent):
+            return f"{self._hold(piece, parent, owner if parent else self._stand_ins[''])}.{name}"
+        if path == "training":
+            return path
+        if name == "training" or (name in modules.buffers(owner) and len(self._readers[path]) > 1):
+            stand_in = self._stand_ins.setdefault(parent, nn.Module())
+            tree.put(stand_in, name, value, (owner, name))
+            stand_in.training = owner.training
+            return f"{self._hold(piece, parent, stand_in)}.{name}"
+        return self._hold(piece, path, value, (owner, name))
+
+    def place_root(self, piece: Hashable, path: str) -> str:
+        """The name of the child that owns the root's state."""
+        return self._hold(piece, "", self._roots[fetch(self.module, path)].module)
+
+    def _hold(self, piece: Hashable, path: str, value: object, like: tuple[nn.Module, str] | None = None) -> str:
+        key = piece, (f"{path} {id(value)}" if isinstance(value, nn.Module) else path)
+        if key not in self._names:
+            holder, wish = self.holder(piece), path.replace(".", "_") or "root"
+            name = self._names[key] = tree.free_name(holder, f"{wish}_" if hasattr(fx.GraphModule, wish) else wish)
+            tree.put(holder, name, value, like or (self.module, path))
+            self.original_names[piece][name] = path
+        return self._names[key]
+
+
+def _is_constant(path: str) -> bool:
+    return path.startswith(("_tensor_constant", "_constant_"))
+
+
+def _stores(node: fx.Node, effects: Effects) -> bool:
+    if isinstance(effects.called_module(node), (Region, fx.GraphModule)):
+        return bool(effects.of(node).writes)
+    return node.op == "call_function" and any(node.target is store for store in effect_rules.STORES)

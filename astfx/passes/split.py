@@ -1,0 +1,205 @@
+"""Cuts a graph into typed pieces that run one after the other."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+from torch import fx, nn
+
+from astfx.ir import hints, modes, root
+from astfx.ir.effects import fetch
+from astfx.ir.graph import Graph, adopt, empty_like, with_graph
+from astfx.ir.refusing import describe
+from astfx.ir.regions import PIECE, all_graphs, region_of
+from astfx.ir.tree import prefixes
+from astfx.ir.value_types import Types
+from astfx.passes.partitions import Partitions, SplitError, is_reference
+from astfx.passes.placement import Placement
+from astfx.torch_private import modules, operators
+
+_TOP = None  # stands for the graph that calls the pieces, among the partitions
+
+
+def split_module(
+    m: fx.GraphModule,
+    root_m: nn.Module | None,
+    split_callback: Callable[[fx.Node], int],
+    qualname_map: dict[str, str] | None = None,
+    keep_original_order: bool | None = False,
+    keep_original_node_name: bool | None = False,
+    keep_original_input_name: bool = True,
+    *,
+    partition_affix: str | None = None,
+    tuple_return: bool = False,
+) -> fx.GraphModule:
+    """A GraphModule that calls one child, `submod_<partition>`, for each partition that the callback names.
+
+    The arguments are those of torch's `split_module`. The pieces always run in their original order where they can,
+    and nodes always keep their names, so those two flags change nothing; `root_m` is unused, as in torch.
+    """
+    if not isinstance(m, fx.GraphModule):
+        raise TypeError(f"split_module takes a GraphModule, not {type(m).__name__}")
+    if not callable(split_callback):
+        raise TypeError(f"split_callback must be a function from a node to an int, not {type(split_callback).__name__}")
+    splitter = _Splitter(m, split_callback)
+    prefix = "submod_" if partition_affix is None else f"submod_{partition_affix}_"
+    for partition in splitter.partitions.order:
+        splitter.add_piece(partition, f"{prefix}{partition}", keep_original_input_name, tuple_return)
+        if qualname_map is not None:
+            names = splitter.placement.original_names[partition]
+            qualname_map.update({f"{prefix}{partition}.{new}": old for new, old in names.items()})
+    return splitter.finish()
+
+
+class _Splitter:
+    def __init__(self, module: fx.GraphModule, callback: Callable[[fx.Node], int]) -> None:
+        self.module = module
+        self.types = Types(module)
+        self.placement = Placement(module, self.types.effects)
+        self.partitions = Partitions(module.graph, self.types.effects, callback, self.placement.rebindable())
+        self.nodes: dict[Hashable, list[fx.Node]] = {partition: [] for partition in self.partitions.order}
+        self.readers: dict[fx.Node, set[Hashable]] = {node: set() for node in module.graph.nodes}
+        self._grad_mode: fx.Node | None = None
+        self._open_modes = 0
+        for node in module.graph.nodes:
+            partition = self.partitions.of.get(node, _TOP)
+            if node in self.partitions.of:
+                self.nodes[partition].append(node)
+            elif node.op != "output":
+                continue
+            for user in (*self.partitions.modes_at[node], *([] if self.partitions.is_mode(node) else [node])):
+                for used in user.all_input_nodes:
+                    self.readers[used].add(partition)
+        for node in module.graph.find_nodes(op="get_attr"):
+            self.placement.note_readers(str(node.target), self.readers[node])
+        self.top = _Builder(self, _TOP, empty_like(module.graph))
+        for node in module.graph.find_nodes(op="placeholder"):
+            self.top.copy(node)
+
+    def hint(self, node: fx.Node) -> Any:
+        return self.types.of(node) if node.type is None else node.type
+
+    def add_piece(self, partition: Hashable, name: str, keep_input_names: bool, as_tuple: bool) -> None:
+        piece, nodes = _Builder(self, partition, Graph()), self.nodes[partition]
+        if self._grad_mode is not None:
+            piece.copy(self._grad_mode)
+        for node in nodes:
+            piece.switch_modes(self.partitions.modes_at[node])
+            if not self.partitions.is_mode(node):
+                piece.copy(node)
+                self._open_modes += (node.target is modes.enter_mode) - (node.target is modes.exit_mode)
+            if node.target is operators.set_grad_enabled and not node.all_input_nodes:
+                self._grad_mode = node
+        piece.switch_modes(())
+        if not keep_input_names:
+            for position, used in enumerate(piece.inputs):
+                piece.copies[used].target = piece.copies[used].name = f"arg_{position}"
+        outputs = [node for node in nodes if self.readers[node] - {partition}]
+        single = len(outputs) == 1 and not as_tuple
+        results = tuple(piece.copies[node] for node in outputs)
+        hint = results[0].type if single else hints.generic(tuple, [result.type for result in results])
+        piece.graph.output(results[0] if single else results, hint)
+        child = adopt(self.placement.holder(partition), piece.graph)
+        child.meta[PIECE] = True
+        modules.children(self.placement.holder(_TOP))[name] = child
+        arguments = tuple(self.top.copies[used] for used in piece.inputs)
+        call = self.top.graph.create_node("call_module", name, arguments, type_expr=hint)
+        if self._open_modes:
+            call.meta[modes.LEAVES_MODE_OPEN] = True
+        for position, node in enumerate(outputs):
+            pick = ("call_function", operator.getitem, (call, position))
+            self.top.copies[node] = call if single else self.top.graph.create_node(*pick, type_expr=self.hint(node))
+
+    def finish(self) -> fx.GraphModule:
+        self.top.copy(self.module.graph.output_node())
+        holder = self.placement.holder(_TOP)
+        names = set(modules.children(holder))
+        for table in modules.HOOK_TABLES:
+            if "state_dict" not in table:  # those go by keys, which have changed
+                vars(holder)[table].update(vars(self.module)[table])
+        split = with_graph(self.module, self.top.graph, holder)
+        split.meta["partition_names"] = {name for name in names if name.startswith("submod_")}
+        return split
+
+
+class _Builder:
+    """Fills the graph of one piece."""
+
+    def __init__(self, splitter: _Splitter, partition: Hashable, graph: Graph) -> None:
+        self.splitter, self.partition, self.graph = splitter, partition, graph
+        self.copies: dict[fx.Node, fx.Node] = {}
+        self.inputs: list[fx.Node] = []
+        self._entered: tuple[fx.Node, ...] = ()
+
+    def copy(self, node: fx.Node) -> fx.Node:
+        placement = self.splitter.placement
+        op, target = node.op, node.target
+        if target is root.root_module and is_reference(node):
+            op, target, args, kwargs = "get_attr", placement.place_root(self.partition, node.args[0].target), (), {}  # type: ignore[union-attr,arg-type]
+        else:
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._value)
+            if op in ("get_attr", "call_module"):
+                target = placement.place(self.partition, str(target))
+        hint = node.type if op == "output" else self.splitter.hint(node)
+        twin = self.copies[node] = self.graph.create_node(op, target, args, kwargs, node.name, hint)
+        twin.meta = dict(node.meta)
+        return twin
+
+    def _value(self, node: fx.Node) -> fx.Node:
+        if node in self.copies:
+            return self.copies[node]
+        if is_reference(node) and node not in self.splitter.partitions.of:
+            return self.copy(node)
+        last = self.copies[self.inputs[-1]] if self.inputs else None
+        with self.graph.inserting_before(None) if last is None else self.graph.inserting_after(last):
+            twin = self.copies[node] = self.graph.placeholder(node.name, self.splitter.hint(node))
+        twin.target = twin.name
+        twin.meta = {key: value for key, value in node.meta.items() if key not in ("keyword_only", "module")}
+        self.inputs.append(node)
+        return twin
+
+    def switch_modes(self, wanted: tuple[fx.Node, ...]) -> None:
+        while self._entered != wanted[: len(self._entered)]:
+            self.copy(self.splitter.partitions.exits[self._entered[-1]])
+            self._entered = self._entered[:-1]
+        for enter in wanted[len(self._entered) :]:
+            self.copy(enter)
+        self._entered = wanted
+
+
+def split_at_modules(module: fx.GraphModule, names: Iterable[str]) -> fx.GraphModule:
+    """Split so that a new piece begins where each of the named modules first runs."""
+    if not isinstance(module, fx.GraphModule):
+        raise TypeError(f"split_at_modules takes a GraphModule, not {type(module).__name__}")
+    waiting = dict.fromkeys([names] if isinstance(names, str) else names)
+    partition_of, partition = {}, 0
+    for node in module.graph.nodes:
+        if node.op in ("placeholder", "output") or is_reference(node):
+            continue
+        if beginning := [name for name in _modules_running(node) if name in waiting]:
+            partition += bool(partition_of)
+            for name in beginning:
+                del waiting[name]
+        if region := region_of(node, module):
+            bodies = (inner for body in region.graphs().values() for inner in all_graphs(body))
+            inside = (name for body in bodies for each in body.graph.nodes for name in _modules_running(each))
+            if (hidden := next((name for name in inside if name in waiting), None)) is not None:
+                raise SplitError(
+                    f"cannot split at {hidden!r}: it runs inside the {type(region).__name__} region {describe(node)}, "
+                    "and a branch or loop cannot be cut; name a module around it or after it"
+                )
+        partition_of[node] = partition
+    if waiting:
+        name = next(iter(waiting))
+        known = isinstance(name, str) and isinstance(fetch(module, name), nn.Module)
+        raise SplitError(f"cannot split at {name!r}: " + ("it never runs" if known else "there is no such module"))
+    return split_module(module, None, partition_of.__getitem__)
+
+
+def _modules_running(node: fx.Node) -> set[str]:
+    """A ModuleList is never called, but it runs while one of its items does."""
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    paths.append(str(node.target) if node.op == "call_module" else node.meta.get("module", ""))
+    return {prefix for path in paths if path for prefix in prefixes(path)}

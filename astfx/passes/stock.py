@@ -1,0 +1,258 @@
+"""Takes a pass that was written for flat graphs into every region."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx, nn
+
+from astfx.ir import ops, root, tree
+from astfx.ir.effects import MISSING, Effects, fetch
+from astfx.ir.graph import Graph, adopt, empty_like, holder_of, with_graph
+from astfx.ir.regions import UNUSED, Region
+from astfx.passes import binding
+from astfx.passes.binding import Binder, Sealed
+from astfx.torch_private import modules
+
+_OWNER_OPERATIONS = (ops.read_state, ops.write_state, ops.has_state)
+
+
+def apply_pass(module: fx.GraphModule, fx_pass: Callable[[fx.GraphModule], Any]) -> fx.GraphModule:
+    """A new GraphModule: what `fx_pass` makes of the root graph and of each graph in its regions.
+
+    The pass may return a GraphModule or a PassResult, or change its argument and return anything else.
+    """
+    if not isinstance(module, fx.GraphModule):
+        raise TypeError(f"apply_pass takes a GraphModule, not {type(module).__name__}")
+    if not callable(fx_pass):
+        raise TypeError(f"fx_pass must be a function that takes a GraphModule, not {type(fx_pass).__name__}")
+    outcome = _run(Binder(module), fx_pass, module, {})
+    lifter = _Lifter(module, list(_all_outcomes(outcome)))
+    return lifter.root(outcome)
+
+
+class _Outcome(NamedTuple):
+    original: fx.GraphModule
+    result: fx.GraphModule
+    named_before: list[str]
+
+    def seal(self, node: fx.Node) -> Sealed | None:
+        called = fetch(self.result, str(node.target)) if node.op == "call_module" else None
+        return called if isinstance(called, Sealed) else None
+
+    def seals(self) -> list[Sealed]:
+        return list(dict.fromkeys(filter(None, map(self.seal, self.result.graph.nodes))))
+
+    def references(self) -> list[fx.Node]:
+        return [node for node in _references(self.result.graph) if self.seal(node) is None]
+
+
+def _references(graph: fx.Graph) -> list[fx.Node]:
+    return [node for node in graph.nodes if node.op in ("get_attr", "call_module")]
+
+
+def _run(binder: Binder, fx_pass: Any, module: fx.GraphModule, paths: Mapping[int, str]) -> _Outcome:
+    view = binder.view(module, paths)
+    named = [str(node.target) for node in _references(view.graph)]
+    inputs, outputs = len(view.graph.find_nodes(op="placeholder")), view.graph.output_node().args[0]
+    for seal in [child for child in view.children() if isinstance(child, Sealed)]:
+        region = seal.region[0]
+        inner = {position - region.leading: path for position, path in seal.bound.items()}
+        seal.bodies = {name: _run(binder, fx_pass, body, inner) for name, body in region.graphs().items()}
+    returned = fx_pass(view)
+    returned = returned if isinstance(returned, nn.Module) else getattr(returned, "graph_module", view)
+    if not isinstance(returned, fx.GraphModule):
+        raise TypeError(f"the pass gave a {type(returned).__name__}, and apply_pass needs a GraphModule")
+    if module is not binder.model:
+        results = returned.graph.output_node().args[0]
+        same_results = isinstance(results, (tuple, list)) and len(results) == len(outputs)
+        if not same_results or len(returned.graph.find_nodes(op="placeholder")) != inputs:
+            raise ValueError("the pass changed the inputs or outputs of a region's graph, which its caller relies on")
+    return _Outcome(module, returned, named)
+
+
+def _all_outcomes(outcome: _Outcome) -> Iterator[_Outcome]:
+    yield outcome
+    for seal in outcome.seals():
+        for body in seal.bodies.values():
+            yield from _all_outcomes(body)
+
+
+class _Lifter:
+    """Moves what the resulting graphs hold into one module tree, and makes it operands of the regions again."""
+
+    def __init__(self, model: fx.GraphModule, outcomes: list[_Outcome]) -> None:
+        self.model, self.holder = model, holder_of(model)
+        self.paths: dict[fx.Node, str] = {}
+        self._own: set[nn.Module] = set()
+        self._numbers: dict[str, int] = {}
+        for name in [name for name, child in self.holder.named_children() if isinstance(child, Region)]:
+            del modules.children(self.holder)[name]
+        changed: list[tuple[_Outcome, fx.Node]] = []
+        # Paths that are in use, and the paths that lead to those. An opaque method of the root may use any.
+        self._claimed: set[str] = set()
+        self._above_claimed: set[str] = set()
+        self._all_claimed = bool(model.graph.find_nodes(op="call_function", target=root.root_model))
+        for outcome in outcomes:
+            for node in outcome.references():
+                if self._keeps_path(node, fetch(outcome.result, str(node.target))):
+                    self.paths[node] = str(node.target)
+                else:
+                    changed.append((outcome, node))
+        placed: dict[tuple[str, int], str] = {}
+        for outcome, node in changed:
+            key = str(node.target), id(fetch(outcome.result, str(node.target)))
+            if key not in placed:
+                placed[key] = self._place(outcome.result, str(node.target))
+            self.paths[node] = placed[key]
+        self._drop_unused({path for outcome in outcomes for path in outcome.named_before})
+
+    def _keeps_path(self, node: fx.Node, value: Any) -> bool:
+        path = str(node.target)
+        before = fetch(self.model, path)
+        if before is MISSING:
+            return False
+        if isinstance(before, root.Root) or path.rpartition(".")[2] == "training":
+            return True
+        if node.op == "get_attr" and isinstance(before, nn.Module):
+            if node.users and all(user.target in _OWNER_OPERATIONS for user in node.users):
+                return True
+        if is_same := _alike(before, value):
+            self._claim(path)
+        return is_same
+
+    def _claim(self, path: str) -> None:
+        self._claimed.add(path)
+        self._above_claimed.update(tree.prefixes(path))
+
+    def _is_claimed(self, path: str) -> bool:
+        if self._all_claimed and fetch(self.model, path) is not MISSING:
+            return True
+        return path in self._above_claimed or any(prefix in self._claimed for prefix in tree.prefixes(path))
+
+    def _place(self, source: nn.Module, path: str) -> str:
+        """What a pass changed takes its old name, unless another graph still needs what stood there."""
+        place = path
+        while self._is_claimed(place) or (place != path and hasattr(self.holder, place)):
+            self._numbers[path] = self._numbers.get(path, 0) + 1
+            place = f"{path.replace('.', '_')}_{self._numbers[path]}"
+        self._claim(place)
+        tree.put(
+            *tree.own_parent(self.holder, place, self._own), fetch(source, path), tree.parent_and_name(source, path)
+        )
+        return place
+
+    def _drop_unused(self, named_before: set[str]) -> None:
+        """A layer that the pass fused away leaves `state_dict`, as it does under the pass alone."""
+        still_named = {prefix for path in self.paths.values() for prefix in tree.prefixes(path)}
+        for path in sorted(named_before - still_named):
+            if not self._is_claimed(path) and isinstance(fetch(self.holder, path), nn.Module):
+                parent, name = tree.own_parent(self.holder, path, self._own)
+                modules.children(parent).pop(name, None)
+
+    def root(self, outcome: _Outcome) -> fx.GraphModule:
+        graph = empty_like(outcome.result.graph)
+        self._copy(outcome, graph, self.holder, None)
+        for twin, original in zip(*(each.find_nodes(op="placeholder") for each in (graph, self.model.graph))):
+            if twin.target == original.target:
+                twin.meta = {**original.meta, **twin.meta}
+        lifted = with_graph(self.model, graph, self.holder)
+        lifted.meta = {**self.model.meta, **outcome.result.meta}
+        handle = vars(lifted).get(root.ROOT_ATTRIBUTE)
+        if handle is not None and handle.module is self.model:
+            vars(lifted)[root.ROOT_ATTRIBUTE] = root.Root(lifted, handle.model_class)
+        return lifted
+
+    def _needs(self, seal: Sealed) -> list[str]:
+        paths = []
+        for body in seal.bodies.values():
+            paths += [self.paths[node] for node in body.references()]
+            paths += [path for inner in body.seals() for path in self._needs(inner)]
+        return list(dict.fromkeys(paths))
+
+    def _body(self, outcome: _Outcome, passed: int, needs: list[str]) -> fx.GraphModule:
+        graph, holder = Graph(in_region=True), nn.Module()
+        self._copy(outcome, graph, holder, needs)
+        placeholders = list(graph.find_nodes(op="placeholder"))
+        if len(placeholders) > passed + len(needs):
+            graph.erase_node(placeholders[0])  # the one that stood in for none
+        if UNUSED in (before := outcome.original.graph.output_node().meta):
+            graph.output_node().meta[UNUSED] = before[UNUSED]
+        body = adopt(holder, graph, type(outcome.original).__name__)
+        body.meta = {**outcome.original.meta, **outcome.result.meta}
+        return body
+
+    def _copy(self, outcome: _Outcome, graph: Graph, holder: nn.Module, needs: list[str] | None) -> None:
+        """`needs` are the paths that a region's graph gets as operands; the root graph names them itself."""
+        nodes, effects = outcome.result.graph.nodes, Effects(outcome.result)
+        copies = {node: graph.node_copy(node) for node in nodes if node.op == "placeholder"}
+        taken, operands = {node.name for node in nodes if node.op != "get_attr" or needs is None}, {}
+
+        def name_for(path: str) -> str:  # a pass may keep notes by the names of its nodes
+            name = path.replace(".", "_")
+            return f"{name}_operand" if name in taken else name
+
+        for path in needs or ():
+            operands[path] = graph.placeholder(name_for(path))
+            operands[path].target = operands[path].name
+
+        def reference(path: str) -> fx.Node:
+            return operands[path] if needs is not None else graph.create_node("get_attr", path, name=name_for(path))
+
+        for node in nodes:
+            if node.op == "placeholder" or (node.op == "get_attr" and needs is not None):
+                copies.setdefault(node, operands.get(self.paths.get(node, "")))  # type: ignore[arg-type]
+                continue
+            op, target, meta = node.op, self.paths.get(node) or _restored_target(node, effects), dict(node.meta)
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), copies.__getitem__)
+            if (seal := outcome.seal(node)) is not None:
+                region, paths = seal.region[0], self._needs(seal)
+                bodies = {
+                    name: self._body(body, len(args) - region.leading, paths) for name, body in seal.bodies.items()
+                }
+                target = tree.free_name(holder, str(target))
+                modules.children(holder)[target] = region.with_graphs(bodies)
+                args = (*args, *map(reference, paths))
+            elif op == "call_module" and needs is not None:
+                op, target, args, meta["module"] = "call_function", ops.call_module, (operands[target], *args), target
+            elif op == "output" and needs is not None:
+                args = (tuple(args[0]),)
+            meta.pop(binding.WAS_IN_PLACE, None)
+            copies[node] = graph.create_node(op, target, args, kwargs, node.name, node.type)
+            copies[node].meta = meta
+
+
+def _restored_target(node: fx.Node, effects: Effects) -> Any:
+    """`a += b` keeps the dtype of `a`, so it comes back wherever the pass left that safe."""
+    was_in_place = node.meta.get(binding.WAS_IN_PLACE) and node.args and binding.is_private(node.args[0], effects)
+    renamed = {**binding.ON_NUMBERS, **(binding.OUT_OF_PLACE if was_in_place else {})}
+    return next((original for original, stand_in in renamed.items() if stand_in is node.target), node.target)
+
+
+def _alike(before: Any, after: Any) -> bool:
+    """Whether a pass at most copied it. Many copy the whole model, which must not untie what two graphs share."""
+    if before is after:
+        return True
+    if type(before) is not type(after):
+        return False
+    if isinstance(before, Tensor):
+        facts = [(t.shape, t.dtype, t.device, t.layout, t.requires_grad) for t in (before, after)]
+        if facts[0] != facts[1] or before.is_meta:
+            return facts[0] == facts[1]
+        return torch.equal(*(t if t.layout == torch.strided else t.to_dense() for t in (before, after)))
+    if isinstance(before, nn.Module):
+        return _alike(*({k: v for k, v in vars(each).items() if k != "_flat_weight_refs"} for each in (before, after)))
+    if isinstance(before, dict):
+        return before.keys() == after.keys() and all(_alike(item, after[key]) for key, item in before.items())
+    if isinstance(before, (list, tuple)):
+        return len(before) == len(after) and all(map(_alike, before, after))
+    if isinstance(before, (bool, int, float, str, set, torch.dtype, torch.device)):
+        return bool(before == after)
+    return (
+        not callable(before)
+        and hasattr(before, "__dict__")
+        and bool(vars(before))
+        and _alike(vars(before), vars(after))
+    )
