@@ -47,7 +47,7 @@ def _named(module: Any, names: str) -> list[Any]:
 
 _IN_PLACE_OPERATORS = "iadd isub imul itruediv ifloordiv imod ipow imatmul ilshift irshift iand ior ixor iconcat"
 IN_PLACE_OPERATORS = frozenset(_named(operator, _IN_PLACE_OPERATORS))
-STORES = frozenset([setattr, delattr, ops.write_state])
+STORES = frozenset([setattr, delattr, ops.write_state, ops.delete_state])
 _WRITE_FIRST = IN_PLACE_OPERATORS | STORES | {operator.setitem, operator.delitem, next, ops.refill}
 _LAZY_ITERATORS = frozenset([iter, zip, enumerate, reversed, map, filter])
 
@@ -57,7 +57,7 @@ _FUNCTIONS: dict[Any, Effect] = {
             *_named(builtins, "abs all any bool callable chr complex dict divmod enumerate float format frozenset"),
             *_named(builtins, "getattr hasattr id int isinstance issubclass iter len list max min ord pow range repr"),
             *_named(builtins, "reversed round set slice sorted str sum tuple type zip"),
-            *_named(ops, "unbound choose given_or imported text sequence read_state has_state rebuild"),
+            *_named(ops, "closure choose given_or imported text sequence read_state has_state rebuild"),
             *_named(torch, "Size device finfo iinfo is_tensor is_storage typename Tensor LongTensor FloatTensor"),
             *_named(torch, "is_grad_enabled is_autocast_enabled is_inference_mode_enabled get_autocast_dtype"),
             *_named(torch, "get_default_dtype get_default_device sym_int sym_float sym_max sym_min sym_not sym_ite"),
@@ -72,7 +72,7 @@ _FUNCTIONS: dict[Any, Effect] = {
         [
             *_named(checks, "fail check check_not throw check_length check_index check_key guard guard_argument"),
             *operators.ASSERTIONS,
-            ops.bound,
+            checks.handler_for,
             print,
         ],
         ORDERED,

@@ -216,9 +216,7 @@ class _ScriptWriter(SourceWriter):
             if isinstance(called, Region):
                 raise cannot_lower(_TARGET, "control flow that is nested this deeply", node)
             self.called.add(called)
-        elif target is ops.unbound:
-            return "None"
-        elif target is ops.bound or target is ops.sequence:
+        elif target is ops.sequence:
             return f"list({self.value(args[0])})" if hints.origin(first) is dict else self.value(args[0])
         elif target is range:
             return f"list({super().expression(node)})"

@@ -34,12 +34,12 @@ _RESULTS = {
     **_all(operator, "not_ truth is_ is_not contains", bool),
     **_all(torch, "is_tensor is_grad_enabled is_autocast_enabled", bool),
     **_all(math, "isnan isinf isfinite", bool),
-    **dict.fromkeys([int, len, operator.index, checks.check_index, checks.check_key], int),
+    **dict.fromkeys([int, len, operator.index, checks.check_index, checks.check_key, checks.handler_for], int),
     **_all(math, "floor ceil trunc gcd", int),
     **_all(math, "sqrt exp log log2 log10 pow sin cos tan tanh fabs", float),
     **dict.fromkeys([str, repr, format, ops.text, checks.type_name], str),
     **_all(checks, "check check_not check_length guard guard_argument", NONE),
-    **dict.fromkeys([print, operator.setitem, ops.write_state, ops.unbound], NONE),
+    **dict.fromkeys([print, operator.setitem, ops.write_state], NONE),
     float: float,
     range: range,
     torch.Size: list[int],
@@ -75,7 +75,7 @@ def of_function(node: fx.Node, type_of: TypeOf) -> Any:
         return item_type(first, node.args[1], type_of)
     if target is getattr or target is ops.read_state:
         return attribute_type(first, node.args[1])
-    if target is ops.bound or target is ops.sequence or (target is tuple and hints.fields(first)):
+    if target is ops.sequence or (target is tuple and hints.fields(first)):
         return first
     if target in (list, tuple, sorted):
         return hints.generic(list, [element_type(first)])

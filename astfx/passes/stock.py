@@ -16,7 +16,7 @@ from astfx.passes import binding
 from astfx.passes.binding import Binder, Sealed
 from astfx.torch_private import modules
 
-_OWNER_OPERATIONS = (ops.read_state, ops.write_state, ops.has_state)
+_OWNER_OPERATIONS = (ops.read_state, ops.write_state, ops.has_state, ops.delete_state)
 
 
 def apply_pass(module: fx.GraphModule, fx_pass: Callable[[fx.GraphModule], Any]) -> fx.GraphModule:
