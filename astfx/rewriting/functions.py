@@ -15,7 +15,7 @@ from astfx.rewriting.routing import Routing
 from astfx.rewriting.skeleton import lower_control_flow
 from astfx.rewriting.source import find_definition, lines_of
 from astfx.runtime import v1
-from astfx.runtime.stored import flattened
+from astfx.runtime.stored import flattened, stored_function
 
 Value = TypeVar("Value")
 
@@ -69,6 +69,8 @@ def rewritten(fn: FunctionType) -> FunctionType:
     if outcome is None:
         if id(code) in _ORIGINS.values:
             return fn
+        if stored := stored_function(fn):  # its wrapper has nothing to add to a trace that is already running
+            return rewritten(stored)
         outcome = _OUTCOMES.setdefault(code, _attempt(fn))
     if isinstance(outcome, _Refusal):
         raise NotRewritable(*outcome)

@@ -77,7 +77,7 @@ def stored_form(text: str, function: ast.FunctionDef, runtime: str) -> str:
     compile(result, "<rewritten>", "exec", dont_inherit=True)
 
     # A comment can sit where the lowered form has no place for it, as between `if` and its test in a comprehension.
-    displaced = _comments(holder + text) - _comments(result) if "#" in text else Counter()
+    displaced = _comments(holder + text) - _comments(result) if text.count("#") != result.count("#") else Counter()
     comments = "".join(f"{indent}{comment}\n" for comment in displaced.elements())
     return page_break + comments + result.removeprefix(holder)
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import ast
 import functools
 import importlib
 import inspect
 import sys
 from collections.abc import Callable
-from types import CodeType, FunctionType
+from types import CellType, CodeType, FunctionType
 from typing import Any, TypeVar, cast
 
 from astfx.runtime.active import ACTIVE
@@ -15,21 +16,22 @@ from astfx.runtime.active import ACTIVE
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _STARS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+_FORWARD = "__astfx_forward__"
 
 
 def traceable(fn: Function) -> Function:
     """Wrap a stored function so that it starts a trace of its own when it is handed a `torch.fx.Proxy`."""
-    code = fn.__code__
-    if code.co_kwonlyargcount or code.co_flags & _STARS:
-        wrapper = _mirror(cast(FunctionType, fn))
-    else:
-
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            return _call(fn, args, kwargs)
-
-    functools.update_wrapper(wrapper, fn)
+    wrapper = functools.update_wrapper(_mirror(cast(FunctionType, fn)), fn)
     wrapper.__astfx_traceable__ = fn  # type: ignore[attr-defined]
     return cast(Function, wrapper)
+
+
+def stored_function(wrapper: FunctionType) -> FunctionType | None:
+    """The function behind `wrapper`, if `traceable` made that.
+
+    The attribute alone does not tell, since `functools.wraps` copies it to the wrapper of every decorator above.
+    """
+    return wrapper.__dict__.get("__astfx_traceable__") if wrapper.__code__.co_freevars == (_FORWARD,) else None
 
 
 def flattened(code: CodeType) -> CodeType:
@@ -46,9 +48,9 @@ def _call(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any])
 
 
 def _mirror(fn: FunctionType) -> Callable[..., Any]:
-    """A wrapper with the very parameters of `fn`.
+    """A wrapper with the very parameters, file, first line and globals of `fn`, which decorators above it inspect.
 
-    torch.fx reads the signature of the function under a root's wrappers. If that has stars or keyword-only
+    Also, torch.fx reads the signature of the function under a root's wrappers. If that has stars or keyword-only
     parameters, it flattens the outermost wrapper's code to match, which breaks a wrapper of `(*args, **kwargs)`.
     """
     code = fn.__code__
@@ -74,10 +76,21 @@ def _mirror(fn: FunctionType) -> Callable[..., Any]:
         signature.append(f"**{names[-1]}")
     if code.co_posonlyargcount:
         signature.insert(code.co_posonlyargcount, "/")
-    source = f"lambda {', '.join(signature)}: __astfx_forward__({', '.join(names)})"
-    wrapper: FunctionType = eval(compile(source, "<astfx traceable>", "eval"), {"__astfx_forward__": forward})
-    wrapper.__defaults__, wrapper.__kwdefaults__ = fn.__defaults__, fn.__kwdefaults__
+    mirrored = _forwarding_code(", ".join(signature), ", ".join(names)).replace(
+        co_filename=code.co_filename, co_firstlineno=code.co_firstlineno, co_name=code.co_name
+    )
+    wrapper = FunctionType(mirrored, fn.__globals__, fn.__name__, fn.__defaults__, (CellType(forward),))
+    wrapper.__kwdefaults__ = fn.__kwdefaults__
     return wrapper
+
+
+@functools.lru_cache(maxsize=256)
+def _forwarding_code(signature: str, arguments: str) -> CodeType:
+    tree = ast.parse(f"lambda {_FORWARD}: lambda {signature}: {_FORWARD}({arguments})", mode="eval")
+    for node in ast.walk(tree):  # these columns would mean nothing on the user's line in a traceback
+        node.col_offset = node.end_col_offset = -1  # type: ignore[attr-defined]
+    code: CodeType = eval(compile(tree, "<astfx>", "eval"), {})(None).__code__
+    return code
 
 
 def _parameters(code: CodeType) -> tuple[str, ...]:
