@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from astfx.ir.regions import While, result_position
+from astfx.ir.regions import While, result_position, results_of
 
 
 class CountedLoop(NamedTuple):
@@ -31,7 +31,7 @@ def counted_loop(call: fx.Node, region: While) -> CountedLoop | None:
     """The loop must be `i = start; while i < stop: ...; i = i + 1`, with a `stop` that the body does not change."""
     body = region.graphs()["body"].graph
     inner = list(body.find_nodes(op="placeholder"))
-    test, *results = body.output_node().args[0]
+    test, *results = results_of(body)
     if not _is_call(test, operator.lt) or not _is_call(step := test.args[0], operator.add, operator.iadd):
         return None
     (counter, stride), limit = step.args, test.args[1]

@@ -24,13 +24,15 @@ _TARGET = "torch.export"
 def run_for_export(module: fx.GraphModule, arguments: Sequence[Any]) -> Any:
     depth = modes.depth()
     try:
-        return _Interpreter().run_alone(module, arguments)
+        has_loop = any(isinstance(part, While) for part in module.modules())
+        return _Interpreter(has_loop and torch.onnx.is_in_onnx_export()).run_alone(module, arguments)
     finally:
         modes.unwind(depth)
 
 
 class _Interpreter:
-    def __init__(self) -> None:
+    def __init__(self, for_onnx_with_loops: bool) -> None:
+        self._for_onnx_with_loops = for_onnx_with_loops
         self.watch = Watch([])
         self.staged = 0  # how many `cond` and `while_loop` bodies surround the running node
         self._plans: dict[Any, Any] = {}
@@ -114,7 +116,7 @@ class _Interpreter:
             self.staged -= 1
 
     def _call(self, body: fx.GraphModule, operands: Operands, flat: Sequence[Any], carried: Sequence[Any] = ()) -> Any:
-        with self._staging(), operands.rebuilt(flat) as values:
+        with self._staging(), exporting.symbolic_indexing(), operands.rebuilt(flat) as values:
             return self.run_alone(body, [*carried, *values])
 
     def _rehearse(self, body: fx.GraphModule, operands: Operands, carried: Sequence[Any] = ()) -> _Rehearsal:
@@ -147,10 +149,12 @@ class _Interpreter:
             if first == len(bodies) - 1:
                 return arm(bodies[first], *flat)
             arms = (lambda _, *rest: arm(bodies[first], *rest)), functools.partial(select, first + 1)
-            return exporting.cond_op(index == first, *arms, (index, *flat))
+            return exporting.cond_op(self._predicate(index == first, first > 0), *arms, (index, *flat))
 
         if isinstance(test, Tensor) and test.dtype == torch.bool:
-            outputs = exporting.cond_op(test, *(functools.partial(arm, body) for body in bodies), tuple(operands.flat))
+            outputs = exporting.cond_op(
+                self._predicate(test), *(functools.partial(arm, body) for body in bodies), tuple(operands.flat)
+            )
         else:
             outputs = select(0, test if isinstance(test, Tensor) else symbolic.as_tensor(test), *operands.flat)
         remaining = iter(outputs)
@@ -158,6 +162,16 @@ class _Interpreter:
         self._write_back(operands, written, remaining)
         self.watch.may_be_one(shared, operands.flat, results)
         return results
+
+    def _predicate(self, test: Tensor, nested: bool = False) -> Tensor:
+        """In a model with a loop, torch.onnx gives a body that has a branch but no loop an opset that it then rejects.
+
+        So there, the test passes through a loop that never runs.
+        """
+        if not (self._for_onnx_with_loops and (self.staged or nested)):
+            return test
+        never, copies = (lambda again, _: again.clone()), (lambda again, flag: (again.clone(), flag.clone()))
+        return exporting.while_loop_op(never, copies, (symbolic.flag(False), test.reshape(())), ())[1]
 
     def _write_back(self, operands: Operands, written: list[int], outputs: Iterator[Any]) -> None:
         for position in written:

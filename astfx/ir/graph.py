@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import copy
 import os
+import sys
 import textwrap
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import fx, nn
 
 from astfx.ir import copying, dot, saving, tree
@@ -73,6 +75,20 @@ def copy_graph(graph: fx.Graph, copies: dict[Any, Any] | None = None) -> Graph:
 
 class GraphModule(fx.GraphModule):
     """A traced model, or the body of one of its regions."""
+
+    @property
+    def graph(self) -> fx.Graph:
+        # torch.export never calls a GraphModule. It interprets the nodes, which would ask tensors for their values,
+        # and passes keywords by position. Its one way in is this property, so it gets a graph that makes the call.
+        if torch.compiler.is_exporting() and (keywords := graphs.keywords_of_export(sys._getframe(1))) is not None:
+            return _graph_that_calls(self, keywords)
+        return graphs.graph_of(self)
+
+    @graph.setter
+    def graph(self, graph: fx.Graph) -> None:
+        if not isinstance(graph, fx.Graph):
+            raise TypeError(f"a GraphModule's graph is an fx.Graph, not {type(graph).__name__}")
+        graphs.attach(self, graph)
 
     def recompile(self) -> fx.graph.PythonCode:
         return graphs.recompile_quickly(self) or super().recompile()
@@ -153,6 +169,16 @@ class GraphModule(fx.GraphModule):
         if print_output:
             print(text)
         return text
+
+
+def _graph_that_calls(module: nn.Module, keywords: list[str]) -> fx.Graph:
+    def call(values: list[Any]) -> Any:
+        positional = len(values) - len(keywords)
+        return module(*values[:positional], **dict(zip(keywords, values[positional:])))
+
+    graph = fx.Graph()
+    graph.output(graph.call_function(call, (graph.placeholder("*values"),)))
+    return graph
 
 
 def _listing(module: nn.Module, name: str, options: dict[str, Any]) -> str:

@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 import torch
 import torch.utils.checkpoint
 from torch import fx, nn
+from torch.jit import is_tracing
 
 from astfx.ir import modes
 from astfx.torch_private import modules
-from astfx.torch_private.graphs import is_jit_tracing
 
 R = TypeVar("R", bound="Region")
 
@@ -94,7 +94,7 @@ class If(Region):
         super().__init__(then=then, orelse=orelse)
 
     def forward(self, test: Any, *operands: Any) -> tuple[Any, ...]:
-        if isinstance(test, fx.Proxy) or is_jit_tracing():
+        if isinstance(test, fx.Proxy) or is_tracing():
             return self._record(test, *operands)
         if type(test) is not bool and torch.compiler.is_exporting():
             return self._cond(test, operands)
@@ -119,7 +119,7 @@ class Switch(Region):
         super().__init__(**{f"case_{index}": case for index, case in enumerate(cases)})
 
     def forward(self, index: int, *operands: Any) -> tuple[Any, ...]:
-        if isinstance(index, fx.Proxy) or is_jit_tracing():
+        if isinstance(index, fx.Proxy) or is_tracing():
             return self._record(index, *operands)
         return self.graphs()[f"case_{index}"].forward(*operands)
 
@@ -137,7 +137,7 @@ class While(Region):
         self.carried = carried
 
     def forward(self, test: Any, *operands: Any) -> tuple[Any, ...]:
-        if isinstance(test, fx.Proxy) or is_jit_tracing():
+        if isinstance(test, fx.Proxy) or is_tracing():
             return self._record(test, *operands)
         body = self.graphs()["body"].forward
         carried, fixed = operands[: self.carried], operands[self.carried :]
@@ -172,7 +172,7 @@ class Try(Region):
             graph.meta[CAUGHT] = True
 
     def forward(self, *operands: Any) -> tuple[Any, ...]:
-        if is_jit_tracing() or any(isinstance(operand, fx.Proxy) for operand in operands):
+        if is_tracing() or any(isinstance(operand, fx.Proxy) for operand in operands):
             return self._record(*operands)
         depth = modes.depth()
         try:
@@ -235,6 +235,11 @@ def region_of(node: fx.Node, owner: nn.Module | None) -> Region | None:
     for name in str(node.target).split("."):
         called = getattr(called, name, None)
     return called if isinstance(called, Region) else None
+
+
+def results_of(graph: fx.Graph) -> Any:
+    """What a graph returns, as an argument: for a region's graph, a tuple."""
+    return graph.output_node().args[0]
 
 
 def result_position(user: fx.Node) -> int | None:

@@ -37,8 +37,8 @@ def survives_retracing(node: fx.Node) -> bool:
         return isinstance(node.args[0], fx.Node) and hasattr(torch.Tensor, str(target))
     if isinstance(target, types.BuiltinFunctionType) and target in _RECORDED_BY_PROXIES:
         return target is not operator.getitem or isinstance(node.args[0], fx.Node)
-    name = operators.tensor_function_name(target)
-    return name is not None and (name in vars(nn.functional) or hasattr(torch.Tensor, name))
+    function = operators.tensor_function_name(target)
+    return function is not None and (function in vars(nn.functional) or hasattr(torch.Tensor, function))
 
 
 def wanted(*arguments: Any) -> bool:

@@ -34,7 +34,7 @@ def lower_for_script(module: fx.GraphModule) -> nn.Module:
     source = writer.function()
     name = type(module).__name__ if is_name(type(module).__name__) else "GraphModule"
     forward = graphs.compile_function(source, {**writer.globals, "__name__": __name__})
-    lowered = object.__new__(type(name, (nn.Module,), {"forward": forward, "__module__": __name__}))
+    lowered: nn.Module = object.__new__(type(name, (nn.Module,), {"forward": forward, "__module__": __name__}))
     vars(lowered).update(vars(_only_state(module, writer.called, {})))
     return lowered
 
@@ -128,7 +128,8 @@ class _ScriptWriter(SourceWriter):
             return {}
         layer = self.types.effects.called_module(node)
         callee, skipped = (node.target, 0) if layer is None else (layer.forward, int(node.op != "call_module"))
-        for position, value in [*enumerate(node.args[skipped:]), *node.kwargs.items()]:
+        arguments: list[tuple[int | str, Any]] = [*enumerate(node.args[skipped:]), *node.kwargs.items()]
+        for position, value in arguments:
             if isinstance(value, fx.Node) and value in optional and type_rules.accepts_none(callee, position):
                 optional[value] = False
         return optional

@@ -18,7 +18,19 @@ from astfx.ir.counting import CountedLoop, counted_loop
 from astfx.ir.effect_rules import has_hooks
 from astfx.ir.effects import MISSING, fetch
 from astfx.ir.naming import locate, resolve
-from astfx.ir.regions import PIECE, Checkpoint, If, Region, Switch, Transform, Try, While, region_of, result_position
+from astfx.ir.regions import (
+    PIECE,
+    Checkpoint,
+    If,
+    Region,
+    Switch,
+    Transform,
+    Try,
+    While,
+    region_of,
+    result_position,
+    results_of,
+)
 
 _DEEPEST_BLOCK = 14  # CPython allows 20 nested loops, `with` and `try` blocks,
 _DEEPEST_INDENT = 60  # and 100 levels of indentation
@@ -249,7 +261,7 @@ class SourceWriter(Printer):
             self.root = f"{prefix}.body"
             return self._loop(call, region)
         first = next(iter(region.graphs().values()))
-        count = len(first.graph.output_node().args[0]) + isinstance(region, Try)
+        count = len(results_of(first.graph)) + isinstance(region, Try)
         results = [self.variable(wishes.get(each, f"{call.name}_result")) for each in range(count)]
         if isinstance(region, (If, Switch)):
             self._branch(call, region, prefix, results)

@@ -104,9 +104,8 @@ def _getitem(container: Any, key: Any) -> Any:
 def _choose(test: Any, if_true: Any, if_false: Any) -> Any:
     if not isinstance(test, DYNAMIC):
         return if_true if test else if_false
-    arms = if_true, if_false
     if number_dtype(if_true) is not None and number_dtype(if_true) == number_dtype(if_false):
-        return torch.where(flag(test), *map(as_tensor, arms)).item()
+        return torch.where(flag(test), as_tensor(if_true), as_tensor(if_false)).item()
     raise Inexpressible(f"a value that is {describe(if_true)} or {describe(if_false)} depending on the input")
 
 

@@ -130,8 +130,9 @@ def _recorded(node: fx.Node) -> Any:
 
 
 def _argument_types(module: fx.GraphModule) -> list[Any]:
-    args, kwargs = module.meta.get("example") or ((), {})
-    found = []
+    example: Any = module.meta.get("example") or ((), {})
+    args, kwargs = example
+    found: list[Any] = []
     for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
         if str(node.target).startswith("*"):
             args = ()

@@ -10,7 +10,7 @@ from torch import Tensor, fx, nn
 
 from astfx.ir import hints, ops, tree
 from astfx.ir.effects import Effects, fetch
-from astfx.ir.graph import adopt, empty_like
+from astfx.ir.graph import Graph, adopt, empty_like
 from astfx.ir.regions import Region, region_of
 from astfx.ir.value_types import Types
 from astfx.torch_private import modules
@@ -29,7 +29,7 @@ def multiply_numbers(left: Any, right: Any) -> Any:
 
 OUT_OF_PLACE = {operator.iadd: operator.add, operator.imul: operator.mul}
 ON_NUMBERS = {operator.add: add_numbers, operator.mul: multiply_numbers}
-"""Inside a region, quantization cannot tell a loop's counter from a tensor, and would observe it."""
+"""Across a region's border, quantization cannot tell a counter from a tensor, and would observe it."""
 
 
 class Sealed(nn.Module):
@@ -69,7 +69,8 @@ class Binder:
 
     def view(self, module: fx.GraphModule, paths: Mapping[int, str]) -> fx.GraphModule:
         """The graph with `get_attr` and `call_module` nodes in place of the operands whose `paths` are known."""
-        graph, holder = empty_like(module.graph), nn.Module().train(self.model.training)
+        graph = empty_like(module.graph) if module is self.model else Graph()
+        holder = nn.Module().train(self.model.training)
         placeholders = list(module.graph.find_nodes(op="placeholder"))
         known = {placeholders[position]: path for position, path in paths.items()}
         copies = {node: graph.node_copy(node) for node in placeholders if node not in known}
@@ -86,7 +87,7 @@ class Binder:
             if node.op == "get_attr" and node.users and isinstance(fetch(module, str(node.target)), self._fixed):
                 known[node] = str(node.target)
             elif node.op != "placeholder":
-                args, op, target = node.args, node.op, self._plain_target(node, module is not self.model)
+                args, op, target = node.args, node.op, self._plain_target(node)
                 if region := region_of(node, module):
                     bound = self._bound_arguments(node, region, known)
                     target = tree.free_name(holder, str(target).replace(".", "_"))
@@ -109,11 +110,12 @@ class Binder:
         arguments = list(enumerate(call.args))[region.leading + region.varying :]
         return {position: known[each] for position, each in arguments if isinstance(each, fx.Node) and each in known}
 
-    def _plain_target(self, node: fx.Node, in_region: bool) -> Any:
+    def _plain_target(self, node: fx.Node) -> Any:
         target: Any = node.target
         if not any(target is each for each in (*OUT_OF_PLACE, *ON_NUMBERS)):
             return target
-        if in_region and target in ON_NUMBERS and hints.required(self.types.of(node)) not in (Tensor, None):
+        kinds = [hints.required(self.types.of(operand)) for operand in node.all_input_nodes]
+        if self.types.results and target in ON_NUMBERS and any(kind not in (Tensor, None) for kind in kinds):
             return ON_NUMBERS[target]
         return OUT_OF_PLACE[target] if target in OUT_OF_PLACE and is_private(node.args[0], self.effects) else target
 

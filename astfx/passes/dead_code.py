@@ -12,7 +12,7 @@ from astfx.ir import modes, tree
 from astfx.ir.effect_rules import nodes_in
 from astfx.ir.effects import Effects
 from astfx.ir.graph import empty_like, holder_of, with_graph
-from astfx.ir.regions import CAUGHT, UNUSED, Checkpoint, Region, Transform, Try, While, result_position
+from astfx.ir.regions import CAUGHT, UNUSED, Checkpoint, Region, Transform, Try, While, result_position, results_of
 from astfx.torch_private import modules
 
 
@@ -52,10 +52,6 @@ class _RegionPlan(NamedTuple):
     changes: bool
 
 
-def _outputs(graph: fx.Graph) -> Any:
-    return graph.output_node().args[0]
-
-
 class _Liveness:
     def __init__(self, effects: Effects) -> None:
         self.effects = effects
@@ -86,7 +82,7 @@ class _Liveness:
     def _of_region(self, call: fx.Node, region: Region, live: set[fx.Node], caught: bool) -> _RegionPlan:
         self.effects.enter(call, region)
         bodies = {name: body.graph for name, body in region.graphs().items()}
-        output_count = len(_outputs(next(iter(bodies.values()))))
+        output_count = len(results_of(next(iter(bodies.values()))))
         # A loop's body gives its test first, and a Try gives the error first.
         shift = 1 if isinstance(region, While) else -1 if isinstance(region, Try) else 0
         read: set[Any] = {result_position(user) for user in call.users if user in live}
@@ -164,7 +160,7 @@ def _pruned_body(body: fx.GraphModule, region: _RegionPlan, plan: _Plan) -> fx.G
     for node in body.graph.nodes:
         copies[node] = graph.node_copy(node, copies.__getitem__)
     output = graph.output_node()
-    output.args, output.type = (tuple(_outputs(graph)[position] for position in region.outputs),), None
+    output.args, output.type = (tuple(results_of(graph)[position] for position in region.outputs),), None
     _renumber_unused(output, region.outputs)
     _prune(graph, holder, plan, copies)
     kept = set(region.operands)

@@ -136,10 +136,12 @@ class _Builder:
     def copy(self, node: fx.Node) -> fx.Node:
         placement = self.splitter.placement
         op, target = node.op, node.target
+        args: Any = node.args
+        kwargs: Any = node.kwargs
         if target is root.root_module and is_reference(node):
-            op, target, args, kwargs = "get_attr", placement.place_root(self.partition, node.args[0].target), (), {}  # type: ignore[union-attr,arg-type]
+            op, target, args = "get_attr", placement.place_root(self.partition, args[0].target), ()
         else:
-            args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._value)
+            args, kwargs = fx.node.map_arg((args, kwargs), self._value)
             if op in ("get_attr", "call_module"):
                 target = placement.place(self.partition, str(target))
         hint = node.type if op == "output" else self.splitter.hint(node)
@@ -174,7 +176,8 @@ def split_at_modules(module: fx.GraphModule, names: Iterable[str]) -> fx.GraphMo
     if not isinstance(module, fx.GraphModule):
         raise TypeError(f"split_at_modules takes a GraphModule, not {type(module).__name__}")
     waiting = dict.fromkeys([names] if isinstance(names, str) else names)
-    partition_of, partition = {}, 0
+    partition_of: dict[fx.Node, int] = {}
+    partition = 0
     for node in module.graph.nodes:
         if node.op in ("placeholder", "output") or is_reference(node):
             continue

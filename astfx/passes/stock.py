@@ -11,7 +11,7 @@ from torch import Tensor, fx, nn
 from astfx.ir import ops, root, tree
 from astfx.ir.effects import MISSING, Effects, fetch
 from astfx.ir.graph import Graph, adopt, empty_like, holder_of, with_graph
-from astfx.ir.regions import UNUSED, Region
+from astfx.ir.regions import UNUSED, Region, results_of
 from astfx.passes import binding
 from astfx.passes.binding import Binder, Sealed
 from astfx.torch_private import modules
@@ -56,7 +56,7 @@ def _references(graph: fx.Graph) -> list[fx.Node]:
 def _run(binder: Binder, fx_pass: Any, module: fx.GraphModule, paths: Mapping[int, str]) -> _Outcome:
     view = binder.view(module, paths)
     named = [str(node.target) for node in _references(view.graph)]
-    inputs, outputs = len(view.graph.find_nodes(op="placeholder")), view.graph.output_node().args[0]
+    inputs, outputs = len(view.graph.find_nodes(op="placeholder")), results_of(view.graph)
     for seal in [child for child in view.children() if isinstance(child, Sealed)]:
         region = seal.region[0]
         inner = {position - region.leading: path for position, path in seal.bound.items()}
@@ -66,7 +66,7 @@ def _run(binder: Binder, fx_pass: Any, module: fx.GraphModule, paths: Mapping[in
     if not isinstance(returned, fx.GraphModule):
         raise TypeError(f"the pass gave a {type(returned).__name__}, and apply_pass needs a GraphModule")
     if module is not binder.model:
-        results = returned.graph.output_node().args[0]
+        results = results_of(returned.graph)
         same_results = isinstance(results, (tuple, list)) and len(results) == len(outputs)
         if not same_results or len(returned.graph.find_nodes(op="placeholder")) != inputs:
             raise ValueError("the pass changed the inputs or outputs of a region's graph, which its caller relies on")
@@ -216,7 +216,8 @@ class _Lifter:
                 modules.children(holder)[target] = region.with_graphs(bodies)
                 args = (*args, *map(reference, paths))
             elif op == "call_module" and needs is not None:
-                op, target, args, meta["module"] = "call_function", ops.call_module, (operands[target], *args), target
+                args, meta["module"] = (operands[target], *args), target
+                op, target = "call_function", ops.call_module
             elif op == "output" and needs is not None:
                 args = (tuple(args[0]),)
             meta.pop(binding.WAS_IN_PLACE, None)

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._higher_order_ops.cond import cond_op
-from torch._higher_order_ops.while_loop import while_loop_op
+from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn.utils.stateless import _reparametrize_module
 
-__all__ = ["cond_op", "statically_known_true", "unrecorded", "using_tensors", "while_loop_op"]
+__all__ = ["cond_op", "statically_known_true", "symbolic_indexing", "unrecorded", "using_tensors", "while_loop_op"]
 
 # The public `torch.cond` and `torch.while_loop` have Dynamo read their bodies; these operators call them.
+cond_op: Any = torch.ops.higher_order.cond
+while_loop_op: Any = torch.ops.higher_order.while_loop
 
 
 @contextlib.contextmanager
@@ -25,6 +27,11 @@ def unrecorded() -> Iterator[None]:
     shapes = None if fake_mode is None else fake_mode.shape_env
     with disable_proxy_modes_tracing(), shapes.ignore_fresh_unbacked_symbols() if shapes else contextlib.nullcontext():
         yield
+
+
+def symbolic_indexing() -> contextlib.AbstractContextManager[object]:
+    """What lets `x[symbol]` work under export. An operator's body runs without it."""
+    return _NonStrictTorchFunctionHandler()
 
 
 def using_tensors(module: nn.Module, tensors: dict[str, Tensor]) -> contextlib.AbstractContextManager[None]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +17,7 @@ _TEMPLATE = {**vars(fx.GraphModule({}, fx.Graph())), "_graph": None}
 _EMPTY_TABLES = [(name, type(value)) for name, value in _TEMPLATE.items() if isinstance(value, (dict, list, set))]
 GRAPH_MODULE_ATTRIBUTES = frozenset(_TEMPLATE) - frozenset(vars(nn.Module())) | {"_wrapped_call"}
 """The attributes that a GraphModule has and other modules do not."""
+
 
 is_jit_tracing = torch._C._is_tracing
 
@@ -98,6 +100,18 @@ def create_node(graph: fx.Graph, op: str, target: Any, args: Any, kwargs: Any, n
     graph._find_nodes_lookup_table.insert(node)
     graph._len += 1
     return node
+
+
+def graph_of(module: fx.GraphModule) -> fx.Graph:
+    return module._graph
+
+
+def keywords_of_export(reader: FrameType) -> list[str] | None:
+    """If this frame is the Interpreter that torch.export runs a GraphModule with: the keywords of the example call."""
+    caller = reader.f_back
+    if reader.f_code is not fx.Interpreter.__init__.__code__ or caller is None:
+        return None
+    return list(caller.f_locals.get("kwargs", ())) if caller.f_globals["__name__"] == "torch.export._trace" else None
 
 
 def has_node_hooks(graph: fx.Graph) -> bool:

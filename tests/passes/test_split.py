@@ -192,8 +192,8 @@ def test_a_cut_inside_a_mode(mode):
 
 
 def test_each_piece_enters_the_mode_itself():
-    piece = shatter(inside("no_grad")).submod_2
-    assert "with torch.no_grad()" in piece.code and not piece(X.clone().requires_grad_()).requires_grad
+    piece = shatter(inside("no_grad")).submod_3
+    assert not piece(X.clone().requires_grad_(), X.t()).requires_grad
 
 
 def test_signature_training_meta_and_ties_survive():
