@@ -144,6 +144,10 @@ def _writing(*arguments: Any) -> Effect:
     return Effect(writes=nodes_in(*arguments))
 
 
+def accesses_state(node: fx.Node) -> bool:
+    return any(node.target is each for each in (ops.read_state, ops.write_state, ops.has_state, ops.delete_state))
+
+
 def first_argument(node: fx.Node) -> Any:
     return node.args[0] if node.args else next(iter(node.kwargs.values()), None)
 

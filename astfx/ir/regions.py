@@ -17,6 +17,7 @@ from torch.jit import is_tracing
 
 from astfx.ir import modes
 from astfx.torch_private import modules
+from astfx.torch_private.graphs import is_exporting
 
 R = TypeVar("R", bound="Region")
 
@@ -96,7 +97,7 @@ class If(Region):
     def forward(self, test: Any, *operands: Any) -> tuple[Any, ...]:
         if isinstance(test, fx.Proxy) or is_tracing():
             return self._record(test, *operands)
-        if type(test) is not bool and torch.compiler.is_exporting():
+        if type(test) is not bool and is_exporting():
             return self._cond(test, operands)
         return self.graphs()["then" if test else "orelse"].forward(*operands)
 
@@ -141,7 +142,7 @@ class While(Region):
             return self._record(test, *operands)
         body = self.graphs()["body"].forward
         carried, fixed = operands[: self.carried], operands[self.carried :]
-        if torch.compiler.is_exporting():
+        if is_exporting():
             return self._while_loop(test, carried, fixed)
         while test:
             results = body(*carried, *fixed)

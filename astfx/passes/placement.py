@@ -14,7 +14,7 @@ from torch import fx, nn
 from astfx.ir import effect_rules, root, tree
 from astfx.ir.effects import MISSING, Effects, fetch
 from astfx.ir.graph import holder_of
-from astfx.ir.regions import Region
+from astfx.ir.regions import Region, all_graphs
 from astfx.torch_private import modules
 
 
@@ -45,8 +45,10 @@ class Placement:
         modules.keep_forward_hooks(state, lambda hook: False)
         uses = [user for node in self.module.graph.find_nodes(op="get_attr") for user in node.users]
         opaque = any(user.target is root.root_model for user in uses)
+        graphs = [body.graph for body in all_graphs(self.module)]
+        named = {node.args[1] for graph in graphs for node in graph.nodes if effect_rules.accesses_state(node)}
         for name, child in list(modules.children(state).items()):
-            if isinstance(child, Region) or not opaque:
+            if isinstance(child, Region) or not (opaque or name in named):
                 del modules.children(state)[name]
         if handle.module is self.module or not isinstance(handle.module, fx.GraphModule):
             self._stand_ins[""] = state

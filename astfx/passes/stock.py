@@ -9,14 +9,13 @@ import torch
 from torch import Tensor, fx, nn
 
 from astfx.ir import ops, root, tree
+from astfx.ir.effect_rules import accesses_state
 from astfx.ir.effects import MISSING, Effects, fetch
 from astfx.ir.graph import Graph, adopt, empty_like, holder_of, with_graph
 from astfx.ir.regions import UNUSED, Region, results_of
 from astfx.passes import binding
 from astfx.passes.binding import Binder, Sealed
 from astfx.torch_private import modules
-
-_OWNER_OPERATIONS = (ops.read_state, ops.write_state, ops.has_state, ops.delete_state)
 
 
 def apply_pass(module: fx.GraphModule, fx_pass: Callable[[fx.GraphModule], Any]) -> fx.GraphModule:
@@ -117,7 +116,7 @@ class _Lifter:
         if isinstance(before, root.Root) or path.rpartition(".")[2] == "training":
             return True
         if node.op == "get_attr" and isinstance(before, nn.Module):
-            if node.users and all(user.target in _OWNER_OPERATIONS for user in node.users):
+            if node.users and all(map(accesses_state, node.users)):
                 return True
         if is_same := _alike(before, value):
             self._claim(path)

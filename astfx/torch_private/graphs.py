@@ -131,3 +131,8 @@ def is_fx_tracing() -> bool:
 def compile_function(source: str, names: dict[str, Any]) -> Any:
     """The `forward` that the source defines, with the source registered so that TorchScript can read it."""
     return fx.graph_module._forward_from_src(source, names)
+
+
+def is_exporting() -> bool:
+    """In torch 2.9, Dynamo takes `torch.compiler.is_exporting()` for True under `torch.compile` as well."""
+    return torch.compiler._is_exporting_flag
