@@ -1,1 +1,65 @@
 """Turn any PyTorch model into a torch.fx.GraphModule by rewriting its source."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from astfx.api import symbolic_trace
+    from astfx.capture.limits import TraceError
+    from astfx.capture.tracer import Tracer
+    from astfx.capture.wrapping import wrap
+    from astfx.decorator import graph_of, trace
+    from astfx.errors import GuardError, TraceWarning
+    from astfx.explanation import explain
+    from astfx.fallbacks import fallback, trace_with_fallback
+    from astfx.passes import apply_pass, eliminate_dead_code, mark_pure, split_at_modules, split_module, to_source
+    from astfx.rewriting import rewrite
+
+# Names load on first use, so that `astfx rewrite` never imports torch and a saved graph never imports the tracer.
+_HOMES = {
+    "api": "symbolic_trace",
+    "capture.limits": "TraceError",
+    "capture.tracer": "Tracer",
+    "capture.wrapping": "wrap",
+    "decorator": "graph_of trace",
+    "errors": "GuardError TraceWarning",
+    "explanation": "explain",
+    "fallbacks": "fallback trace_with_fallback",
+    "passes": "apply_pass eliminate_dead_code mark_pure split_at_modules split_module to_source",
+    "rewriting": "rewrite",
+}
+
+__all__ = [
+    "GuardError",
+    "TraceError",
+    "TraceWarning",
+    "Tracer",
+    "apply_pass",
+    "eliminate_dead_code",
+    "explain",
+    "fallback",
+    "graph_of",
+    "mark_pure",
+    "rewrite",
+    "split_at_modules",
+    "split_module",
+    "symbolic_trace",
+    "to_source",
+    "trace",
+    "trace_with_fallback",
+    "wrap",
+]
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names.split():
+            value = globals()[name] = getattr(importlib.import_module(f"astfx.{home}"), name)
+            return value
+    raise AttributeError(f"module 'astfx' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

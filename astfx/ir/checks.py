@@ -133,3 +133,14 @@ def guard_argument(argument: Any, name: str, /, **expected: Any) -> None:
             found = f"that of a {type_name(argument)}"
         if found is not wanted and not _same(found, wanted):
             guard(found, wanted, f"the {aspect.replace('_', ' ')} of argument {name}")
+
+
+def handler_for(error: BaseException | None, *kinds: Any) -> int:
+    """Which `except` clause takes the error of a Try region, counted from 1; 0 for no error. No clause takes a guard's."""
+    if error is None:
+        return 0
+    if not isinstance(error, GuardError):
+        for number, kind in enumerate(kinds, 1):
+            if isinstance(error, kind):
+                return number
+    raise error

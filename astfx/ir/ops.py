@@ -6,31 +6,12 @@ Saved graphs name these functions, so their names and arguments are a stable for
 from __future__ import annotations
 
 import importlib
+import types
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-
-
-class _Unbound:
-    def __repr__(self) -> str:
-        return "<unbound>"
-
-
-_UNBOUND = _Unbound()
-
-
-def unbound() -> Any:
-    """Stands for a variable on a path that never assigns it."""
-    return _UNBOUND
-
-
-def bound(value: Any, name: str) -> Any:
-    """A read of a variable that only some paths assign."""
-    if value is _UNBOUND:
-        raise UnboundLocalError(f"cannot access local variable {name!r} where it is not associated with a value")
-    return value
 
 
 def choose(test: Any, if_true: Any, if_false: Any) -> Any:
@@ -61,6 +42,14 @@ def call_method_starred(receiver: Any, name: str, args: Iterable[Any], kwargs: M
     return getattr(receiver, name)(*args, **kwargs)
 
 
+def closure(template: Any, held: Iterable[Any], defaults: Any, keyword_defaults: Any) -> Callable[..., Any]:
+    """A function with the template's code, whose free variables hold these values."""
+    cells = tuple(types.CellType(value) for value in held)
+    function = types.FunctionType(template.__code__, template.__globals__, None, defaults, cells)
+    function.__kwdefaults__ = keyword_defaults
+    return function
+
+
 def imported(module: str, name: str = "") -> Any:
     """A Python module, or one of its attributes."""
     found = importlib.import_module(module)
@@ -82,6 +71,11 @@ def sequence(iterable: Any) -> Sequence[Any]:
     return iterable if isinstance(iterable, (torch.Tensor, list, tuple, range, str)) else list(iterable)  # type: ignore[return-value]
 
 
+def sorting_order(keys: Sequence[Any], reverse: bool) -> list[int]:
+    """The positions of the keys, in the order in which `sorted` puts them."""
+    return sorted(range(len(keys)), key=keys.__getitem__, reverse=reverse)
+
+
 def read_state(owner: Any, name: str) -> Any:
     """A read of an attribute that the graph also writes, so its place among the effects matters."""
     return getattr(owner, name)
@@ -99,6 +93,11 @@ def write_state(owner: Any, name: str, value: Any) -> None:
         setattr(owner, name, value)
     else:
         object.__setattr__(owner, name, value)
+
+
+def delete_state(owner: Any, name: str) -> None:
+    base: Any = next((base for base in (torch.nn.Module, type) if isinstance(owner, base)), object)
+    base.__delattr__(owner, name)
 
 
 def container_base(cls: type) -> Any:

@@ -1,0 +1,64 @@
+"""The nesting of nodes while tracing.
+
+All nodes are recorded in one flat fx graph, so that a tracer's hooks see them and their names are unique. Blocks say
+which region each belongs to; `assembly` turns them into graphs at the end. A node in no block is discarded.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import fx
+
+from astfx.errors import Location
+
+
+class Block:
+    """A run of nodes. `results` holds one node argument for each result of its region, or UNSET."""
+
+    __slots__ = ("nodes", "parameters", "results")
+
+    def __init__(self, nodes: Iterable[fx.Node] = ()) -> None:
+        self.nodes = list(nodes)
+        self.parameters: list[fx.Node] = []
+        self.results: list[Any] = []
+
+
+@dataclass(eq=False)
+class Staged:
+    """A region to be. For a branch, the block at position i runs when the test or index is i.
+
+    A loop's result i starts as `initial[i]` and reaches the body as parameter i; `again` is the body's next test.
+    For a checkpoint or a transform, `initial` holds the arguments, which reach the body as its parameters.
+    """
+
+    kind: str
+    blocks: list[Block]
+    site: Location | None
+    test: Any = None
+    initial: list[Any] = field(default_factory=list)
+    again: Any = None
+    settings: tuple[Any, ...] = ()
+    node: Any = None
+    results: list[fx.Node] = field(default_factory=list)
+
+
+def inputs_of(argument: Any) -> list[fx.Node]:
+    """The nodes inside a node argument."""
+    if isinstance(argument, fx.Node):
+        return [argument]
+    found: list[fx.Node] = []
+    fx.node.map_arg(argument, found.append)  # type: ignore[type-var]
+    return found
+
+
+def nested_nodes(nodes: Iterable[fx.Node], regions: dict[fx.Node, Staged]) -> Iterator[fx.Node]:
+    """The nodes, with those of their regions in place of the regions."""
+    for node in nodes:
+        if node in regions:
+            for block in regions[node].blocks:
+                yield from nested_nodes(block.nodes, regions)
+        else:
+            yield node

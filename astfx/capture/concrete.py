@@ -1,0 +1,152 @@
+"""Real values for specializing: the graph so far, run on copies of the example and of the model."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import random
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, fx, nn
+
+from astfx.capture import objects
+from astfx.capture.blocks import Block, Staged
+from astfx.capture.trace import Trace
+from astfx.capture.values import UNSET
+from astfx.ir import modes, ops
+from astfx.ir.root import ROOT_ATTRIBUTE, Root
+from astfx.torch_private import modules
+
+_SKIPPED = (print, modes.enter_mode, modes.exit_mode, torch.set_grad_enabled, torch.set_default_dtype)
+
+
+@contextlib.contextmanager
+def generators_restored() -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    try:
+        with torch.random.fork_rng(devices):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+class Concrete:
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        self._values: dict[fx.Node, Any] = {}
+        self._copies: dict[int, Any] = {}
+        self._root: nn.Module | None = None
+
+    def value_of(self, node: fx.Node) -> Any:
+        trace = self._trace
+        with trace.paused(), generators_restored(), torch.no_grad(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            for each in trace.root_block.nodes:
+                if each not in self._values and each.op != "get_attr":
+                    self._values[each] = self._run(each)
+            return self._argument(node)
+
+    def _copy(self, value: Any) -> Any:
+        if id(value) not in self._copies:
+            self._copies[id(value)] = self._new_copy(value)
+        return self._copies[id(value)]
+
+    def _new_copy(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            twin = value.detach().clone()
+            return nn.Parameter(twin, value.requires_grad) if isinstance(value, nn.Parameter) else twin
+        if isinstance(value, nn.Module):
+            return modules.with_tensors(value, self._copy)
+        if isinstance(value, tuple) and not isinstance(value, torch.Size):
+            return objects.like(value, map(self._copy, value))
+        if objects.is_record(value) and objects.holds_dynamic(value):
+            contents = objects.contents(value)
+            state = {name: self._copy(item) for name, item in objects.attributes(value).items()}
+            return ops.rebuild(type(value), contents and list(map(self._new_copy, contents)), state)
+        is_stateful = objects.is_mutable(value) or isinstance(
+            value, (torch.Generator, random.Random, np.random.Generator)
+        )
+        return copy.deepcopy(value) if is_stateful else value
+
+    def _attribute(self, path: str) -> Any:
+        model = self._trace.model
+        if path in model.additions:
+            return self._copy(model.additions[path])
+        if self._root is None:
+            self._root = self._copy(model.root)
+            for twin in self._root.modules():
+                vars(twin).update(
+                    {name: self._copy(item) for name, item in vars(twin).items() if id(item) in self._trace.plan.shared}
+                )
+        if path == ROOT_ATTRIBUTE:
+            return Root(self._root)
+        found: Any = self._root
+        for name in path.split("."):
+            found = getattr(found, name)
+        return found
+
+    def _argument(self, argument: Any) -> Any:
+        if isinstance(argument, fx.Node):
+            return self._attribute(str(argument.target)) if argument.op == "get_attr" else self._values.get(argument)
+        if isinstance(argument, (tuple, list)):
+            return (tuple if isinstance(argument, tuple) else list)(map(self._argument, argument))
+        if isinstance(argument, dict):
+            return {key: self._argument(item) for key, item in argument.items()}
+        if isinstance(argument, slice):
+            return slice(*self._argument((argument.start, argument.stop, argument.step)))
+        return None if argument is UNSET else argument
+
+    def _run(self, node: fx.Node) -> Any:
+        trace = self._trace
+        if node.op == "placeholder":
+            return self._copy(trace.example[node])
+        if node in trace.regions:
+            return self._region(trace.regions[node])
+        if node in trace.results:
+            staged, index = trace.results[node]
+            return self._values[staged.node][index]
+        if node.op == "get_attr" or any(node.target is skipped for skipped in _SKIPPED):
+            return None
+        args, kwargs = self._argument(node.args), self._argument(node.kwargs)
+        if node.op == "call_method":
+            return getattr(args[0], str(node.target))(*args[1:], **kwargs)
+        if node.op == "call_module":
+            layer = self._attribute(str(node.target))
+            is_unhooked = id(trace.model.modules.get(str(node.target))) in trace.model.unhooked
+            return (layer.forward if is_unhooked else layer)(*args, **kwargs)
+        if node.target is ops.write_state and isinstance(args[0], type):
+            return None
+        return node.target(*args, **kwargs)  # type: ignore[operator]
+
+    def _block(self, block: Block, arguments: Any = ()) -> list[Any]:
+        self._values.update(zip(block.parameters, arguments))
+        for node in block.nodes:
+            self._values[node] = self._run(node)
+        return self._argument(block.results)
+
+    def _region(self, staged: Staged) -> list[Any]:
+        test, body, values = self._argument(staged.test), staged.blocks[0], self._argument(staged.initial)
+        if staged.kind in ("if", "switch"):
+            return self._block(staged.blocks[bool(test) if staged.kind == "if" else test])
+        if staged.kind == "while":
+            while test:
+                values = self._block(body, values)
+                test = self._argument(staged.again)
+            return values
+        if staged.kind == "transform":
+            name, settings, options = staged.settings
+            return [
+                getattr(torch.func, name)(lambda *given: self._block(body, given)[0], *settings, **options)(*values)
+            ]
+        try:
+            return self._block(body, values)
+        except Exception as error:
+            if staged.kind != "try":
+                raise
+            return [error]

@@ -1,0 +1,287 @@
+"""Errors that the graph raises at run time, inside a `try` or a `with`.
+
+The body is traced first, in place. If its nodes may raise, each handler is then tried out on a stand-in error. When no
+handler does anything that shows, as with most `finally` clauses, the graph stays flat. Otherwise the body becomes a Try
+region, and the handlers the arms of a branch on its error.
+"""
+
+from __future__ import annotations
+
+import builtins
+import operator
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+from torch import fx
+
+from astfx.capture import hazards, kinds, lifting, merging, objects, raising
+from astfx.capture.blocks import Block, Staged
+from astfx.capture.forks import RESULT, Fork
+from astfx.capture.journal import Changes, Contents, Flag, Knowledge, Moved, Slot
+from astfx.capture.limits import Limit, RunTimeError, Signal, is_models_own
+from astfx.capture.scopes import Construct, Scope
+from astfx.capture.trace import Trace
+from astfx.capture.values import UNBOUND, UNSET, GraphValue, Lost, join_bound, split_bound
+from astfx.ir import checks
+
+
+class Probe(RunTimeError):
+    """Raised in place of the body, to stand for an error of its nodes."""
+
+
+class _Scratch:
+    """Keeps run-time copies of the variables that a body assigns, so that a handler sees them as the error left them."""
+
+    def __init__(self, trace: Trace, slots: list[Slot]) -> None:
+        self._trace, self._first = trace, [(slot, slot.read()) for slot in slots]
+        self._cells: dict[Hashable, fx.Node] = {}
+        self.prologue = Block()
+        self.spoilt: set[Hashable] = set()
+
+    def __call__(self) -> None:
+        trace = self._trace
+        for slot, first in self._first:
+            value, key = slot.read(), (self, slot.key)
+            last = trace.memory.get(key, (first,) if slot.key not in self._cells else ())
+            if slot.key in self.spoilt or (last and objects.same(last[0], value)):
+                continue
+            if not all(_can_copy(split_bound(each)[1]) for each in (first, value)):
+                self.spoilt.add(slot.key)
+                continue
+            if slot.key not in self._cells:
+                with trace.inside(self.prologue):
+                    self._cells[slot.key] = trace.compute(list, [self._pair(first)], name=f"{slot.name}_so_far").node
+                trace.facts.forget(self._cells[slot.key])
+            cell = self._cells[slot.key]
+            trace.attached.setdefault(cell, []).append(trace.compute(operator.setitem, cell, 0, self._pair(value)).node)
+            trace.remember(key, (value,))
+
+    def _pair(self, value: Any) -> tuple[Any, ...]:
+        return tuple(None if part is UNSET else lifting.operand(self._trace, part) for part in split_bound(value))
+
+    def load(self, gone: Lost) -> None:
+        trace = self._trace
+        for slot, first in self._first:
+            if slot.key in self.spoilt:
+                trace.journal.store(slot, gone)
+            elif slot.key in self._cells:
+                pair = trace.compute(operator.getitem, self._cells[slot.key], 0).node
+                is_bound, value = (trace.compute(operator.getitem, pair, index) for index in (0, 1))
+                trace.kinds.set(is_bound.node, bool)
+                trace.journal.store(slot, join_bound(is_bound, value, slot.name))
+            else:
+                trace.journal.store(slot, first)
+
+
+def _can_copy(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(_can_copy, value))
+    return (
+        value is UNSET
+        or type(value) is GraphValue
+        or objects.is_atom(value)
+        or (isinstance(value, objects.DYNAMIC) and not isinstance(value, fx.Proxy))
+    )
+
+
+class Protection(Construct):
+    """One `try` statement, or one `with` whose manager may react to an error.
+
+    `passes` yields once for each time that the statement is to run. While `probe` is set, the run is an error path.
+    """
+
+    def __init__(self, scope: Scope, can_repeat: bool) -> None:
+        self._scope, self._trace, self._can_repeat = scope, scope.trace, can_repeat
+        self._site = self._trace.site()
+        self._scratch: _Scratch | None = None
+        self.probe: Probe | None = None
+        self.is_failing = False
+        """Whether an exception has left the body on this run."""
+        self.always_runs = False
+        """Whether the handler is a `finally` or an `__exit__`."""
+        self.start()
+
+    def start(self) -> None:
+        trace = self._trace
+        self._mark, self._parent, self._start = self._scope.mark(), trace.block, len(trace.block.nodes)
+        self._body: list[fx.Node] | None = None
+        self._after = Block()
+        self._error: BaseException | None = None
+        self._is_trying_out = False
+
+    def end_body(self, error: BaseException | None) -> None:
+        """From here the normal path goes on in a block of its own, if there will be other paths."""
+        trace = self._trace
+        if isinstance(error, RunTimeError) and error.value is not None:
+            raising.record_raise(trace, error)
+            error.value = None
+        if self._scratch is not None:
+            trace.watchers.remove(self._scratch)
+        if error is not None and not is_models_own(error):
+            return
+        nodes = self._parent.nodes[self._start :]
+        if trace.block is self._parent and nodes and hazards.may_raise(trace, nodes):
+            self._body, self._touched = nodes, trace.journal.touched_since(self._mark)
+            trace.block = self._after
+            self.is_staged = True
+
+    def selects(self, wanted: Any) -> bool:
+        """Whether this error path is the one through the `except` clause that comes next."""
+        self._clause += 1
+        if self._clause <= self._done or not hazards.may_raise(self._trace, self._body or (), wanted):
+            return False
+        self._done, self._wanted = self._clause, wanted
+        return True
+
+    def takes(self, error: BaseException) -> bool:
+        if self.is_staged or self._scope.open[-1] is not self:
+            self._error = self._scope.join_deferred(error)
+            return True
+        return False
+
+    def takes_fault(self, error: BaseException) -> bool:
+        """While a handler is only tried out, a limit of the tracer is just one more outcome."""
+        if not self._is_trying_out or not isinstance(error, (Limit, Exception)):
+            return False
+        self._fault = True
+        return True
+
+    def passes(self) -> Iterator[None]:
+        scope, trace = self._scope, self._trace
+        scope.open.append(self)
+        while True:
+            yield
+            if self._body is None:
+                scope.close(self)
+                if self._error is not None:
+                    raise self._error
+                return
+            error = scope.join_deferred(self._error)
+            trace.block = self._parent
+            normal = trace.journal.rewind(self._mark)
+            clauses = yield from self._try_out()
+            if not clauses or self._scratch is not None or not self._can_repeat:
+                break
+            self._repeat(normal)
+        scope.touch()
+        if clauses:
+            yield from self._stage(clauses, normal, error)
+            return
+        scope.open.pop()
+        trace.journal.redo(normal.values())
+        trace.block.nodes += self._after.nodes
+        if error is not None:
+            raise error
+
+    def _repeat(self, normal: Changes) -> None:
+        """Start again, in such a way that handlers can read what the body assigns."""
+        trace, past = self._trace, self._trace.past(self._mark)
+        del trace.block.nodes[self._start :]
+        touched = [
+            change.slot
+            for change in self._touched.values()
+            if not _is_bookkeeping(change.slot) and past.has_slot(change.slot)
+        ]
+        for slot in touched:
+            if isinstance(slot, Contents):
+                lifting.move(trace, slot.owner)
+        self._scratch = _Scratch(trace, [slot for slot in touched if not isinstance(slot, Contents)])
+        trace.watchers.append(self._scratch)
+        self.is_staged = False
+        self.start()
+
+    def _enter_error_path(self, error: GraphValue, past: Any = None) -> None:
+        trace = self._trace
+        gone = merging.lost(trace, "a handler reads something that the body changed before it failed", self._site)
+        for slot, before, after in self._touched.values():
+            if isinstance(slot, Knowledge):
+                trace.journal.store(slot, UNBOUND)
+            elif (
+                not _is_bookkeeping(slot) and not objects.same(before, after) and (past is None or past.has_slot(slot))
+            ):
+                if not isinstance(slot, Contents) or not trace.ages.is_outside(slot.owner):
+                    trace.journal.store(slot, Moved(gone) if isinstance(slot, Contents) else gone)
+        if self._scratch is not None:
+            self._scratch.load(gone)
+        trace.kinds.set(error.node, kinds.SOMETHING)
+        self.probe, self._error, self._clause, self._wanted, self._fault = Probe(error), None, 0, None, False
+
+    def _try_out(self) -> Any:
+        """Run each error path and throw it away. Gives what the clauses catch, unless none of them shows."""
+        scope, trace = self._scope, self._trace
+        clauses, shows, depth = [], False, (len(scope.open), len(scope.loops), len(trace.open_sites))
+        is_quiet = not hazards.effects_in(trace, self._after.nodes)
+        self._done, self._is_trying_out = 0, True
+        while not self.always_runs or not clauses:
+            scope.touch()
+            path = trace.block = Block()
+            self._enter_error_path(trace.compute(_error))
+            yield
+            if self._fault:
+                trace.failure = None
+                del scope.open[depth[0] :], scope.loops[depth[1] :], trace.open_sites[depth[2] :]
+            error = scope.join_deferred(self._error)
+            changes = trace.journal.rewind(self._mark)
+            trace.block = self._parent
+            if self._wanted is None and not self.always_runs:
+                break
+            clauses.append(Exception if self.always_runs else self._wanted)
+            if self._fault:
+                shows |= not (self.always_runs and is_quiet)
+            else:
+                shows |= not self._passes_error_on(error) or bool(hazards.effects_in(trace, path.nodes))
+                trace.abandoned.append({key: change for key, change in changes.items() if not _is_lost(change.after)})
+        self.probe, self._is_trying_out = None, False
+        return clauses if shows else []
+
+    def _passes_error_on(self, error: BaseException | None) -> bool:
+        """A library's own error that is raised again with a fuller message counts as the same."""
+        assert self.probe is not None
+        if isinstance(error, RunTimeError):
+            return objects.same(error.value, self.probe.value)
+        return type(error) is self._wanted and not hasattr(builtins, self._wanted.__name__)
+
+    def _stage(self, clauses: list[Any], normal: Changes, error: BaseException | None) -> Iterator[None]:
+        scope, trace = self._scope, self._trace
+        del trace.block.nodes[self._start :]
+        trace.block.nodes += self._scratch.prologue.nodes if self._scratch else []
+        staged = Staged("try", [Block(self._body or ())], self._site)
+        trace.add_region(staged)
+        caught = trace.add_result(staged, [None])
+        trace.kinds.types.pop(caught.node, None)
+        trace.facts.forget(caught.node)
+        selector = lifting.call(trace, checks.handler_for, caught, *clauses)
+        fork = Fork(trace, selector, len(clauses) + 1, scope.touch, self._mark)
+        fork.enter(0)
+        trace.journal.redo(normal.values())
+        trace.block.nodes += self._after.nodes
+        fork.leave(error)
+        self._done = 0
+        for index in range(1, len(fork.arms)):
+            past = trace.past(self._mark)
+            fork.enter(index)
+            self._enter_error_path(caught, past)
+            yield
+            fork.leave(scope.join_deferred(self._error))
+        self.probe = None
+        scope.open.pop()
+        fork.join()
+
+
+def _is_bookkeeping(slot: Slot) -> bool:
+    return isinstance(slot, (Knowledge, Flag)) or slot.name is RESULT
+
+
+def _is_lost(value: Any) -> bool:
+    return isinstance(value.home if isinstance(value, Moved) else value, Lost)
+
+
+def _error() -> None:
+    """The target of the stand-in for an error."""
+
+
+def is_signal_or_fault(error: BaseException | None) -> bool:
+    """Whether no handler of the model's may catch it."""
+    return error is not None and (
+        isinstance(error, (Signal, RunTimeError)) or not (is_models_own(error) or isinstance(error, GeneratorExit))
+    )

@@ -1,0 +1,74 @@
+"""The names under which a graph finds the model's modules and tensors, and its own constants."""
+
+from __future__ import annotations
+
+import functools
+import re
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from astfx.torch_private import modules
+
+
+class Place(NamedTuple):
+    owner: nn.Module
+    name: str
+    path: str
+
+
+def qualified(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
+
+
+class Model:
+    def __init__(self, root: nn.Module) -> None:
+        self.root = root
+        self.paths: dict[int, str] = {}
+        self.modules: dict[str, nn.Module] = {}
+        self._index(root, "")
+        self.additions: dict[str, Any] = {}
+        """What the graph needs on its root besides the model: constants and regions."""
+        self.whole: dict[int, nn.Module] = {}
+        """The modules that the graph calls or hands on, which must be there as themselves."""
+        self.unhooked: dict[int, nn.Module] = {}
+        """The leaves whose hooks are in the graph."""
+        self._constant_names: dict[int, str] = {}
+        self._counts: dict[str, int] = {}
+
+    def _index(self, module: nn.Module, path: str) -> None:
+        self.paths[id(module)], self.modules[path] = path, module
+        for name, child in modules.children(module).items():
+            if child is not None and id(child) not in self.paths:
+                self._index(child, f"{path}.{name}" if path else name)
+
+    @functools.cached_property
+    def places(self) -> dict[int, Place]:
+        """Where each tensor is, by id. A registered name wins over a plain attribute."""
+        found: dict[int, Place] = {}
+        for table_of in (modules.parameters, modules.buffers, vars):
+            for path, module in self.modules.items():
+                for name, value in table_of(module).items():
+                    if isinstance(value, Tensor) and id(value) not in found and "." not in name:
+                        found[id(value)] = Place(module, name, qualified(path, name))
+        return found
+
+    def constant(self, value: Any) -> str:
+        """The attribute of the graph's root that holds this object."""
+        if id(value) not in self._constant_names:
+            label = getattr(value, "__name__", "") if isinstance(value, type) else type(value).__name__
+            stem = (
+                "_tensor_constant"
+                if isinstance(value, Tensor)
+                else "_constant_" + re.sub(r"\W", "_", label, flags=re.A)
+            )
+            name = self._constant_names[id(value)] = self.fresh_name(stem)
+            self.additions[name] = value
+        return self._constant_names[id(value)]
+
+    def fresh_name(self, stem: str) -> str:
+        while True:
+            number = self._counts[stem] = self._counts.get(stem, -1) + 1
+            name = f"{stem}{number}"
+            if name not in modules.table_holding(self.root, name) and not hasattr(type(self.root), name):
+                return name

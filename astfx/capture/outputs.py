@@ -1,0 +1,70 @@
+"""The two ends of a call: variables that outlive it are loaded and stored, arguments written back, the result lifted."""
+
+from __future__ import annotations
+
+import collections
+import operator
+import sys
+from typing import Any
+
+from astfx.capture import lifting, objects
+from astfx.capture.journal import Global, Slot
+from astfx.capture.trace import Trace
+from astfx.capture.values import UNBOUND
+from astfx.ir import ops
+
+
+def _place(trace: Trace, slot: Slot) -> tuple[Any, Any, tuple[Any, str]]:
+    """The functions that read and write a global or closure variable, and their first arguments."""
+    if not isinstance(slot, Global):
+        return ops.read_state, ops.write_state, (trace.constant(slot.owner).node, "cell_contents")
+    name = slot.table.get("__name__")
+    if getattr(sys.modules.get(name), "__dict__", None) is slot.table:  # type: ignore[arg-type]
+        return ops.read_state, ops.write_state, (trace.compute(ops.imported, name).node, slot.name)
+    return operator.getitem, operator.setitem, (trace.constant(slot.table).node, slot.name)
+
+
+def begin(trace: Trace) -> dict[Slot, Any]:
+    """Put graph values in the places that outlive a call. Gives the variables among them, for `finish`."""
+    for container in trace.plan.shared.values():
+        trace.homes[id(container)] = trace.constant(container)
+    loaded = {}
+    for slot in trace.plan.variables.values():
+        read, _, place = _place(trace, slot)
+        loaded[slot] = UNBOUND if slot.read() is UNBOUND else trace.compute(read, *place, name=slot.name)
+        trace.journal.store(slot, loaded[slot])
+    return loaded
+
+
+def finish(trace: Trace, loaded: dict[Slot, Any], result: Any) -> Any:
+    """The node argument for the result."""
+    for slot, first in loaded.items():
+        if slot.read() is not first:
+            _, write, place = _place(trace, slot)
+            trace.emit("call_function", write, (*place, lifting.escape(trace, slot.read())))
+    for origin in list(trace.origins.values()):
+        lifting.escape(trace, origin.stand_in)
+    uses: collections.Counter[int] = collections.Counter()
+    _count(trace, result, uses)
+    return _spelled_out(trace, result, uses)
+
+
+def _count(trace: Trace, value: Any, uses: collections.Counter[int]) -> None:
+    if isinstance(value, tuple) or objects.is_record(value):
+        uses[id(value)] += 1
+        if uses[id(value)] == 1 or isinstance(value, tuple):
+            for part in objects.parts(value):
+                _count(trace, part, uses)
+
+
+def _spelled_out(trace: Trace, value: Any, uses: collections.Counter[int]) -> Any:
+    """Lists and dicts that nothing else refers to stand in the output as torch.fx has them."""
+    value = trace.resolve(value)
+    if type(value) is tuple:
+        return tuple([_spelled_out(trace, item, uses) for item in value])
+    if type(value) in (list, dict) and uses[id(value)] == 1 and not trace.ages.is_outside(value):
+        if type(value) is list:
+            return [_spelled_out(trace, item, uses) for item in value]
+        if all(type(key) in objects.LITERALS for key in value):
+            return {key: _spelled_out(trace, item, uses) for key, item in value.items()}
+    return lifting.escape(trace, value)

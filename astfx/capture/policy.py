@@ -1,0 +1,134 @@
+"""Decides what happens to a call of a function or class. The decision depends on the callee alone."""
+
+from __future__ import annotations
+
+import enum
+import types
+from typing import Any
+
+import torch
+
+from astfx.capture import construction, objects
+from astfx.torch_private import tracing
+
+
+class Decision(enum.Enum):
+    ENTER = "rewrite it and trace its body"
+    RECORD = "one node, whatever the arguments"
+    BY_ARGUMENTS = "run it on plain values, and record it on any others"
+    ENTER_IF_NEEDED = "run it on plain values, and enter it on any others"
+    AT_TRACE_TIME = "run it now, whatever the arguments"
+    REPORT = "a log message"
+    CONSTRUCT = "make an instance and trace its constructor"
+    HOLD = "run it: it only keeps its arguments"
+    AS_IS = "call it from the caller's own frame"
+
+
+_D = Decision
+# By the module that defines a Python function. The longest prefix wins.
+_MODULES: dict[str, Decision] = {
+    **dict.fromkeys(("torch.nn.functional", "torch.functional", "torch._tensor", "torch.nn.init", "torch.random"), _D.RECORD),
+    **dict.fromkeys(("torch.nn.utils.rnn", "torch.nn.utils.clip_grad", "torch._lowrank", "torch.signal"), _D.RECORD),
+    **dict.fromkeys(("torch.sparse", "torch.nested", "torch.serialization", "torch.cuda.random"), _D.RECORD),
+    **dict.fromkeys(("torch.nn.attention.flex_attention", "torch._higher_order_ops", "torch.utils.dlpack"), _D.RECORD),
+    **dict.fromkeys(("torch.cuda", "torch.xpu", "torch.mps", "torch.backends", "torch.accelerator"), _D.BY_ARGUMENTS),
+    **dict.fromkeys(("torch.distributed", "torch.onnx", "torch.amp", "torch.torch_version", "numpy"), _D.BY_ARGUMENTS),
+    **dict.fromkeys(("torch.compiler", "torch._dynamo", "torch.fx._symbolic_trace", "torch._guards"), _D.AT_TRACE_TIME),
+    "torch.fx.experimental.symbolic_shapes": _D.BY_ARGUMENTS,
+    **dict.fromkeys(("inspect", "typing", "typing_extensions", "importlib", "abc", "traceback", "packaging"), _D.AT_TRACE_TIME),
+    **dict.fromkeys(("contextlib", "collections", "_collections_abc", "functools", "dataclasses"), _D.ENTER),
+    **dict.fromkeys(("logging", "warnings", "_py_warnings"), _D.REPORT),
+    **dict.fromkeys(("secrets", "uuid"), _D.RECORD),
+    **dict.fromkeys(("astfx.capture.prelude", "astfx.runtime.patterns"), _D.ENTER),
+    "astfx.ir": _D.RECORD,
+    "astfx": _D.AS_IS,
+}  # fmt: skip
+_FUNCTIONS = {
+    **dict.fromkeys(("dataclasses.fields", "dataclasses.is_dataclass", "functools.wraps", "functools.update_wrapper"), _D.AT_TRACE_TIME),
+    **dict.fromkeys(("collections.namedtuple", "contextlib.contextmanager", "dataclasses.dataclass"), _D.AT_TRACE_TIME),
+    **dict.fromkeys(("torch.autograd.grad", "torch.autograd.backward", "torch.set_default_dtype"), _D.RECORD),
+    **dict.fromkeys(("torch.set_default_device", "torch.use_deterministic_algorithms", "torch.distributed.distributed_c10d.barrier"), _D.RECORD),
+    **dict.fromkeys(("torch._jit_internal.is_scripting", "torch.jit._trace.is_tracing", "torch.jit.annotate"), _D.AT_TRACE_TIME),
+    **dict.fromkeys(("torch.nn.utils.rnn._packed_sequence_init_args", "torch.nn.utils.rnn.invert_permutation"), _D.ENTER),
+    **dict.fromkeys((f"torch.nn.modules.module.Module.{name}" for name in (
+        "parameters", "named_parameters", "buffers", "named_buffers", "children", "named_children", "modules",
+        "named_modules", "get_submodule", "get_parameter", "get_buffer", "_get_name", "__repr__",
+    )), _D.HOLD),
+}  # fmt: skip
+_IN_CALLERS_FRAME = frozenset(
+    {"super", "locals", "globals", "dir", "eval", "exec", "_getframe", "exc_info", "__build_class__"}
+)
+
+
+def _by_module(module: str) -> Decision | None:
+    while module:
+        if module in _MODULES:
+            return _MODULES[module]
+        module = module.rpartition(".")[0]
+    return None
+
+
+def _of_python_function(function: types.FunctionType) -> Decision:
+    written_in, claimed = str(function.__globals__.get("__name__")), str(function.__module__)
+    package = written_in.partition(".")[0]
+    is_own = package == claimed.partition(".")[0]  # a decorator's wrapper claims the module of what it wraps
+    if not is_own and package == "astfx":
+        return _D.AS_IS
+    module = claimed if is_own else written_in
+    if package in ("torch", "numpy", "astfx", "packaging", "typing_extensions") or objects.is_standard(package):
+        found = _FUNCTIONS.get(f"{module}.{function.__qualname__}") or (_by_module(module) if is_own else _D.ENTER)
+        is_helper = (
+            function.__name__.startswith("_")
+            and not function.__name__.startswith("__")
+            or "." in function.__qualname__
+            and module != "torch._tensor"
+        )
+        if found is _D.RECORD and package == "torch" and is_helper and "boolean_dispatch" not in function.__qualname__:
+            return _D.ENTER
+        return found or (_D.ENTER if package == "torch" else _D.ENTER_IF_NEEDED)
+    return _D.ENTER
+
+
+def _of_class(cls: type) -> Decision:
+    package = objects.package_of(cls)
+    if cls is super:
+        return _D.AS_IS
+    if (
+        issubclass(cls, torch.Tensor)
+        or cls in (torch.autograd.Variable, torch.Generator)
+        or isinstance(cls, type(torch.FloatTensor))
+    ):
+        return _D.RECORD
+    if not construction.has_python_constructor(cls) or issubclass(cls, enum.Enum):
+        return _D.HOLD if issubclass(cls, BaseException) else _D.BY_ARGUMENTS
+    by_module = _by_module(cls.__module__)
+    if by_module in (_D.BY_ARGUMENTS, _D.AT_TRACE_TIME, _D.REPORT) or (
+        objects.is_standard(package) and by_module is None and package != "builtins"
+    ):
+        return _D.BY_ARGUMENTS
+    return _D.CONSTRUCT
+
+
+def _of_builtin(function: Any) -> Decision:
+    name, home = function.__name__, function.__module__ or ""
+    if home in ("builtins", "sys") and name in _IN_CALLERS_FRAME:
+        return _D.AS_IS
+    if tracing.is_tensor_function(function) or (
+        home == "time" and "time" in name or name in ("perf_counter", "monotonic", "urandom")
+    ):
+        return _D.RECORD
+    is_setter = name.lstrip("_").startswith(("set_", "manual_seed")) or "_set_" in name
+    return _D.RECORD if home.startswith("torch") and is_setter else _D.BY_ARGUMENTS
+
+
+def decide(callee: Any) -> Decision:
+    if isinstance(callee, types.FunctionType):
+        return _of_python_function(callee)
+    if isinstance(callee, type):
+        return _of_class(callee)
+    if isinstance(callee, types.BuiltinFunctionType):
+        return _of_builtin(callee)
+    is_operator = isinstance(
+        callee, (*tracing.OPERATOR_CLASSES, tracing.HigherOrderOperator, torch.library.CustomOpDef)
+    )
+    return _D.RECORD if is_operator else _D.BY_ARGUMENTS

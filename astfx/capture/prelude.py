@@ -1,0 +1,72 @@
+"""Builtins and parts of torch, said in plain Python. The tracer rewrites and enters these like the model's own code."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+
+def any_of(items: Iterable[Any]) -> bool:
+    for item in items:
+        if item:
+            return True
+    return False
+
+
+def all_of(items: Iterable[Any]) -> bool:
+    for item in items:
+        if not item:
+            return False
+    return True
+
+
+def filtered(keep: Callable[[Any], Any] | None, items: Iterable[Any]) -> Iterator[Any]:
+    for item in items:
+        if item if keep is None else keep(item):
+            yield item
+
+
+def reduced(combine: Callable[[Any, Any], Any], items: list[Any]) -> Any:
+    if not items:
+        raise TypeError("reduce() of empty iterable with no initial value")
+    result = items[0]
+    for item in items[1:]:
+        result = combine(result, item)
+    return result
+
+
+def best(items: list[Any], key: Callable[[Any], Any], beats: Callable[[Any, Any], Any]) -> Any:
+    """`min` or `max` with a key."""
+    if not items:
+        raise ValueError("arg is an empty sequence")
+    winner = items[0]
+    score = key(winner)
+    for item in items[1:]:
+        other = key(item)
+        if beats(other, score):
+            winner, score = item, other
+    return winner
+
+
+def contains(items: Iterable[Any], wanted: Any) -> bool:
+    for item in items:
+        if item is wanted or item == wanted:
+            return True
+    return False
+
+
+def call_with_hooks(module: Any, forward: Any, before: Any, after: Any, args: Any, kwargs: Any) -> Any:
+    for hook, with_kwargs in before:
+        changed = hook(module, args, kwargs) if with_kwargs else hook(module, args)
+        if changed is None:
+            continue
+        if with_kwargs:
+            args, kwargs = changed
+        else:
+            args = changed if isinstance(changed, tuple) else (changed,)
+    result = forward(*args, **kwargs)
+    for hook, with_kwargs in after:
+        changed = hook(module, args, kwargs, result) if with_kwargs else hook(module, args, result)
+        if changed is not None:
+            result = changed
+    return result

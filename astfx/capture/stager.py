@@ -1,0 +1,302 @@
+"""The `Stager` of `astfx.runtime.protocol`: where rewritten code meets the tracer."""
+
+from __future__ import annotations
+
+import sys
+import types
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any, NoReturn
+
+from torch import Tensor, fx
+from torch.overrides import TorchFunctionMode
+
+from astfx.capture import (
+    attributes,
+    containers,
+    forks,
+    items,
+    lifting,
+    loops,
+    module_calls,
+    native,
+    objects,
+    operators,
+    recording,
+    settling,
+    walks,
+)
+from astfx.capture.calls import Calls
+from astfx.capture.frames import Frame
+from astfx.capture.journal import Global, Variable
+from astfx.capture.limits import RunTimeError
+from astfx.capture.objects import LITERALS
+from astfx.capture.trace import Trace
+from astfx.capture.values import UNBOUND, Choice, GraphValue, Spread
+from astfx.runtime import plain
+from astfx.runtime.protocol import Shape, Thunk
+
+_DEEPEST_OPERANDS = 4
+_OPERATOR_METHODS = {f"__{name.rstrip('_')}__": name for name in plain.BINARY}
+
+
+class _Augmented:
+    """What the target of `a.b += c` or `a[b] += c` reads as, so that the operator comes here too."""
+
+    def __init__(self, trace: Trace, value: Any) -> None:
+        self.trace, self.value = trace, value
+
+
+for _name in plain.BINARY:
+    if _name.startswith("i") and _name not in ("is_", "is_not", "in"):
+        setattr(
+            _Augmented,
+            f"__{_name}__",
+            lambda self, other, name=_name: operators.binary(self.trace, name, self.value, other),
+        )
+
+
+class _Subscripted:
+    __slots__ = ("_augmented", "_container", "_trace")
+
+    def __init__(self, trace: Trace, container: Any, augmented: bool) -> None:
+        self._trace, self._container, self._augmented = trace, container, augmented
+
+    def __getitem__(self, key: Any) -> Any:
+        value = items.get(self._trace, self._container, key)
+        return _Augmented(self._trace, value) if self._augmented else value
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        items.assign(self._trace, self._container, key, value)
+
+    def __delitem__(self, key: Any) -> None:
+        items.assign(self._trace, self._container, key, UNBOUND)
+
+
+class _Assigned:
+    def __init__(self, trace: Trace, owner: Any) -> None:
+        object.__setattr__(self, "target", (trace, owner))
+
+    def __getattribute__(self, name: str) -> Any:
+        trace, owner = object.__getattribute__(self, "target")
+        return _Augmented(trace, attributes.get(trace, owner, name))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        attributes.assign(*object.__getattribute__(self, "target"), name, value)
+
+    def __delattr__(self, name: str) -> None:
+        attributes.assign(*object.__getattribute__(self, "target"), name, UNBOUND)
+
+
+class Stager(TorchFunctionMode):
+    """As a TorchFunctionMode, it also catches the operations on real tensors in code that was not rewritten."""
+
+    def __init__(self, trace: Trace) -> None:
+        super().__init__()
+        self.trace, trace.stager = trace, self
+        self.calls = Calls(trace)
+        self.callee, self.starred = self.calls.callee, self.calls.starred
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.torch_function(function, args, kwargs or {})
+
+    def torch_function(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        trace, name = self.trace, getattr(function, "__name__", "")
+        args, kwargs = module_calls.adopted(trace, (tuple(args), kwargs))
+        if name in ("__get__", "__set__"):
+            attribute = getattr(function.__self__, "__name__", None) or function.__self__.fget.__name__
+            return (
+                attributes.get(trace, args[0], attribute)
+                if name == "__get__"
+                else attributes.assign(trace, args[0], attribute, args[1])
+            )
+        is_method = (
+            isinstance(function, (types.MethodDescriptorType, types.WrapperDescriptorType))
+            or getattr(function, "__module__", None) == "torch._tensor"
+        )
+        if not is_method or not args or not isinstance(args[0], objects.DYNAMIC):
+            return recording.function(trace, function, args, kwargs)
+        if name in _OPERATOR_METHODS:
+            return operators.binary(trace, _OPERATOR_METHODS[name], *args)
+        if name in _CONVERSIONS:
+            return self.native_conversion(args[0], _CONVERSIONS[name])
+        if name == "__hash__":
+            return id(args[0])
+        return recording.method(trace, args[0], name, args[1:], kwargs)
+
+    def frame(self, variables: Thunk) -> Frame:
+        return Frame(self.trace, variables, sys._getframe(2).f_code)
+
+    def if_else(self, test: Any, then: Thunk, otherwise: Thunk) -> Any:
+        return forks.branch(self.trace, test, then, otherwise)
+
+    def _logical(self, stop_on: bool, as_test: bool, value: Any, rest: tuple[Thunk, ...]) -> Any:
+        """`and` or `or`. The first few staged operands nest, so that each knows the outcome of those before."""
+        trace = self.trace
+        while rest:
+            test = forks.truth(trace, value)
+            if test is stop_on:
+                return test if as_test else value
+            if type(test) is bool:
+                value, rest = rest[0](), rest[1:]
+                continue
+            group, rest = rest[:_DEEPEST_OPERANDS], rest[_DEEPEST_OPERANDS:]
+            decided = stop_on if as_test or trace.kinds.sure(test.node) is bool and test is value else value
+            arms = [lambda: self._logical(stop_on, as_test, group[0](), group[1:]), lambda: decided]  # noqa: B023
+            value = forks.branch(trace, test, *(arms[::-1] if stop_on else arms))
+        return forks.truth(trace, value) if as_test else value
+
+    def and_(self, first: Any, *rest: Thunk) -> Any:
+        return self._logical(False, False, first, rest)
+
+    def or_(self, first: Any, *rest: Thunk) -> Any:
+        return self._logical(True, False, first, rest)
+
+    def all_of(self, first: Any, *rest: Thunk) -> Any:
+        return self._logical(False, True, first, rest)
+
+    def any_of(self, first: Any, *rest: Thunk) -> Any:
+        return self._logical(True, True, first, rest)
+
+    def chain(self, first: Any, name: str, operand: Thunk, *links: Any) -> Any:
+        following = operand()
+        outcome = operators.binary(self.trace, name, first, following)
+        return self.and_(outcome, lambda: self.chain(following, *links)) if links else outcome
+
+    def holds(self, test: Any, message: Thunk | None) -> bool:
+        def fail() -> NoReturn:
+            native.throw(self.exception(AssertionError() if message is None else AssertionError(message())))
+
+        forks.branch(self.trace, test, lambda: None, fail)
+        return True
+
+    def bind(self, variable: Any, value: Any) -> Any:
+        code = variable.__code__
+        slot = (
+            Variable(variable.__closure__[0], code.co_freevars[0], -1)
+            if code.co_freevars
+            else Global(variable.__globals__, code.co_names[0])
+        )
+        self.trace.journal.store(slot, value)
+        return value
+
+    def comprehension(self, kind: str, generator: Generator[Any, None, None]) -> Any:
+        trace = self.trace
+        made, depth = trace.ages.new({} if kind == "dict" else []), len(trace.open_sites)
+        try:
+            for item in generator:
+                items.assign(trace, made, *item) if kind == "dict" else loops.append(trace, made, item)
+        except Exception:
+            walks.check_no_arm_is_open(trace, depth)
+            raise
+        return containers.construct(trace, set, (made,), {}) if kind == "set" else made
+
+    def generator(self, generator: Generator[Any, None, None]) -> Any:
+        return self.trace.ages.new(generator)
+
+    def over(self, iterable: Any) -> Iterable[Any]:
+        return loops.each(self.trace, iterable)
+
+    def when(self, test: Any) -> Iterable[Any]:
+        test = forks.truth(self.trace, test)
+        return (None,) * test if type(test) is bool else self._staged_filter(test)
+
+    def _staged_filter(self, test: GraphValue) -> Iterator[None]:
+        fork = forks.Fork(self.trace, test)
+        fork.enter(1)
+        yield
+        fork.leave()
+        fork.run(0, lambda: None)
+        fork.join()
+
+    def attr(self, owner: Any, name: str) -> Any:
+        return attributes.get(self.trace, owner, name)
+
+    def method(self, owner: Any, name: str) -> Any:
+        trace = self.trace
+        owner = trace.resolve(owner)
+        if type(owner) is Choice:
+            return lambda *args, **kwargs: forks.over_options(
+                trace, owner, lambda option: self.method(option, name)(*args, **kwargs)
+            )
+        is_recorded = (
+            attributes.python_class(trace, owner) is None
+            if type(owner) is GraphValue
+            else isinstance(owner, Tensor) and hasattr(Tensor, name)
+        )
+        if is_recorded:
+            return lambda *args, **kwargs: recording.method(trace, owner, name, args, kwargs)
+        return self.callee(attributes.get(trace, owner, name))
+
+    def star(self, iterable: Any) -> Any:
+        return items.star(self.trace, iterable)
+
+    def keywords(self, mapping: Any) -> Any:
+        mapping = self.trace.resolve(mapping)
+        if type(mapping) is not dict:
+            mapping = self.trace.resolve(self.trace.call(dict, mapping))
+        return {f"**{id(mapping)}": Spread(mapping)} if isinstance(mapping, GraphValue) else mapping
+
+    def of(self, owner: Any, augmented: bool) -> Any:
+        return _Assigned(self.trace, owner)
+
+    def at(self, container: Any, augmented: bool) -> Any:
+        return _Subscripted(self.trace, container, augmented)
+
+    def binary(self, name: str, left: Any, right: Any) -> Any:
+        return operators.binary(self.trace, name, left, right)
+
+    def unary(self, name: str, operand: Any) -> Any:
+        return operators.unary(self.trace, name, operand)
+
+    def field(self, value: Any, conversion: str, spec: Any) -> Any:
+        return operators.field(self.trace, value, conversion, spec)
+
+    def join(self, *parts: Any) -> Any:
+        return operators.join(self.trace, parts)
+
+    def display(self, kind: str, given: list[Any]) -> Any:
+        return containers.display(self.trace, kind, given)
+
+    def mapping(self, *entries: tuple[Any, ...]) -> Any:
+        return containers.mapping(self.trace, entries)
+
+    def unpack(self, value: Any, shape: Shape) -> Any:
+        return items.unpack(self.trace, value, shape)
+
+    def unpacking(self, rounds: Iterable[Any], shape: Shape) -> Iterable[Any]:
+        return (items.unpack(self.trace, item, shape) for item in rounds)
+
+    def exception(self, error: Any) -> Any:
+        trace = self.trace
+        error = trace.resolve(error)
+        if type(error) is Choice:
+            forks.over_options(trace, error, lambda option: native.throw(self.exception(option)))
+        if isinstance(error, GraphValue):
+            return RunTimeError(error)
+        trace.raised = trace.call(error) if isinstance(error, type) else error
+        return trace.raised
+
+    # What follows serves code that was not rewritten, through the methods of GraphValue.
+
+    def plain(self, value: Any) -> Any:
+        return value if type(value) in LITERALS else settling.settle(self.trace, value)
+
+    def node_of(self, value: GraphValue) -> fx.Node:
+        node = lifting.operand(self.trace, value)
+        return node if isinstance(node, fx.Node) else self.trace.compute(lambda value: value, node).node
+
+    def refuse(self, reason: str) -> NoReturn:
+        self.trace.limit(reason)
+
+    def native_iter(self, value: Any) -> Iterator[Any]:
+        return walks.walk(self.trace, value)
+
+    def native_hash(self, value: GraphValue) -> int:
+        return hash(settling.require(self.trace, value, "a value that code which cannot be rewritten uses as a key"))
+
+    def native_conversion(self, value: Any, convert: Callable[[Any], Any] | None) -> Any:
+        converted = value if convert is None else self.trace.call(convert, value)
+        return settling.require(self.trace, converted, "a value that code which cannot be rewritten tests or converts")
+
+
+_CONVERSIONS = {"__bool__": bool, "__len__": len, "__int__": int, "__index__": int, "__float__": float}

@@ -1,0 +1,126 @@
+"""Private names that capture needs: fx's registry, operator schemas, and classes that torch does not export."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx import _symbolic_trace
+
+without_torch_function = torch._C.DisableTorchFunction
+OPERATOR_CLASSES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+HigherOrderOperator = torch._ops.HigherOrderOperator
+TensorBase = torch._C.TensorBase
+PLACEHOLDER_MARK = _symbolic_trace.PHBase
+ASSERTS = (torch._assert,)
+CHECKS = {
+    torch._check: RuntimeError,
+    torch._check_value: ValueError,
+    torch._check_index: IndexError,
+    torch._check_type: TypeError,
+    torch._check_not_implemented: NotImplementedError,
+}
+AUTOWRAP_ATTRIBUTES = ("_autowrap_search", "_autowrap_function_ids")
+check_with = torch._check_with
+AUTOCAST_QUERIES = (torch._C._is_any_autocast_enabled,)
+ScriptFunction = torch._C.ScriptFunction
+TORCH_FUNCTION_TESTS = (
+    torch._C._has_torch_function,
+    torch._C._has_torch_function_unary,
+    torch._C._has_torch_function_variadic,
+)
+_TENSOR_FUNCTIONS = torch._C._VariableFunctionsClass
+
+
+def fx_wrapped_functions() -> Iterator[Any]:
+    """What the names given to `torch.fx.wrap` stand for right now."""
+    for (_, name), scope in list(_symbolic_trace._wrapped_fns_to_patch.items()):
+        if name in scope:
+            yield without_fx_patch(scope[name])
+
+
+def without_fx_patch(function: Any) -> Any:
+    """While a stock tracer runs, wrapped functions and `math` are replaced by recording stand-ins."""
+    code = getattr(function, "__code__", None)
+    if code is not None and code.co_filename == _symbolic_trace.__file__ and hasattr(function, "__wrapped__"):
+        return function.__wrapped__
+    return function
+
+
+def autowrapped_ids(tracer: Any) -> set[int]:
+    return getattr(tracer, "_autowrap_function_ids", set())
+
+
+def is_tensor_function(function: Any) -> bool:
+    """Whether this is one of the C functions in `torch` that take or make tensors."""
+    return getattr(_TENSOR_FUNCTIONS, function.__name__, None) is function or str(function.__module__).startswith(
+        ("torch._C._nn", "torch._C._fft", "torch._C._linalg", "torch._C._special", "torch._C._sparse")
+    )
+
+
+def python_behind(function: Any) -> Any:
+    """The Python function that `torch.compile`, `torch.compiler.disable` or `torch.jit.script` stands in for."""
+    scope = getattr(function, "__globals__", None)
+    if scope is not None and not str(scope.get("__name__")).startswith(("torch._dynamo", "torch._compile")):
+        return None  # another decorator has only copied the attributes
+    attributes = getattr(function, "__dict__", {})
+    return attributes.get("_torchdynamo_orig_callable") or attributes.get("_torchdynamo_inline")
+
+
+@functools.cache
+def always_returns_one_tensor(operator: str) -> bool:
+    """Whether every overload of an operator such as `aten::add` gives a tensor, overloads on plain numbers aside."""
+    schemas = torch._C._jit_get_schemas_for_operator(operator)
+    on_tensors = [s for s in schemas if s.arguments and "Tensor" in str(s.arguments[0].type) and s.overload_name != "t"]
+    return bool(schemas) and all([str(r.type) for r in s.returns] == ["Tensor"] for s in on_tensors or schemas)
+
+
+def operator_name(operator: Any) -> str:
+    return getattr(operator, "overloadpacket", operator)._qualified_op_name
+
+
+def ambient_state() -> tuple[Any, ...]:
+    """The modes of this thread that a model can branch on."""
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch._C._is_any_autocast_enabled()
+
+
+def any_autocast() -> bool:
+    return torch._C._is_any_autocast_enabled()
+
+
+def append_node(graph: fx.Graph, op: str, target: Any, args: Any, kwargs: Any, name: str | None) -> fx.Node:
+    """`graph.create_node`, without its search of the arguments for symbolic integers, which costs more than the rest."""
+    namespace = graph._graph_namespace
+    name = namespace.create_name(graph._target_to_str(target) if name is None else name, None)
+    node = fx.Node(graph, name, op, target, args, kwargs, None)
+    namespace.associate_name_with_obj(name, node)
+    graph._insert(node)
+    graph._find_nodes_lookup_table.insert(node)
+    graph._len += 1
+    return node
+
+
+def rename_node(node: fx.Node, name: str) -> None:
+    node.name = node.graph._graph_namespace.create_name(name, None)
+    node.graph._graph_namespace._rename_object(node, node.name)
+
+
+def has_operator(operator: str) -> bool:
+    return bool(torch._C._jit_get_schemas_for_operator(operator))
+
+
+def describe_mode(manager: Any) -> tuple[str, tuple[Any, ...], dict[str, Any]] | None:
+    """The kind and arguments with which `modes.enter_mode` makes a manager like this one."""
+    if type(manager) in (torch.no_grad, torch.enable_grad):
+        return type(manager).__name__, (), {}
+    if type(manager) in (torch.set_grad_enabled, torch.inference_mode):
+        return type(manager).__name__, (manager.mode,), {}
+    if isinstance(manager, torch.autocast):
+        options = {"dtype": manager.fast_dtype, "enabled": manager._enabled, "cache_enabled": manager._cache_enabled}
+        return "autocast", (manager.device,), options
+    if type(manager) is torch.profiler.record_function:
+        return "record_function", (manager.name, manager.args), {}
+    return ("device", (manager,), {}) if type(manager) is torch.device else None
