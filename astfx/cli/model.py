@@ -1,0 +1,128 @@
+"""What `trace`, `explain` and `draw` share: their options, and getting from those to a graph."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import inspect
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import astfx
+from astfx.cli import values
+from astfx.cli.terminal import CommandError, one_line, painter
+from astfx.errors import TraceWarning
+
+EPILOG = """\
+values:
+  8, 0.5, True, None, "[1, 2]", gelu   a Python literal; a bare word is a string
+  2x3, 1x16:int64, 5:float32, :bool    a tensor of this shape and dtype (--input only)
+  name=VALUE                           a keyword argument
+
+exit status: 0 on success, 1 if the model cannot be traced, 2 after a mistake in the command"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "target",
+        metavar="TARGET",
+        help="FILE.py:NAME or MODULE:NAME, naming a module class, a module, a factory or a function; it is imported",
+    )
+    add = parser.add_argument_group("the model").add_argument
+    repeated: dict[str, Any] = {"action": "append", "default": []}
+    add("-a", "--arg", metavar="VALUE", help="an argument of the class or factory; may be repeated", **repeated)
+    add("-i", "--input", metavar="VALUE", help="an argument of the example call; may be repeated", **repeated)
+    add("--mode", choices=["train", "eval"], help="switch the model to this mode first (default: as built)")
+    add = parser.add_argument_group("tracing").add_argument
+    add("--control-flow", choices=["keep", "specialize"], default="keep", help="specialize follows the example's path")
+    add("--training", choices=["guard", "both"], default="guard", help="both also stages `if self.training`")
+    add("--strict", action="store_true", help="refuse rather than specialize or keep a call opaque")
+    add("--leaf", metavar="TARGET", help="a module class or function to keep as one call; may be repeated", **repeated)
+    add("--max-nodes", type=whole_number, metavar="N", help="give up when the graph grows past this")
+    add("--traceback", action="store_true", help="show the traceback of an error")
+
+
+def whole_number(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a whole number, not {text!r}")
+    return int(text)
+
+
+def apply(function: Callable[..., Any], args: argparse.Namespace) -> Any:
+    """Call `symbolic_trace` or `explain` on the model and with the options that the command line gives."""
+    # What the model's code prints must not end up in JSON or SVG.
+    with contextlib.redirect_stdout(sys.stderr), _plain_warnings():
+        root, options = _prepare(args)
+        try:
+            return function(root, **options)
+        except astfx.TraceError as error:
+            raise CommandError(str(error), status=1) from error
+        except Exception as error:
+            raise CommandError(f"{one_line(error)} (--traceback shows more)", status=1) from error
+
+
+def _prepare(args: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
+    import torch  # `--help` does without it
+
+    from astfx.cli import targets
+
+    if args.control_flow == "specialize" and not args.input:
+        raise CommandError("--control-flow specialize follows an example; give one with --input")
+    torch.manual_seed(0)
+    example_args, example_kwargs = values.parse_call(args.input, values.tensor_or_constant)
+    root = targets.build(args.target, *values.parse_call(args.arg, values.constant))
+    is_module = isinstance(root, torch.nn.Module)
+    if args.mode and not is_module:
+        raise CommandError(f"--mode needs a module, and {args.target} is a function")
+    if args.mode:
+        root.train(args.mode == "train")
+
+    leaves = [targets.find(name) for name in args.leaf]
+    options: dict[str, Any] = {name: getattr(args, name) for name in ("control_flow", "training", "strict")}
+    options["leaf_modules"] = tuple(leaf for leaf in leaves if isinstance(leaf, type))
+    options["leaf_functions"] = tuple(leaf for leaf in leaves if not isinstance(leaf, type))
+    if args.max_nodes is not None:
+        options["max_nodes"] = args.max_nodes
+    if args.input:
+        try:
+            inspect.signature(root.forward if is_module else root).bind(*example_args, **example_kwargs)
+        except TypeError as error:
+            raise CommandError(f"--input does not fit the model's parameters: {error}") from error
+        options.update(example_args=example_args, example_kwargs=example_kwargs)
+    return root, options
+
+
+@contextlib.contextmanager
+def _plain_warnings() -> Iterator[None]:
+    def show(message: Warning | str, category: type[Warning], *rest: Any) -> None:
+        if issubclass(category, TraceWarning):
+            print(f"{painter(sys.stderr)('warning', 'warning:')} {message}", file=sys.stderr)
+        else:
+            usual(message, category, *rest)
+
+    with warnings.catch_warnings():
+        usual, warnings.showwarning = warnings.showwarning, show  # type: ignore[assignment]
+        yield
+
+
+def check_output(path: Path | None, suffixes: tuple[str, ...]) -> None:
+    """Before tracing, which may take a while."""
+    if path is not None and path.suffix.lower() not in suffixes:
+        raise CommandError(f"{path}: the name must end in {', '.join(suffixes[:-1])} or {suffixes[-1]}")
+    if path is not None and not path.parent.is_dir():
+        raise CommandError(f"{path.parent}: no such folder")
+
+
+def write(path: Path, data: bytes, target: str) -> None:
+    from astfx.rewriting.files import write_atomically
+
+    source = Path(target.rpartition(":")[0])
+    if path.exists() and source.is_file() and path.samefile(source):
+        raise CommandError(f"{path} is the model's own file; choose another name")
+    try:
+        write_atomically(path.resolve(), data)
+    except OSError as error:
+        raise CommandError(f"cannot write {path}: {error.strerror}") from error

@@ -1,0 +1,120 @@
+"""The graphs of one decorated function on one module, and the choice among them for each call."""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import fx, nn
+
+from astfx.capture.limits import TraceError
+from astfx.capture.options import Options
+from astfx.capture.tracer import capture
+from astfx.decorator import keys, restarting
+from astfx.errors import GuardError, TraceWarning
+
+MOST_GRAPHS = 8
+
+
+@dataclass(eq=False)
+class _Entry:
+    key: keys.Key
+    module: fx.GraphModule
+    changed: Callable[[], str | None]
+    runs_eagerly: bool
+
+
+class Graphs:
+    """`owner` is the module of which `function` is a method, or None for a plain function."""
+
+    def __init__(self, function: Callable[..., Any], owner: nn.Module | None, options: dict[str, Any]) -> None:
+        self.function, self.owner, self.options = function, owner, options
+        self.eager = function if owner is None else function.__get__(owner)
+        self.name = function.__qualname__
+        self.names = keys.positional_names(self.eager)
+        # The most recently used comes first. The list is replaced and never edited, so threads need no lock.
+        self.entries: list[_Entry] = []
+        self.traces = 0
+        self.warn_at = MOST_GRAPHS + 1
+
+    @property
+    def current(self) -> fx.GraphModule | None:
+        return self.entries[0].module if self.entries else None
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        key, entries = keys.key_of(self.names, args, kwargs), self.entries
+        cause = None
+        for entry in entries:
+            if entry.key != key:
+                continue
+            if changed := entry.changed():
+                cause = cause or f"{changed} changed"
+                continue
+            if entry is not entries[0]:
+                self._use(entry)
+            if entry.runs_eagerly:
+                return self.eager(*args, **kwargs)
+            try:
+                return entry.module.forward(*args, **kwargs)
+            except GuardError as error:
+                if not restarting.failed_before_any_effect(entry.module, error):
+                    self.entries = [other for other in self.entries if other is not entry]
+                    raise GuardError(
+                        f"{error}\nThis call of {self.name} has had effects, so it cannot start again. "
+                        "The next call traces anew."
+                    ) from error
+                cause = cause or str(error)
+        if entries:
+            self._count_retrace(cause or keys.difference(entries[0].key, key))
+        entry = self._trace(key, args, kwargs)
+        self._use(entry)
+        return (self.eager if entry.runs_eagerly else entry.module.forward)(*args, **kwargs)
+
+    def _use(self, entry: _Entry) -> None:
+        self.entries = [entry, *(other for other in self.entries if other is not entry)][:MOST_GRAPHS]
+
+    def _count_retrace(self, cause: str) -> None:
+        if self.traces + 1 >= self.warn_at:
+            self.warn_at *= 2
+            message = f"{self.name} has been traced {self.traces} times and is traced again, because {cause}"
+            _warn(self.function, f"{message}. It keeps {MOST_GRAPHS} graphs, and tracing is far slower than a call.")
+
+    def _trace(self, key: keys.Key, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Entry:
+        options = Options(example_args=args, example_kwargs=kwargs, **self.options)
+        try:
+            if self.owner is None:
+                captured = capture(self.function, options=options, live=True)
+            else:
+                captured = capture(self.owner, options=options, live=True, forward=self.function)
+        except (TraceError, Warning):
+            raise
+        except Exception as error:
+            failure = error
+        else:
+            self.traces += 1
+            return _Entry(key, captured.module, captured.assumptions.changed, self._is_unsafe(captured.module))
+        # The model itself raises for this call. Tracing undid what it does before that, so it has to run.
+        self.eager(*args, **kwargs)
+        raise failure
+
+    def _is_unsafe(self, module: fx.GraphModule) -> bool:
+        """A graph specialized to values may turn a call down at any guard, and effects cannot be taken back."""
+        is_specialized = any(note["kind"] == "specialized" for note in module.meta["notes"])
+        if not (is_specialized or self.options.get("control_flow") == "specialize"):
+            return False
+        if unsafe := restarting.has_guard_after_effect(module):
+            _warn(
+                self.function,
+                f"{self.name} runs without its graph: the graph is specialized to the values of one call, "
+                "and has effects before a guard that another call may fail. astfx.explain lists the lines.",
+            )
+        return unsafe
+
+
+def _warn(function: Callable[..., Any], message: str) -> None:
+    """At the function's definition: how many frames lie between here and the user's call varies."""
+    code = getattr(inspect.unwrap(function), "__code__", function.__code__)
+    warnings.warn_explicit(message, TraceWarning, code.co_filename, code.co_firstlineno)

@@ -1,0 +1,118 @@
+"""`explain`: what astfx did with each line of a model, and whether torch.fx would have managed."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import textwrap
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import fx, nn
+
+from astfx.capture.limits import TraceError
+from astfx.capture.options import Options
+from astfx.capture.tracer import capture
+from astfx.errors import TraceWarning
+from astfx.fallbacks import proxy
+from astfx.ir.regions import all_graphs, region_of
+
+Note = dict[str, Any]
+Paint = Callable[[str, str], str]
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """The report of `explain`. `str()` gives it as text, and `to_dict()` as JSON data."""
+
+    name: str
+    module: fx.GraphModule | None
+    """The graph, or None if astfx refuses the model."""
+    refusal: TraceError | None
+    notes: list[Note]
+    fx_status: str
+    """What torch.fx does: "fails", "wrong", "agrees", or "unchecked" if it gives a graph and there is no example."""
+    fx_reason: str
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as plain data."""
+        nodes, regions = self._sizes()
+        return {
+            "name": self.name,
+            "traced": self.module is not None,
+            "nodes": nodes,
+            "regions": regions,
+            "refusal": self.refusal and _refusal_as_dict(self.refusal),
+            "notes": [dict(note) for note in self.notes if note["kind"] != "guarded"],
+            "guards": [dict(note) for note in self.notes if note["kind"] == "guarded"],
+            "torch_fx": {"status": self.fx_status, "reason": self.fx_reason},
+        }
+
+    def text(self, paint: Paint = lambda role, text: text) -> str:
+        """The report for a reader. `paint` may colour a text by its role: a kind of note, "refused" or "place"."""
+        if self.refusal is not None:
+            parts = [f"{self.name}: {paint('refused', 'refused')}", textwrap.indent(str(self.refusal), "  ")]
+        else:
+            nodes, regions = self._sizes()
+            parts = [f"{self.name}: traced, {_counted(nodes, 'node')}, {_counted(regions, 'region')}"]
+        for (file, line), group in itertools.groupby(self.notes, lambda note: (note["file"], note["line"])):
+            notes = list(group)
+            lines = [paint("place", "arguments and modes")]
+            if file:
+                lines = [paint("place", f"{_shortened(file)}:{line}") + f" in {notes[0]['function']}"]
+                lines += [f"    {notes[0]['source']}"] if notes[0]["source"] else []
+            lines += [f"  {paint(note['kind'], note['kind'])}: {note['detail']}" for note in notes]
+            parts.append("\n".join(lines))
+        if self.refusal is None and not self.notes:
+            parts.append("Nothing was staged, checked, guarded, specialized or kept opaque.")
+        return "\n\n".join([*parts, self.fx_reason])
+
+    def __repr__(self) -> str:
+        return self.text()
+
+    def _sizes(self) -> tuple[int, int]:
+        graphs = [] if self.module is None else list(all_graphs(self.module))
+        calls = [region_of(node, each) for each in graphs for node in each.graph.nodes]
+        return len(calls), sum(region is not None for region in calls)
+
+
+def explain(root: Callable[..., Any], concrete_args: dict[str, Any] | None = None, **options: Any) -> Explanation:
+    """Trace as `symbolic_trace` would, and report by source line what became of the model, and why.
+
+    A refusal is part of the report, and is not raised. With an example, torch.fx's graph is checked against eager.
+    """
+    settings = Options(**options)
+    module = refusal = None
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", TraceWarning)  # the report says the same
+        try:
+            module = capture(root, concrete_args, options=settings).module
+        except TraceError as error:
+            refusal = error
+        attempt = proxy.attempt(root, concrete_args, settings)
+    name = type(root).__name__ if isinstance(root, nn.Module) else getattr(root, "__name__", type(root).__name__)
+    notes = [] if module is None else _by_line(module.meta["notes"])
+    return Explanation(name, module, refusal, notes, attempt.status, attempt.reason)
+
+
+def _by_line(notes: list[Note]) -> list[Note]:
+    """Files in the order that the trace met them, then the guards without a line. Repeated layers count once."""
+    distinct = list({tuple(note.items()): note for note in notes}.values())
+    files = list(dict.fromkeys(note["file"] for note in distinct))
+    return sorted(distinct, key=lambda note: (not note["file"], files.index(note["file"]), note["line"]))
+
+
+def _refusal_as_dict(error: TraceError) -> dict[str, Any]:
+    file, line, function = error.location or ("", 0, "")
+    place = {"file": file, "line": line, "function": function, "source": error.location.text if error.location else ""}
+    return {"reason": error.reason, **place, "cause": error.cause, "fix": error.fix}
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def _shortened(file: str) -> str:
+    return file.removeprefix(os.path.join(os.getcwd(), ""))
