@@ -62,7 +62,8 @@ def initialize_dataclass(
     trace: Trace, function: types.FunctionType, instance: Any, /, *args: Any, **kwargs: Any
 ) -> None:
     """The generated `__init__`, which has no source to rewrite."""
-    cls = next(base for base in type(instance).__mro__ if vars(base).get("__init__") is function)
+    bases = (base for base in type(instance).__mro__ if "__init__" in vars(base))
+    cls = next((base for base in bases if inspect.unwrap(vars(base)["__init__"]) is function), type(instance))
     signature = inspect.signature(function)
     given = native.run(signature.bind, instance, *args, **kwargs).arguments
     fields = {field.name: field for field in dataclasses.fields(cls)}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from astfx.capture import forks, items, lifting, loops, native, objects, operators
@@ -50,6 +50,8 @@ def call_method(
         needs_graph = objects.holds_dynamic((owner, args)) and not any(
             objects.same(first, args[0]) for first in list(owner)[:1] if name != "count"
         )
+    elif name == "extend" and isinstance(owner, list) and isinstance(args[0], Iterator) and not isinstance(args[0], GraphValue):
+        return loops.extend(trace, owner, args[0])
     elif name == "sort":
         return items.assign(trace, owner, slice(None), trace.call(sorted, owner, **kwargs))
     elif (

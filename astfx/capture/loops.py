@@ -72,7 +72,7 @@ class Loop(Construct, objects.Internal):
                 scope.set(self.going, False)
                 scope.join_deferred()
                 break
-            if test is not True and not source.bounded:
+            if (test is not True or scope.open[-1] is not self) and not source.bounded:
                 yield from self._staged(test)
                 break
             if test is not True:
@@ -89,10 +89,6 @@ class Loop(Construct, objects.Internal):
                 yield from self._staged(self._test())
                 break
             count, staged_rounds = count + 1, staged_rounds + (self.going.value is not True)
-            if staged_rounds and not source.bounded and self.going.value is not False and not self._is_specialized():
-                if scope.go_on_if(self.going):
-                    yield from self._staged(self._test())
-                break
             if count > trace.options.max_nodes or staged_rounds > _LONGEST_ROW:
                 trace.limit(f"a loop is still running after {count} rounds", fix="if it does end, raise max_nodes")
         self._finish(before)
@@ -145,7 +141,9 @@ class Loop(Construct, objects.Internal):
     def _staged(self, test: Any) -> Iterator[Any]:
         if test is not False:
             self.is_staged = True
+            self.scope.open.append(self)  # so that a round does not join a branch that is open around the region
             yield from _StagedLoop(self, test).passes()
+            self.scope.open.pop()
             self.is_staged = False
         self.scope.set(self.going, False)
 
@@ -324,9 +322,14 @@ def collect(trace: Trace, iterable: Any) -> Any:
     if isinstance(source, GeneratorWalk):
         source.use = "all"
     items = trace.ages.new([])
-    for item in Loop(Scope(trace), source).rounds():
-        append(trace, items, item)
+    extend(trace, items, source)
     return trace.resolve(items)
+
+
+def extend(trace: Trace, items: list[Any], iterable: Any) -> None:
+    """Append item by item, since a generator may look at the list."""
+    for item in each(trace, iterable):
+        append(trace, items, item)
 
 
 def append(trace: Trace, items: list[Any], item: Any) -> None:

@@ -96,6 +96,9 @@ def _record(trace: Trace, name: str, left: Any, right: Any) -> Any:
         known = _equality(trace, left, right) if type(left) is GraphValue else _equality(trace, right, left)
         if known is not None:
             return known == (name == "eq")
+    if name in ("or_", "and_") and any(side is (name == "or_") for side in (left, right)):
+        if all(trace.kinds.sure(lifting.operand(trace, side)) is bool for side in (left, right)):
+            return name == "or_"
     if name == "add" and (joined := _joined(trace, left, right)) is not None:
         return joined
     keeps_items = isinstance(left, (list, tuple)) or isinstance(right, (list, tuple)) or kind is list

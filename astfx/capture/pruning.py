@@ -6,6 +6,7 @@ between plain values that cost nothing into `choose` nodes.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -138,8 +139,8 @@ class Pruner:
         for result, if_false, if_true in zip(staged.results, staged.blocks[0].results, staged.blocks[1].results):
             del trace.results[result]
             if result in self.live:
-                if if_true is True and if_false is False:
-                    result.target, result.args = bool, (test,)
+                if type(if_true) is bool and if_false is (not if_true):
+                    result.target, result.args = bool if if_true else operator.not_, (test,)
                 else:
                     result.target, result.args = (
                         ops.choose,

@@ -243,6 +243,11 @@ def settle(trace: Trace, value: Any) -> Any:
     return plain
 
 
+def needs_guard(trace: Trace, value: Any) -> bool:
+    """Whether this is a mode that has not been tested on this path yet."""
+    return type(value) is GraphValue and bool(trace.settleable.get(value.node)) and value.node not in trace.knowledge
+
+
 def decide(trace: Trace, value: Any) -> Any:
     """Like `settle`, but on a line that is to be specialized, take the value from the example."""
     value = settle(trace, value)

@@ -25,10 +25,11 @@ from astfx.capture import (
     settling,
     walks,
 )
+from astfx.capture.blocks import Block
 from astfx.capture.calls import Calls
 from astfx.capture.frames import Frame
 from astfx.capture.journal import Global, Variable
-from astfx.capture.limits import RunTimeError
+from astfx.capture.limits import PACKAGE, RunTimeError
 from astfx.capture.objects import LITERALS
 from astfx.capture.trace import Trace
 from astfx.capture.values import UNBOUND, Choice, GraphValue, Spread
@@ -97,6 +98,9 @@ class Stager(TorchFunctionMode):
         self.callee, self.starred = self.calls.callee, self.calls.starred
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        caller = sys._getframe(1).f_code.co_filename
+        if caller.startswith(PACKAGE) and caller != native.__file__:  # the tracer is looking at a tensor of its own
+            return function(*args, **kwargs or {})
         return self.torch_function(function, args, kwargs or {})
 
     def torch_function(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -133,6 +137,8 @@ class Stager(TorchFunctionMode):
         """`and` or `or`. The first few staged operands nest, so that each knows the outcome of those before."""
         trace = self.trace
         while rest:
+            if as_test and settling.needs_guard(trace, value) and self._gives_anyway(stop_on, rest):
+                return stop_on
             test = forks.truth(trace, value)
             if test is stop_on:
                 return test if as_test else value
@@ -144,6 +150,19 @@ class Stager(TorchFunctionMode):
             arms = [lambda: self._logical(stop_on, as_test, group[0](), group[1:]), lambda: decided]  # noqa: B023
             value = forks.branch(trace, test, *(arms[::-1] if stop_on else arms))
         return forks.truth(trace, value) if as_test else value
+
+    def _gives_anyway(self, outcome: bool, operands: tuple[Thunk, ...]) -> bool:
+        """Whether the later operands decide by themselves, as a setting that is off does after `self.training and`."""
+        trace, scratch = self.trace, Block()
+        mark, depth = trace.journal.mark(), len(trace.open_sites)
+        try:
+            with trace.inside(scratch):
+                found = next((test for test in (forks.truth(trace, each()) for each in operands) if test is not (not outcome)), None)
+        except Exception:
+            found = None
+        del trace.open_sites[depth:]
+        changes = trace.rewind(mark, trace.past(mark))
+        return found is outcome and not changes and all(node in trace.spare for node in scratch.nodes)
 
     def and_(self, first: Any, *rest: Thunk) -> Any:
         return self._logical(False, False, first, rest)
