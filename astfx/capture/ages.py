@@ -24,6 +24,7 @@ from astfx.rewriting.compiling import all_codes
 from astfx.torch_private import modules
 
 _DEAD_ENDS = (*DYNAMIC, types.ModuleType, types.FrameType, types.TracebackType, types.CodeType, fx.Tracer, fx.Node)
+_LEAD_TO_EVERYTHING = ("logging", "typing", "astfx")
 
 
 def global_names(function: types.FunctionType) -> Iterator[str]:
@@ -45,7 +46,7 @@ def _referents(value: Any) -> Iterable[Any]:
         if package in ("torch", "astfx") or objects.is_standard(package):
             return ()
         return [*value.__bases__, *(item for item in vars(value).values() if not hasattr(type(item), "__get__"))]
-    if isinstance(value, _DEAD_ENDS) or type(value).__module__ in ("logging", "typing"):  # they lead to everything
+    if isinstance(value, _DEAD_ENDS) or type(value).__module__.partition(".")[0] in _LEAD_TO_EVERYTHING:
         return ()
     return (objects.own_dict(value) or None, *gc.get_referents(value))
 

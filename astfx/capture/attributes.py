@@ -343,4 +343,6 @@ def store(trace: Trace, owner: Any, name: str, value: Any, table: dict[str, Any]
         trace.ages.add_root(owner)
     if slot.born in (None, -1) and not objects.same(slot.read(), value):
         trace.written.setdefault(id(owner), set()).add(name)
+    if id(owner) in trace.origins:
+        trace.unwritten[id(owner)] = owner
     trace.journal.store(slot, value)

@@ -58,7 +58,8 @@ Template = Fixed | Carried | Items | Sometimes | Gone
 
 def _kind(trace: Trace, value: Any) -> tuple[type | None, bool]:
     if type(value) is GraphValue:
-        return trace.kinds.of(value.node), trace.kinds.sure(value.node) is None
+        kind = trace.kinds.of(value.node)
+        return kind, kind is not kinds.SOMETHING and trace.kinds.sure(value.node) is None
     return (None if isinstance(value, GraphValue) else kinds.kind_of_object(value)), False
 
 

@@ -48,6 +48,8 @@ class Fork:
         mark: Mark | None = None,
     ) -> None:
         self._trace, self.selector, self._touch = trace, selector.node, touch
+        if trace.unwritten and mark is None:
+            lifting.write_through(trace)
         self._site = trace.site()
         enter_staged(trace, self._site)
         self._parent = trace.block
@@ -81,6 +83,8 @@ class Fork:
     def leave(self, error: BaseException | None = None) -> None:
         trace, arm = self._trace, self.current
         assert arm is not None
+        if trace.unwritten:
+            lifting.write_through(trace)
         if error is not None:
             raising.record_raise(trace, error)
         for slot, merged, precise in self._restored:

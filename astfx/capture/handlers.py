@@ -18,10 +18,10 @@ from astfx.capture import hazards, kinds, lifting, merging, objects, raising
 from astfx.capture.blocks import Block, Staged
 from astfx.capture.forks import RESULT, Fork
 from astfx.capture.journal import Changes, Contents, Flag, Knowledge, Moved, Slot
-from astfx.capture.limits import Limit, RunTimeError, Signal, is_models_own
+from astfx.capture.limits import Limit, Retrace, RunTimeError, Signal, is_models_own
 from astfx.capture.scopes import Construct, Scope
 from astfx.capture.trace import Trace
-from astfx.capture.values import UNBOUND, UNSET, GraphValue, Lost, join_bound, split_bound
+from astfx.capture.values import UNBOUND, UNSET, Choice, GraphValue, Lost, join_bound, split_bound
 from astfx.ir import checks
 
 
@@ -37,6 +37,7 @@ class _Scratch:
         self._cells: dict[Hashable, fx.Node] = {}
         self.prologue = Block()
         self.spoilt: set[Hashable] = set()
+        self._unbound = {slot.key for slot, first in self._first if split_bound(first)[0] is not True}
 
     def __call__(self) -> None:
         trace = self._trace
@@ -52,6 +53,8 @@ class _Scratch:
                 with trace.inside(self.prologue):
                     self._cells[slot.key] = trace.compute(list, [self._pair(first)], name=f"{slot.name}_so_far").node
                 trace.facts.forget(self._cells[slot.key])
+            if split_bound(value)[0] is not True:
+                self._unbound.add(slot.key)
             cell = self._cells[slot.key]
             trace.attached.setdefault(cell, []).append(trace.compute(operator.setitem, cell, 0, self._pair(value)).node)
             trace.remember(key, (value,))
@@ -68,7 +71,7 @@ class _Scratch:
                 pair = trace.compute(operator.getitem, self._cells[slot.key], 0).node
                 is_bound, value = (trace.compute(operator.getitem, pair, index) for index in (0, 1))
                 trace.kinds.set(is_bound.node, bool)
-                trace.journal.store(slot, join_bound(is_bound, value, slot.name))
+                trace.journal.store(slot, join_bound(is_bound if slot.key in self._unbound else True, value, slot.name))
             else:
                 trace.journal.store(slot, first)
 
@@ -76,6 +79,8 @@ class _Scratch:
 def _can_copy(value: Any) -> bool:
     if type(value) is tuple:
         return all(map(_can_copy, value))
+    if type(value) is Choice:
+        return all(map(_can_copy, value.options))
     return (
         value is UNSET
         or type(value) is GraphValue
@@ -90,7 +95,8 @@ class Protection(Construct):
     `passes` yields once for each time that the statement is to run. While `probe` is set, the run is an error path.
     """
 
-    def __init__(self, scope: Scope, can_repeat: bool) -> None:
+    def __init__(self, scope: Scope, can_repeat: bool, reacts_to: Any = Exception) -> None:
+        self._reacts_to = reacts_to
         self._scope, self._trace, self._can_repeat = scope, scope.trace, can_repeat
         self._site = self._trace.site()
         self._scratch: _Scratch | None = None
@@ -99,6 +105,8 @@ class Protection(Construct):
         """Whether an exception has left the body on this run."""
         self.always_runs = False
         """Whether the handler is a `finally` or an `__exit__`."""
+        if not can_repeat and self._site in self._trace.plan.watched:
+            self._watch(scope.variables)
         self.start()
 
     def start(self) -> None:
@@ -115,12 +123,14 @@ class Protection(Construct):
         if isinstance(error, RunTimeError) and error.value is not None:
             raising.record_raise(trace, error)
             error.value = None
+        if error is None or is_models_own(error):
+            lifting.write_through(trace)
         if self._scratch is not None:
             trace.watchers.remove(self._scratch)
         if error is not None and not is_models_own(error):
             return
         nodes = self._parent.nodes[self._start :]
-        if trace.block is self._parent and nodes and hazards.may_raise(trace, nodes):
+        if trace.block is self._parent and nodes and hazards.may_raise(trace, nodes, self._reacts_to):
             self._body, self._touched = nodes, trace.journal.touched_since(self._mark)
             trace.block = self._after
             self.is_staged = True
@@ -157,11 +167,15 @@ class Protection(Construct):
                     raise self._error
                 return
             error = scope.join_deferred(self._error)
+            lifting.write_through(trace)
             trace.block = self._parent
             normal = trace.journal.rewind(self._mark)
             clauses = yield from self._try_out()
-            if not clauses or self._scratch is not None or not self._can_repeat:
+            if not clauses or self._scratch is not None:
                 break
+            if not self._can_repeat:
+                trace.plan.watched.add(self._site)
+                trace.signal(Retrace())
             self._repeat(normal)
         scope.touch()
         if clauses:
@@ -185,10 +199,13 @@ class Protection(Construct):
         for slot in touched:
             if isinstance(slot, Contents):
                 lifting.move(trace, slot.owner)
-        self._scratch = _Scratch(trace, [slot for slot in touched if not isinstance(slot, Contents)])
-        trace.watchers.append(self._scratch)
+        self._watch([slot for slot in touched if not isinstance(slot, Contents)])
         self.is_staged = False
         self.start()
+
+    def _watch(self, slots: list[Slot]) -> None:
+        self._scratch = _Scratch(self._trace, slots)
+        self._trace.watchers.append(self._scratch)
 
     def _enter_error_path(self, error: GraphValue, past: Any = None) -> None:
         trace = self._trace
@@ -199,7 +216,9 @@ class Protection(Construct):
             elif (
                 not _is_bookkeeping(slot) and not objects.same(before, after) and (past is None or past.has_slot(slot))
             ):
-                if not isinstance(slot, Contents) or not trace.ages.is_outside(slot.owner):
+                if isinstance(slot, Contents) and id(slot.owner) in trace.origins and lifting.is_written_through(after):
+                    trace.journal.store(slot, Moved(trace.value_of(trace.origins[id(slot.owner)].node)))
+                elif not isinstance(slot, Contents) or not trace.ages.is_outside(slot.owner):
                     trace.journal.store(slot, Moved(gone) if isinstance(slot, Contents) else gone)
         if self._scratch is not None:
             self._scratch.load(gone)
@@ -212,6 +231,7 @@ class Protection(Construct):
         clauses, shows, depth = [], False, (len(scope.open), len(scope.loops), len(trace.open_sites))
         is_quiet = not hazards.effects_in(trace, self._after.nodes)
         self._done, self._is_trying_out = 0, True
+        watchers, trace.watchers = trace.watchers, []
         while not self.always_runs or not clauses:
             scope.touch()
             path = trace.block = Block()
@@ -221,6 +241,7 @@ class Protection(Construct):
                 trace.failure = None
                 del scope.open[depth[0] :], scope.loops[depth[1] :], trace.open_sites[depth[2] :]
             error = scope.join_deferred(self._error)
+            lifting.write_through(trace)
             changes = trace.journal.rewind(self._mark)
             trace.block = self._parent
             if self._wanted is None and not self.always_runs:
@@ -231,7 +252,7 @@ class Protection(Construct):
             else:
                 shows |= not self._passes_error_on(error) or bool(hazards.effects_in(trace, path.nodes))
                 trace.abandoned.append({key: change for key, change in changes.items() if not _is_lost(change.after)})
-        self.probe, self._is_trying_out = None, False
+        self.probe, self._is_trying_out, trace.watchers = None, False, watchers
         return clauses if shows else []
 
     def _passes_error_on(self, error: BaseException | None) -> bool:

@@ -96,8 +96,8 @@ def is_total(trace: Trace, node: fx.Node) -> bool:
     target, args, kind_of = node.target, node.args, trace.kinds.of
     if node.op == "get_attr" or _is_among(target, _NEVER_RAISE[:4]):
         return True
-    if target is ops.choose:
-        return kind_of(args[0]) in kinds.PLAIN
+    if target is ops.choose or target is ops.pick:
+        return target is ops.pick or kind_of(args[0]) in kinds.PLAIN
     if not is_size_arithmetic(trace, node) or target is len or target is int or target is operator.pow:
         return False
     if node.op == "call_method" or target is getattr:

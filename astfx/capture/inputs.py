@@ -214,5 +214,5 @@ class Inputs:
         if not is_star:
             trace.kinds.set(node, type(given))
             trace.ages.keep_old(twin)
-            trace.origins[id(twin)] = Origin(node, objects.contents(twin), objects.attributes(twin), twin)
+            trace.origins[id(twin)] = Origin(node, objects.contents(twin), objects.attributes(twin), twin, set())
         return twin

@@ -9,7 +9,6 @@ from __future__ import annotations
 import collections
 import enum
 import functools
-import operator
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -37,6 +36,7 @@ class Origin(NamedTuple):
     contents: tuple[Any, ...] | None
     attributes: dict[str, Any]
     stand_in: Any
+    written: set[str]
 
 
 class Liftable(objects.Internal):
@@ -150,7 +150,7 @@ def _choice(trace: Trace, value: Choice, lift: Lift) -> fx.Node:
     options = tuple([lift(trace, option) for option in value.options])
     if trace.kinds.of(value.selector.node) is bool:
         return trace.compute(ops.choose, value.selector.node, options[1], options[0]).node
-    node = trace.compute(operator.getitem, options, value.selector.node).node
+    node = trace.compute(ops.pick, options, value.selector.node).node
     trace.kinds.set(node, *trace.kinds.common(list(options)))
     trace.facts.among[node] = list(options)
     return node
@@ -188,6 +188,7 @@ def module(trace: Trace, value: nn.Module) -> fx.Node:
 
 
 _BUILDING = object()
+_CONTENTS = "the contents"
 
 
 def _mutable(trace: Trace, value: Any) -> fx.Node:
@@ -218,27 +219,55 @@ def _mutable(trace: Trace, value: Any) -> fx.Node:
     return node
 
 
-def write_back(trace: Trace, origin: Origin, contents: tuple[Any, ...] | None, attributes: dict[str, Any]) -> None:
-    """Make the real argument what its stand-in has become. The stand-ins inside it go along."""
-    if contents is not None and not objects.same(contents, origin.contents):
-        trace.emit("call_function", ops.refill, (origin.node, [escape(trace, item) for item in contents]))
-    else:
-        _flush(trace, contents)
-    for name in {**origin.attributes, **attributes}:
-        value = attributes.get(name, UNBOUND)
-        if objects.same(value, origin.attributes.get(name, UNBOUND)):
-            _flush(trace, value)
-        elif value is UNBOUND:
-            trace.emit("call_function", ops.delete_state, (origin.node, name))
-        else:
+def write_back(trace: Trace, origin: Origin, contents: Any, attributes: dict[str, Any], early: bool = False) -> None:
+    """Make the real argument what its stand-in has become.
+
+    An `early` write keeps the argument right in case the next node raises. It leaves out whatever would have to move
+    into the graph, since the stand-in is still in use.
+    """
+    key = id(origin.stand_in)
+    ever, first, now = origin.written, {_CONTENTS: origin.contents}, {_CONTENTS: contents}
+    first, now = first | origin.attributes, now | attributes
+    for name in first | now:
+        value = now.get(name, UNBOUND)
+        real = trace.memory.get((key, name), (first.get(name, UNBOUND),) if name not in ever else ())
+        if (real and objects.same(real[0], value)) or (value is UNBOUND and not real and name not in first):
+            if not early:
+                _move_stand_ins(trace, value)
+        elif not early or _is_flat(value):
             _refuse_maybe(trace, value)
-            trace.emit("call_function", ops.write_state, (origin.node, name, escape(trace, value)))
+            ever.add(name)
+            trace.remember((key, name), (value,))
+            if name is _CONTENTS:
+                trace.emit("call_function", ops.refill, (origin.node, [escape(trace, item) for item in value]))
+            elif value is UNBOUND:
+                trace.emit("call_function", ops.delete_state, (origin.node, name))
+            else:
+                trace.emit("call_function", ops.write_state, (origin.node, name, escape(trace, value)))
 
 
-def _flush(trace: Trace, value: Any) -> None:
+def write_through(trace: Trace) -> None:
+    """Bring the real arguments up to date with the stand-ins that have just changed."""
+    changed, trace.unwritten = trace.unwritten, {}
+    for key, value in changed.items():
+        if key not in trace.homes:
+            write_back(trace, trace.origins[key], objects.contents(value), objects.attributes(value), early=True)
+
+
+def is_written_through(contents: Any) -> bool:
+    return isinstance(contents, Moved) or _is_flat(contents)
+
+
+def _is_flat(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_flat, value))
+    return type(value) is GraphValue or isinstance(value, Tensor) or objects.is_atom(value) or value is UNBOUND
+
+
+def _move_stand_ins(trace: Trace, value: Any) -> None:
     if isinstance(value, tuple):
         for item in value:
-            _flush(trace, item)
+            _move_stand_ins(trace, item)
     elif id(value) in trace.origins:
         escape(trace, value)
 

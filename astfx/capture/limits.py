@@ -96,6 +96,8 @@ class Plan:
     opaque: dict[types.CodeType, str] = field(default_factory=dict)
     variables: dict[Any, Any] = field(default_factory=dict)
     """The slots of global and closure variables that outlive a call."""
+    watched: set[Location | None] = field(default_factory=set)
+    """The `with` and `try` statements that cannot be run again by themselves, and whose handlers show."""
     hooks_stay: bool = False
     no_extra_arguments: bool = False
     ranks_change: bool = False

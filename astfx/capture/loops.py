@@ -60,14 +60,14 @@ class Loop(Construct, objects.Internal):
         scope, trace, source = self.scope, self.scope.trace, self.source
         scope.open.append(self)
         scope.loops.append(self)
-        drained, count, staged_rounds = len(trace.drained), 0, 0
+        start, count, staged_rounds = len(trace.block.nodes), 0, 0
         before: tuple[Mark, int] | None = None
         while self.going.value is True or scope.go_on_if(self.going):
             scope.set(scope.running, True)
             first = (scope.mark(), len(trace.block.nodes)) if count == 0 and not source.bounded else None
             test = self._test()
-            if before is None and len(trace.drained) > drained:
-                before = scope.mark(), len(trace.root_block.nodes)
+            if before is None and source.ran_ahead():
+                before = scope.mark(), start
             if test is False:
                 scope.set(self.going, False)
                 scope.join_deferred()
@@ -125,7 +125,7 @@ class Loop(Construct, objects.Internal):
                 scope.set(flag, False)
         scope.set(scope.running, scope.unreturned.value)
         if before is not None:  # a generator ran ahead of this loop's body, so it must not have missed anything
-            shared = {name for names in trace.drained for name in names}
+            shared = {name for names in self.source.ran_ahead() for name in names}
             changed = [
                 change for change in trace.journal.touched_since(before[0]).values() if not objects.same(*change[1:])
             ]

@@ -6,7 +6,6 @@ result of the region, and other objects a Choice. A container whose size differs
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,6 +22,7 @@ from astfx.capture.objects import LITERALS, same
 from astfx.capture.trace import Trace
 from astfx.capture.values import UNBOUND, UNSET, Choice, GraphValue, Lost, Maybe, join_bound, split_bound
 from astfx.errors import Location
+from astfx.ir import ops
 
 _MOST_OPTIONS = 256
 _MOST_DATA_OPTIONS = 4
@@ -198,7 +198,7 @@ class Merger:
             if type(value) is Choice:
                 with self._trace.inside(arm.block):
                     selector = self._trace.compute(
-                        operator.getitem, tuple(map(label, value.options)), value.selector.node
+                        ops.pick, tuple(map(label, value.options)), value.selector.node
                     )
                 self._trace.kinds.set(selector.node, type(labels[0]))
                 selectors.append(selector)

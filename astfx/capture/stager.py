@@ -32,7 +32,7 @@ from astfx.capture.journal import Global, Variable
 from astfx.capture.limits import PACKAGE, RunTimeError
 from astfx.capture.objects import LITERALS
 from astfx.capture.trace import Trace
-from astfx.capture.values import UNBOUND, Choice, GraphValue, Spread
+from astfx.capture.values import UNBOUND, Choice, GraphValue, Maybe, Spread
 from astfx.runtime import plain
 from astfx.runtime.protocol import Shape, Thunk
 
@@ -294,6 +294,12 @@ class Stager(TorchFunctionMode):
             return RunTimeError(error)
         trace.raised = trace.call(error) if isinstance(error, type) else error
         return trace.raised
+
+    def write_through(self) -> None:
+        lifting.write_through(self.trace)
+
+    def bound(self, value: Any) -> Any:
+        return self.trace.resolve(value) if type(value) is Maybe else value
 
     # What follows serves code that was not rewritten, through the methods of GraphValue.
 

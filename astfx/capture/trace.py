@@ -58,6 +58,8 @@ class Trace:
         """Where an object lives now, by its id: in the graph, or in the object that it was merged into."""
         self.origins: dict[int, Any] = {}
         """For the stand-in of a mutable argument, by its id: its node and its first state."""
+        self.unwritten: dict[int, Any] = {}
+        """Those stand-ins that have changed since the last node."""
         self.spare: set[fx.Node] = set()
         """The tracer's own nodes, which stay only if something uses them."""
         self.attached: dict[fx.Node, list[fx.Node]] = {}
@@ -91,8 +93,6 @@ class Trace:
         self.uses_autocast = tracing.any_autocast()
         self.raised: BaseException | None = None
         """The exception of the latest `raise` or `assert`."""
-        self.drained: list[tuple[str, ...]] = []
-        """For each generator that had to run to its end at once, the variables that it shares."""
         self.devices: dict[fx.Node, Any] = {}
         self.is_direct = not any(overrides(tracer, hook) for hook in _RECORDING_HOOKS)
         self.callers: tuple[types.FrameType | None, str] = (None, "")
@@ -112,7 +112,7 @@ class Trace:
         spare: bool = False,
     ) -> GraphValue:
         """Add a node whose arguments are node arguments already."""
-        if self.watchers and not spare:
+        if (self.watchers or self.unwritten) and not spare:
             self.notify_watchers()
         tracer = self.tracer
         if self.is_direct:
@@ -133,6 +133,8 @@ class Trace:
         return self.emit("call_function", function, args, name=name, spare=True)
 
     def notify_watchers(self) -> None:
+        if self.unwritten:
+            self.stager.write_through()
         for watcher in self.watchers:
             watcher()
 
@@ -277,6 +279,8 @@ class Trace:
     def will_change(self, container: Any) -> None:
         while isinstance(container, np.ndarray) and isinstance(container.base, np.ndarray):
             container = container.base
+        if id(container) in self.origins:
+            self.unwritten[id(container)] = container
         self.journal.touch(self.contents(container))
 
     def past(self, mark: Mark) -> Past:

@@ -169,6 +169,7 @@ class Spread(GraphValue):
     """All the items of a sequence of unknown length, standing in one position of a list or of a call's arguments."""
 
     items: GraphValue
+    __hash__ = object.__hash__
 
     def __init__(self, items: GraphValue) -> None:
         vars(self).update(items=items, tracer=vars(items).get("tracer"))

@@ -38,6 +38,10 @@ class Walk(objects.Internal):
     def positions(self) -> Iterable[Register]:
         return ()
 
+    def ran_ahead(self) -> list[tuple[str, ...]]:
+        """For each generator that had to run to its end at once, the variables that it shares."""
+        return []
+
     def __iter__(self) -> Walk:
         return self
 
@@ -138,7 +142,7 @@ class NativeWalk(_Positioned):
     def __init__(self, trace: Trace, iterator: Any) -> None:
         super().__init__(trace)
         self.iterator, self.items = iterator, []  # type: ignore[var-annotated]
-        self.position.born, self.position.owner = None, iterator
+        self.position.born, self.position.owner = trace.ages.born(iterator), iterator
         self.is_endless = isinstance(iterator, (itertools.cycle, itertools.count)) or (
             isinstance(iterator, itertools.repeat) and not operator.length_hint(iterator)
         )
@@ -180,6 +184,7 @@ class GeneratorWalk(_Positioned):
         self.source, self.steps = source, 0
         self.ahead: list[Any] = []
         self.rest: Walk | None = None
+        self._shared: tuple[str, ...] | None = None
         self.use = "part"
         """How much the consumer takes: "all" before it does anything, "part", or just "one" item."""
 
@@ -192,6 +197,9 @@ class GeneratorWalk(_Positioned):
 
     def positions(self) -> Iterable[Register]:
         return () if self.rest is None else self.rest.positions()
+
+    def ran_ahead(self) -> list[tuple[str, ...]]:
+        return [] if self._shared is None else [self._shared]
 
     def _step(self) -> list[Any]:
         try:
@@ -236,7 +244,7 @@ class GeneratorWalk(_Positioned):
                 "a generator with effects yields under a condition or in a loop that depends on the inputs", sites=sites
             )
         if self.use != "all":
-            trace.drained.append(shared)
+            self._shared = shared
         self.rest = IndexWalk(trace, rest)
 
     def take(self) -> Any:
@@ -262,6 +270,9 @@ class ZipWalk(Walk):
 
     def positions(self) -> Iterable[Register]:
         return [position for each in self.walks for position in each.positions()]
+
+    def ran_ahead(self) -> list[tuple[str, ...]]:
+        return [names for each in self.walks for names in each.ran_ahead()]
 
     def has_next(self) -> Any:
         trace, tests = self.trace, []
@@ -313,8 +324,8 @@ def walk(trace: Trace, iterable: Any) -> Walk:
             return walk(trace, iterator)
     elif start is UNBOUND and hasattr(cls, "__getitem__") and hasattr(cls, "__len__"):
         return IndexWalk(trace, value)
-    else:
-        value = native.run(iter, value)
+    elif (iterator := native.run(iter, value)) is not value:
+        value = trace.ages.new(iterator)
     return cursor(trace, value)
 
 

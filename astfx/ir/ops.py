@@ -19,6 +19,11 @@ def choose(test: Any, if_true: Any, if_false: Any) -> Any:
     return if_true if test else if_false
 
 
+def pick(options: Sequence[Any], index: int | None) -> Any:
+    """One of several values that are all computed already. The index is None on a path that never uses the result."""
+    return options[index or 0]
+
+
 def given_or(argument: Any, default: Any) -> Any:
     """A default that has no literal: the signature says `...` in its place."""
     return default if argument is ... else argument

@@ -12,6 +12,7 @@ from astfx.rewriting.compiling import all_codes, compile_like, nested_codes
 from astfx.rewriting.errors import NotRewritable
 from astfx.rewriting.names import Reserved
 from astfx.rewriting.routing import Routing
+from astfx.rewriting.scopes import maybe_unbound
 from astfx.rewriting.skeleton import lower_control_flow
 from astfx.rewriting.source import find_definition, lines_of
 from astfx.runtime import v1
@@ -129,11 +130,12 @@ def _rewrite(fn: FunctionType) -> CodeType:
 def _both_stages(live: CodeType, qualname: str, namespace: dict[str, Any], stored_runtime: str | None) -> CodeType:
     function, class_name, text = find_definition(live, qualname, namespace)
     names = Reserved.avoiding(text)
+    doubtful = maybe_unbound(function)
     if stored_runtime is None:
         lower_control_flow(function, names)
     else:
         names = names._replace(runtime=stored_runtime)
-    Routing(names, class_name).generic_visit(function)
+    Routing(names, class_name, doubtful).generic_visit(function)
     return compile_like(live, qualname, function, class_name, () if stored_runtime else (names.runtime,))
 
 

@@ -44,9 +44,13 @@ _LOAD = ast.Load()
 
 
 class Routing(ast.NodeTransformer):
-    """Rewrites the output of stage 1 in place. `class_name` is the class whose name mangles private attributes."""
+    """Rewrites the output of stage 1 in place. `class_name` is the class whose name mangles private attributes.
 
-    def __init__(self, names: Reserved, class_name: str | None) -> None:
+    Each read of a variable in `doubtful` is routed too, since only a tracer knows on which paths it is bound.
+    """
+
+    def __init__(self, names: Reserved, class_name: str | None, doubtful: frozenset[str] = frozenset()) -> None:
+        self._doubtful = doubtful
         self._names = names
         self._class_name = class_name
         self._reserved = {names.runtime}  # and each frame, whose name a stored file has already chosen
@@ -67,6 +71,8 @@ class Routing(ast.NodeTransformer):
         return node
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
+        if node.id in self._doubtful and isinstance(node.ctx, ast.Load) and node.id not in self._reserved:
+            return self._runtime("bound", node, node)
         return node
 
     def visit_Constant(self, node: ast.Constant) -> ast.expr:
@@ -94,6 +100,9 @@ class Routing(ast.NodeTransformer):
         function = node.func
         if self._is_runtime_call(function, "callee"):  # stage 1 has already routed this call
             function = function.args[0]  # type: ignore[attr-defined]
+        elif self._is_runtime_call(node, "Frame") or self._is_runtime_call(node, "bind"):
+            node.args[1:] = map(self.visit, node.args[1:])  # the first is a lambda that only lists variables
+            return node
         elif self._is_reserved(function):
             return self.generic_visit(node)
         if _has_star(node.args) or any(keyword.arg is None for keyword in node.keywords):

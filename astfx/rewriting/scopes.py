@@ -60,6 +60,26 @@ def is_generator(function: ast.FunctionDef) -> bool:
     return any(isinstance(node, (ast.Yield, ast.YieldFrom)) for node in _own_nodes(function))
 
 
+def maybe_unbound(function: ast.FunctionDef | ast.Lambda) -> frozenset[str]:
+    """The variables, of nested functions too, that are deleted somewhere or first assigned under a condition."""
+    certain, doubtful = {parameter.arg for parameter in parameters(function)}, set()
+    for statement in function.body if isinstance(function.body, list) else (function.body,):
+        if isinstance(statement, ast.FunctionDef):
+            doubtful |= maybe_unbound(statement)
+            continue
+        assigned = set()
+        if isinstance(statement, (ast.Assign, ast.AnnAssign)) and statement.value is not None:
+            targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+            assigned = {_name_bound_by(node) for target in targets for node in ast.walk(target)}
+        for node in ast.walk(statement):
+            name = _name_bound_by(node)
+            unbinds = isinstance(node, ast.ExceptHandler) or isinstance(getattr(node, "ctx", None), ast.Del)
+            if name and (unbinds or not (name in certain or name in assigned)):
+                doubtful.add(name)
+        certain |= {name for name in assigned if name}
+    return frozenset(doubtful)
+
+
 def parameters(function: ast.FunctionDef | ast.Lambda) -> list[ast.arg]:
     given = function.args
     return [arg for arg in (*given.posonlyargs, *given.args, given.vararg, *given.kwonlyargs, given.kwarg) if arg]

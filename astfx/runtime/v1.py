@@ -150,6 +150,14 @@ def when(test: Any) -> Iterable[Any]:
     return (None,) if test else ()
 
 
+def bound(value: Any) -> Any:
+    """A read of a variable that some paths may not have assigned."""
+    stager = _active()
+    if stager is not None:
+        return stager.bound(value)
+    return value
+
+
 def attr(owner: Any, name: str) -> Any:
     """`owner.name`"""
     stager = _active()

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 import astfx
+from astfx.capture.limits import is_models_own
 from astfx.errors import GuardError, TraceWarning
 from astfx.rewriting import NotRewritable
 from tests.programs import observing
@@ -85,7 +86,8 @@ def _judge(mode: str, module: ModuleType, source: str, seed: int, expected: list
         try:
             function, owner = MODES[mode](Subject(model, source, seed, cleanup))
         except Exception as error:
-            is_own = type(error) is type(expected[0].error) and str(error) == str(expected[0].error)
+            # Every path ends in this error, unless it raises another one first.
+            is_own = all(run.error is not None for run in expected) and is_models_own(error)
             return _raised(mode, "refused" if is_own or _is_refusal(error) else "crash", error)
         if mode != "stored" and (changed := observing.difference(before, _surroundings(model))):
             return Outcome(mode, "mismatch", f"tracing changed {changed}")
