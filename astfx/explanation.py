@@ -6,6 +6,7 @@ import itertools
 import os
 import textwrap
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,8 @@ from astfx.ir.regions import all_graphs, region_of
 
 Note = dict[str, Any]
 Paint = Callable[[str, str], str]
+
+_MOST_NOTES_ON_A_LINE = 4  # each layer of a deep model may leave its own
 
 
 @dataclass(frozen=True, repr=False)
@@ -63,7 +66,10 @@ class Explanation:
             if file:
                 lines = [paint("place", f"{_shortened(file)}:{line}") + f" in {notes[0]['function']}"]
                 lines += [f"    {notes[0]['source']}"] if notes[0]["source"] else []
-            lines += [f"  {paint(note['kind'], note['kind'])}: {note['detail']}" for note in notes]
+            shown = notes[:_MOST_NOTES_ON_A_LINE] if file else notes
+            lines += [f"  {paint(note['kind'], note['kind'])}: {note['detail']}" for note in shown]
+            if hidden := Counter(note["kind"] for note in notes[len(shown) :]):
+                lines.append("  and " + ", ".join(f"{count} more {kind}" for kind, count in hidden.items()))
             parts.append("\n".join(lines))
         if self.refusal is None and not self.notes:
             parts.append("Nothing was staged, checked, guarded, specialized or kept opaque.")
@@ -115,4 +121,4 @@ def _counted(count: int, noun: str) -> str:
 
 
 def _shortened(file: str) -> str:
-    return file.removeprefix(os.path.join(os.getcwd(), ""))
+    return file.rpartition(f"site-packages{os.sep}")[2].removeprefix(os.path.join(os.getcwd(), ""))

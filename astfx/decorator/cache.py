@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import fx, nn
+from torch.nn.parameter import is_lazy
 
 from astfx.capture.limits import TraceError
 from astfx.capture.options import Options
@@ -69,7 +70,12 @@ class Graphs:
                 cause = cause or str(error)
         if entries:
             self._count_retrace(cause or keys.difference(entries[0].key, key))
-        entry = self._trace(key, args, kwargs)
+        try:
+            entry = self._trace(key, args, kwargs)
+        except TraceError:
+            if self.owner is None or not any(map(is_lazy, (*self.owner.parameters(), *self.owner.buffers()))):
+                raise
+            return self.eager(*args, **kwargs)  # only a real call gives lazy modules their parameters
         self._use(entry)
         return (self.eager if entry.runs_eagerly else entry.module.forward)(*args, **kwargs)
 
@@ -95,6 +101,7 @@ class Graphs:
             failure = error
         else:
             self.traces += 1
+            assert captured.assumptions is not None
             return _Entry(key, captured.module, captured.assumptions.changed, self._is_unsafe(captured.module))
         # The model itself raises for this call. Tracing undid what it does before that, so it has to run.
         self.eager(*args, **kwargs)

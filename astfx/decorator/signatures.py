@@ -39,7 +39,7 @@ def stand_in(function: FunctionType, call: Call, for_stock_tracers: Any) -> Call
 
     bare = inspect.Signature([each.replace(annotation=each.empty, default=each.empty) for each in parameters])
     source = f"lambda {str(bare)[1:-1]}: __astfx_dispatch__({', '.join(names)})"
-    wrapper = eval(compile(source, "<astfx.trace>", "eval"), {"__astfx_dispatch__": dispatch})
+    wrapper = eval(compile(source, "<astfx.trace>", "eval"), {"__name__": __name__, "__astfx_dispatch__": dispatch})
     wrapper.__defaults__, wrapper.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
     return functools.wraps(function)(wrapper)
 

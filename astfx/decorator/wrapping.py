@@ -16,7 +16,7 @@ from astfx.decorator.cache import Graphs
 from astfx.decorator.keys import positional_names
 from astfx.decorator.signatures import stand_in
 from astfx.runtime import ACTIVE, v1
-from astfx.runtime.stored import traceable
+from astfx.runtime.stored import stored_function, traceable
 from astfx.torch_private.graphs import is_fx_tracing, is_jit_tracing
 
 T = TypeVar("T", bound=Callable[..., Any])
@@ -117,7 +117,7 @@ class _Decoration:
 
     def __init__(self, function: FunctionType, options: dict[str, Any], is_method: bool) -> None:
         self.function, self.options, self.is_method = function, options, is_method
-        self.for_stock_tracers = traceable(getattr(function, "__astfx_traceable__", function))
+        self.for_stock_tracers = traceable(stored_function(function) or function)
         self.ownerless = Graphs(function, None, options)
         self._wrapper: Callable[..., Any] | None = None
 
@@ -149,7 +149,7 @@ class _Decoration:
 
     def wrapper(self) -> Callable[..., Any]:
         wrapper = self._wrapper = stand_in(self.function, self.call, self.for_stock_tracers)
-        original = getattr(self.function, "__astfx_traceable__", self.function)
+        original = stored_function(self.function) or self.function
         vars(wrapper).update(__astfx_traceable__=original, __astfx_decoration__=self)
         return wrapper
 

@@ -11,7 +11,7 @@ from torch import fx
 from astfx.ir.picture import Box, Group, Picture
 
 BOX_STYLES = {
-    "argument": 'shape=oval, fillcolor="#e2f0d9", color="#6a9a4f"',
+    "argument": 'fillcolor="#e2f0d9", color="#6a9a4f"',
     "attribute": 'fillcolor="#f2f2f2", color="#a6a6a6", style=filled',
     "layer": 'fillcolor="#dbe9f9", color="#4a7ebb"',
     "collapsed": 'shape=box3d, fillcolor="#c5dbf5", color="#4a7ebb", style=filled',
@@ -19,7 +19,7 @@ BOX_STYLES = {
     "mode": 'fillcolor="#ece3f5", color="#8064a2"',
     "check": 'fillcolor="#fbe3e0", color="#c0504d", fontsize=9',
     "test": 'shape=diamond, fillcolor="#ffe08a", color="#bf9000", style=filled, margin=0.02',
-    "join": 'shape=oval, fillcolor="#ffe08a", color="#bf9000"',
+    "join": 'fillcolor="#ffe08a", color="#bf9000"',
     "empty": 'shape=plain, style="", fontcolor="#7f7f7f"',
 }
 GROUP_STYLES = {
@@ -30,7 +30,7 @@ GROUP_STYLES = {
 ARROW_STYLES = {
     "data": "",
     "control": ' [style=dashed, color="#bf9000"]',
-    "back": ' [color="#bf9000", constraint=false]',
+    "back": ' [style=dashed, color="#bf9000", constraint=false, tailport=e, headport=e]',
 }
 _MOST_BOXES_IN_A_NOTEBOOK = 150
 

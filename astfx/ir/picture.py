@@ -57,9 +57,8 @@ class Picture:
         self, module: fx.GraphModule, group: Group, outer: Sequence[_Scope], operands: Sequence[_Sources] | None
     ) -> _Sources:
         """Draw a graph, and give the sources of its results. A region's placeholders stand for `operands`."""
-        sources: dict[fx.Node, _Sources] = {}
-        if operands is not None:
-            sources.update(zip(module.graph.find_nodes(op="placeholder"), operands))
+        placeholders = module.graph.find_nodes(op="placeholder")
+        sources = self._arguments(module.graph) if operands is None else dict(zip(placeholders, operands))
         for node in module.graph.nodes:
             if node in sources:
                 continue
@@ -91,34 +90,49 @@ class Picture:
         frame = Group("region", _title(node, region))
         place.members.append(frame)
         self._effects.enter(node, region)
-        head, end = Box("test", [type(region).__name__.lower()]), Box("join", [_results(node)])
+        word = type(region).__name__.lower()
+        head, end = Box("test", [word]), Box("join", [f"end {word}"])
         if region.leading:
             frame.members.append(head)
             self._connect(arguments[0], head)
         if isinstance(region, While):
             self._connect(_union(operands[: region.carried]), head)
+            self._connect([end], head, "back")
             operands[: region.carried] = [(head,)] * region.carried
         for name, body in region.graphs().items():
-            arm = frame
             if isinstance(region, (If, Switch)):
                 frame.members.append(arm := Group("arm", {"orelse": "else"}.get(name, name.replace("_", " "))))
-            results = self._graph(body, arm, scopes, operands)
-            if isinstance(region, While):
-                self._connect(results, head, "back")
-                continue
-            if arm is not frame:
-                if not arm.members:
-                    arm.members.append(passing := Box("empty", ["pass"]))
-                    self._connect(results, passing)
-                    results = (passing,)
-                self._connect([head], _first_box(arm), "control")
-                self._connect(results or [_last_box(arm)], end, "data" if results else "control")
+                self._join_arm(head, arm, self._graph(body, arm, scopes, operands), end)
             else:
-                self._connect(results, end)
-        if isinstance(region, While):
-            self._connect([head], end)
+                self._connect(self._graph(body, frame, scopes, operands), end)
         frame.members.append(end)
         return end
+
+    def _join_arm(self, head: Box, arm: Group, results: _Sources, end: Box) -> None:
+        if not arm.members:
+            arm.members.append(passing := Box("empty", ["pass"]))
+            self._connect(results, passing)
+            results = (passing,)
+        self._connect([head], _first_box(arm), "control")
+        self._connect(results or [_last_box(arm)], end, "data" if results else "control")
+
+    def _arguments(self, graph: fx.Graph) -> dict[fx.Node, _Sources]:
+        """Each argument's box lists its guard. Those that are only guarded share a box, as there may be dozens."""
+        sources: dict[fx.Node, _Sources] = {}
+        unused = Box("check", [])
+        for node in graph.find_nodes(op="placeholder"):
+            guards = [user for user in node.users if user.target is checks.guard_argument]
+            facts = [_short(self._printer.arguments((), guard.kwargs)) for guard in guards]
+            if guards and len(guards) == len(node.users):
+                unused.lines += [f"{node.target}: {fact}" for fact in facts]
+            else:
+                self.top.members.append(box := Box("argument", [str(node.target), *facts]))
+                sources[node] = (box,)
+            sources.update({each: () for each in (node, *guards) if each not in sources})
+        if unused.lines:
+            unused.lines.insert(0, "only guarded")
+            self.top.members.append(unused)
+        return sources
 
     def _connect(self, sources: Iterable[Box], target: Box, kind: str = "data") -> None:
         for source in sources:
@@ -156,8 +170,8 @@ class Picture:
 
     def _box(self, node: fx.Node) -> Box:
         target: Any = node.target
-        if node.op in ("placeholder", "get_attr"):
-            return Box("argument" if node.op == "placeholder" else "attribute", [target])
+        if node.op == "get_attr":
+            return Box("attribute", [target])
         if node.op == "output":
             return Box("argument", ["return"])
         path = target if node.op == "call_module" else node.meta.get("module")
@@ -166,6 +180,10 @@ class Picture:
         name = f".{target}" if node.op == "call_method" else getattr(target, "__name__", str(target))
         if target is getattr or target is ops.read_state:
             return Box("operation", [f".{node.args[1]}"])
+        if getattr(target, "__module__", None) == operator.add.__module__:
+            text = self._printer.expression(node)
+            if not text.startswith(name):  # Python has a symbol for it
+                return Box("operation", [_short(text)])
         if target is checks.guard_argument:
             return Box("check", ["guard", _short(self._printer.arguments((), node.kwargs))])
         is_check = getattr(target, "__module__", None) == checks.__name__
@@ -180,7 +198,7 @@ class _ArgumentPrinter(Printer):
     """An arrow shows where a value comes from, so the text only marks its place."""
 
     def name_of(self, node: fx.Node) -> str:
-        return "·"
+        return "_"
 
     def reference(self, target: Any) -> str:
         return getattr(target, "__name__", type(target).__name__)
@@ -191,6 +209,11 @@ class _ArgumentPrinter(Printer):
             return ":".join(parts).removesuffix(":")
         return super().value(value)
 
+    def expression(self, node: fx.Node) -> str:
+        if node.target is operator.getitem and type(node.args[1]) is tuple and len(node.args[1]) > 1:
+            return f"{self.receiver(node.args[0])}[{self.arguments(node.args[1], {})}]"
+        return super().expression(node)
+
 
 def _title(node: fx.Node, region: Region) -> str:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
@@ -198,10 +221,6 @@ def _title(node: fx.Node, region: Region) -> str:
         return node.name
     file, line, text = frames[-1]
     return _short(f"line {line}: {text}" if text else f"{node.name}, line {line}")
-
-
-def _results(node: fx.Node) -> str:
-    return _short(", ".join(user.name for user in node.users if user.target is operator.getitem)) or "end"
 
 
 def _short(text: str) -> str:

@@ -1,4 +1,5 @@
 import copy
+import functools
 import gc
 import inspect
 import pickle
@@ -17,6 +18,8 @@ from astfx.errors import TraceWarning
 
 UP, DOWN = torch.ones(2, 3), -torch.ones(4, 3)
 GAIN = 2.0
+
+pytestmark = pytest.mark.filterwarnings("error::astfx.errors.TraceWarning")
 
 
 class Plain(nn.Module):
@@ -256,6 +259,12 @@ def test_a_first_call_that_raises_has_its_effects_once():
     assert_close(function(x, "fine"), torch.full((2,), 2.0))
 
 
+def test_lazy_modules_get_their_parameters_first():
+    model = astfx.trace(nn.Sequential(nn.LazyLinear(2)))
+    assert_close(model(UP), model(UP))
+    assert astfx.graph_of(model).graph.find_nodes(op="call_module", target="0")
+
+
 def test_threads_share_a_decorated_function():
     @astfx.trace
     def function(x):
@@ -286,6 +295,13 @@ def test_tracers_see_through_a_decorated_block(tracer, build):
     traced = tracer(model)
     for x in (UP, DOWN):
         assert_close(traced(x), model(x))
+
+
+@pytest.mark.parametrize("tracer", [fx.symbolic_trace, astfx.symbolic_trace, lambda function: function])
+def test_a_decorator_between_two_uses_is_kept(tracer):
+    inner = astfx.trace(lambda x: x * 2 if x.sum() > 0 else x)
+    outer = astfx.trace(functools.wraps(inner)(lambda x: inner(x) + 1))
+    assert_close(tracer(lambda x: outer(x))(UP), UP * 3)
 
 
 def test_stock_fx_takes_a_decorated_root():

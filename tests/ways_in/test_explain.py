@@ -30,6 +30,15 @@ def test_the_report_goes_by_source_line():
     assert "torch.fx fails with TraceError" in text and "\x1b" not in text
 
 
+def test_repeated_layers_are_cut_short_in_the_text_only():
+    class Noisy(nn.Module):
+        def forward(self, x):
+            return x + torch.rand(()) if self.training else x
+
+    report = astfx.explain(nn.Sequential(*(Noisy() for _ in range(10))))
+    assert "and 6 more guarded" in str(report) and len(report.to_dict()["guards"]) == 10
+
+
 def test_what_fx_would_do():
     def noisy(x):
         return x + torch.rand(3)

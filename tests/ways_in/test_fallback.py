@@ -246,3 +246,32 @@ def test_quantization_by_block_name():
     assert quantized.graph.find_nodes(op="call_function", target=torch.ops.quantized.add_relu)
     for x in inputs:
         assert_close(quantized(x), model(x), atol=0.1, rtol=0)
+
+
+class Padded(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.rand(3, 3, 3, 3) / 27)
+        self.attention = nn.MultiheadAttention(4, 1)
+
+    def forward(self, x):
+        if self.weight.shape[-1] > 1:
+            x = nn.functional.pad(x, [self.weight.shape[-1] // 2] * 4)
+        y = nn.functional.conv2d(x, self.weight, None, (1, 1), (0, 0), (1, 1), 1).flatten(0, 1)
+        return self.attention(y, y, y)[0] if x.mean() > 0 else y
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_quantization_keeps_what_regions_and_sizes_need():
+    from torch.ao import quantization
+    from torch.ao.quantization import quantize_fx
+
+    inputs, model = images(), Padded().eval()
+    with astfx.fallback():
+        prepared = quantize_fx.prepare_fx(copy.deepcopy(model), quantization.get_default_qconfig_mapping(), inputs[:1])
+    for x in inputs:
+        prepared(x)
+    quantized = quantize_fx.convert_fx(prepared)
+    assert quantized.graph.find_nodes(op="call_function", target=torch.ops.quantized.conv2d)
+    for x in inputs:
+        assert_close(quantized(x), model(x), atol=0.05, rtol=0)
