@@ -49,7 +49,11 @@ def counted_loop(call: fx.Node, region: While) -> CountedLoop | None:
     )
     returned: list[fx.Node] = []
     fx.node.map_arg(results, returned.append)
-    if not starts_alike or test in returned or any(result_position(user) in (None, position) for user in call.users):
+    if (
+        not starts_alike
+        or test in returned
+        or any(result_position(user) in (None, position) for user in call.users if user.users)
+    ):
         return None
     step_is_read = len(step.users) > 2 or returned.count(step) > 1
     return CountedLoop(position, start, stop, [test] if step_is_read else [test, step])

@@ -15,17 +15,22 @@ from astfx.ir.effects import fetch
 from astfx.ir.flattening import Operands, Slot, Watch, common_slot
 from astfx.ir.refusing import cannot_lower
 from astfx.ir.regions import UNUSED, Checkpoint, If, Region, Switch, Try, While, region_of
+from astfx.ir.root import ROOT_ATTRIBUTE
 from astfx.ir.symbolic import Inexpressible
+from astfx.ir.truth import with_plain_tests
+from astfx.ir.value_types import Types
 from astfx.torch_private import exporting, operators
 
 _TARGET = "torch.export"
 
 
 def run_for_export(module: fx.GraphModule, arguments: Sequence[Any]) -> Any:
-    depth = modes.depth()
+    plain, depth = with_plain_tests(module, Types(module)), modes.depth()
+    if ROOT_ATTRIBUTE in vars(module):  # export looks for assigned buffers on the module that it was given
+        vars(plain)[ROOT_ATTRIBUTE] = vars(module)[ROOT_ATTRIBUTE]
     try:
         has_loop = any(isinstance(part, While) for part in module.modules())
-        return _Interpreter(has_loop and torch.onnx.is_in_onnx_export()).run_alone(module, arguments)
+        return _Interpreter(has_loop and torch.onnx.is_in_onnx_export()).run_alone(plain, arguments)
     finally:
         modes.unwind(depth)
 

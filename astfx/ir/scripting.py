@@ -19,6 +19,7 @@ from astfx.ir.refusing import cannot_lower
 from astfx.ir.regions import Checkpoint, Region, Transform, Try, all_graphs
 from astfx.ir.root import ROOT_ATTRIBUTE
 from astfx.ir.source import SourceWriter
+from astfx.ir.truth import with_plain_tests
 from astfx.ir.value_types import Types
 from astfx.torch_private import graphs, modules, operators
 
@@ -30,7 +31,10 @@ _NUMBER = object()  # TorchScript knows the name `number` as long as it stands f
 
 
 def lower_for_script(module: fx.GraphModule) -> nn.Module:
-    writer = _ScriptWriter(module)
+    types = Types(module)
+    if (plain := with_plain_tests(module, types)) is not module:
+        module, types = plain, Types(plain)
+    writer = _ScriptWriter(module, types)
     source = writer.function()
     name = type(module).__name__ if is_name(type(module).__name__) else "GraphModule"
     forward = graphs.compile_function(source, {**writer.globals, "__name__": __name__})
@@ -56,9 +60,9 @@ def _only_state(module: nn.Module, called: set[nn.Module], made: dict[nn.Module,
 
 
 class _ScriptWriter(SourceWriter):
-    def __init__(self, module: fx.GraphModule) -> None:
+    def __init__(self, module: fx.GraphModule, types: Types) -> None:
         super().__init__(module)
-        self.types = Types(module)
+        self.types = types
         self.called: set[nn.Module] = set()
         self._unwrapped: Mapping[fx.Node, bool] = {}
         self._paths: dict[nn.Module, str] = {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
@@ -14,6 +15,7 @@ from astfx.ir.graph import Graph, adopt, empty_like, with_graph
 from astfx.ir.refusing import describe
 from astfx.ir.regions import PIECE, all_graphs, region_of
 from astfx.ir.tree import prefixes
+from astfx.ir.truth import with_plain_tests
 from astfx.ir.value_types import Types
 from astfx.passes.partitions import Partitions, SplitError, is_reference
 from astfx.passes.placement import Placement
@@ -43,7 +45,11 @@ def split_module(
         raise TypeError(f"split_module takes a GraphModule, not {type(m).__name__}")
     if not callable(split_callback):
         raise TypeError(f"split_callback must be a function from a node to an int, not {type(split_callback).__name__}")
-    splitter = _Splitter(m, split_callback)
+    types = Types(m)
+    if (plain := with_plain_tests(m, types)) is m:
+        splitter = _Splitter(m, split_callback, types)
+    else:
+        splitter = _Splitter(plain, _asking_about_originals(m, split_callback), Types(plain))
     prefix = "submod_" if partition_affix is None else f"submod_{partition_affix}_"
     for partition in splitter.partitions.order:
         splitter.add_piece(partition, f"{prefix}{partition}", keep_original_input_name, tuple_return)
@@ -53,10 +59,16 @@ def split_module(
     return splitter.finish()
 
 
+def _asking_about_originals(module: fx.GraphModule, callback: Callable[[fx.Node], int]) -> Callable[[fx.Node], int]:
+    """The callback for a copy of the graph. A conversion that the copy added goes with its one user."""
+    originals, ask = {node.name: node for node in module.graph.nodes}, functools.cache(callback)
+    return lambda node: ask(originals[node.name if node.name in originals else next(iter(node.users)).name])
+
+
 class _Splitter:
-    def __init__(self, module: fx.GraphModule, callback: Callable[[fx.Node], int]) -> None:
+    def __init__(self, module: fx.GraphModule, callback: Callable[[fx.Node], int], types: Types) -> None:
         self.module = module
-        self.types = Types(module)
+        self.types = types
         self.placement = Placement(module, self.types.effects)
         self.partitions = Partitions(module.graph, self.types.effects, callback, self.placement.rebindable())
         self.nodes: dict[Hashable, list[fx.Node]] = {partition: [] for partition in self.partitions.order}

@@ -1,0 +1,105 @@
+"""`a and b` on tensors is False on one path and a tensor on the other. Typed formats need one type for it."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection
+from typing import Any
+
+from torch import Tensor, fx
+
+from astfx.ir import checks, hints, ops, root
+from astfx.ir.graph import copy_graph, holder_of, with_graph
+from astfx.ir.regions import If, Region, Switch, While, region_of, result_position, results_of
+from astfx.ir.value_types import Types
+from astfx.torch_private import modules
+
+_TESTS_FIRST = (ops.choose, checks.check, checks.check_not, operator.not_, operator.truth, bool)
+
+
+def with_plain_tests(module: fx.GraphModule, types: Types) -> fx.GraphModule:
+    """A graph in which each value of mixed type that is only ever tested is a bool. The module itself, if none is."""
+    finder = _Finder(types)
+    finder.tested_in(module, ())
+    plain = _converted(module, finder.conversions)
+    handle = vars(plain).get(root.ROOT_ATTRIBUTE)
+    if plain is not module and handle is not None and handle.module is module:
+        vars(plain)[root.ROOT_ATTRIBUTE] = root.Root(plain, handle.model_class)
+    return plain
+
+
+class _Finder:
+    def __init__(self, types: Types) -> None:
+        self.types = types
+        self.conversions: dict[fx.Node, set[int]] = {}  # positions among a node's arguments, or a graph's results
+
+    def _is_mixed(self, hint: Any) -> bool:
+        return hints.required(hint) not in (Tensor, bool, int)
+
+    def tested_in(self, module: fx.GraphModule, tested_results: Collection[int]) -> set[fx.Node]:
+        """The nodes of which only the truth matters."""
+        tested, read = set(), set()
+        for node in reversed(module.graph.nodes):
+            if node not in read:
+                tested.add(node)
+            arguments: Any = node.args
+            positions: Collection[int] = ()
+            if node.op == "output" and tested_results:
+                arguments, positions = arguments[0], tested_results
+            elif isinstance(region := region_of(node, module), (If, Switch, While)):
+                positions = self._tested_by(node, region, tested)
+            elif node.target is ops.choose and node in tested:
+                positions = (0, 1, 2)
+                self.conversions[node] = {1, 2} if self._is_mixed(self.types.of(node)) else set()
+            elif any(node.target is test for test in _TESTS_FIRST):
+                positions = (0,)
+            others = [each for position, each in enumerate(arguments) if position not in positions]
+            fx.node.map_arg((others, node.kwargs), read.add)
+        return tested
+
+    def _tested_by(self, call: fx.Node, region: Region, tested: set[fx.Node]) -> set[int]:
+        kinds, bodies, is_loop = self.types.results[call], list(region.graphs().values()), isinstance(region, While)
+        read = {result_position(user) for user in call.users if user not in tested}
+        results = set() if None in read else set(range(len(kinds))) - read
+        while True:
+            outputs = {0, *(position + 1 for position in results)} if is_loop else results
+            operands = set(range(len(call.args) - 1))
+            for body in bodies:
+                inside = self.tested_in(body, outputs)
+                operands -= {
+                    at for at, node in enumerate(body.graph.find_nodes(op="placeholder")) if node not in inside
+                }
+            if not is_loop or results <= operands:
+                break
+            results &= operands
+        mixed = {position + is_loop for position in results if self._is_mixed(kinds[position])}
+        self.conversions.update({body.graph.output_node(): mixed for body in bodies})
+        self.conversions[call] = mixed if is_loop else set()
+        operands -= set(range(region.varying)) - results
+        return {position + 1 for position in operands} | (set() if isinstance(region, Switch) else {0})
+
+
+def _converted(module: fx.GraphModule, conversions: dict[fx.Node, set[int]]) -> fx.GraphModule:
+    regions = {}
+    for name, child in module.named_children():
+        if isinstance(child, Region):
+            bodies = {key: _converted(body, conversions) for key, body in child.graphs().items()}
+            if bodies != child.graphs():
+                regions[name] = child.with_graphs(bodies)
+    changed = [node for node in module.graph.nodes if conversions.get(node)]
+    if not regions and not changed:
+        return module
+    copies: dict[Any, fx.Node] = {}
+    graph, holder = copy_graph(module.graph, copies), holder_of(module)
+    modules.children(holder).update(regions)
+    for node in changed:
+        twin = copies[node]
+        values = list(results_of(graph) if node.op == "output" else twin.args)
+        for position in conversions[node]:
+            if isinstance(values[position], fx.Node):
+                with graph.inserting_before(twin):
+                    values[position] = graph.create_node("call_function", bool, (values[position],), name="truth")
+            elif values[position] is not None:
+                values[position] = bool(values[position])
+        twin.args = (tuple(values),) if node.op == "output" else tuple(values)
+    return with_graph(module, graph, holder)
