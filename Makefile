@@ -23,12 +23,12 @@ lint: $(VENV)/.installed-with-extras
 bench: $(VENV)/.installed-with-extras
 	$(BIN)/python -m benchmarks
 
-# Needs python3.10 and so on in PATH. The model libraries tie down torch, so their tests are skipped here.
+# Needs python3.10 and so on, in PATH or in pyenv. The model libraries tie down torch, so their tests are skipped here.
 versions:
 	@set -e; for pair in $(VERSIONS); do \
 		python=$${pair%%:*}; torch=$${pair##*:}; venv=.venv-$$python-$$torch; \
 		echo "== Python $$python, torch $$torch"; \
-		test -x $$venv/bin/python || python$$python -m venv $$venv; \
+		test -x $$venv/bin/python || PYENV_VERSION=$$python python$$python -m venv $$venv; \
 		$$venv/bin/python -m pip install --quiet -e '.[test]' torch==$$torch; \
 		$$venv/bin/python -m pytest -q -n auto; \
 	done
