@@ -1,0 +1,1 @@
+"""Measures astfx beside torch's own tracers: `python -m benchmarks` for speed, `benchmarks.coverage` for reach."""

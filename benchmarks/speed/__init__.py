@@ -1,0 +1,1 @@
+"""The rows of the speed table, one module for each kind of measure."""
