@@ -12,7 +12,7 @@ from astfx.capture.limits import Note
 from astfx.capture.pruning import Pruner
 from astfx.capture.trace import Trace
 from astfx.capture.values import UNSET
-from astfx.ir import ops, regions
+from astfx.ir import modes, ops, regions
 from astfx.ir.codegen import is_name
 from astfx.ir.graph import Graph, adopt
 from astfx.torch_private import graphs, modules
@@ -26,6 +26,12 @@ def _without_unset(arguments: list[Any]) -> list[Any]:
 
 def _unset_positions(arguments: list[Any]) -> tuple[int, ...]:
     return tuple(index for index, argument in enumerate(arguments) if argument is UNSET)
+
+
+def _leaves_mode_open(block: Block) -> bool:
+    left = {node.args[0] for node in block.nodes if node.target is modes.exit_mode}
+    entered = (node for node in block.nodes if node.target is modes.enter_mode or modes.LEAVES_MODE_OPEN in node.meta)
+    return any(node not in left for node in entered)
 
 
 class Assembly:
@@ -123,6 +129,8 @@ class Assembly:
             trace.rename(node, name)
             for inner in staged.blocks:
                 self._outline_regions(inner)
+            if any(map(_leaves_mode_open, staged.blocks)):
+                node.meta[modes.LEAVES_MODE_OPEN] = True
             kept = self._kept(staged)
             self._modules[node] = self._outline(staged, list(kept))
             for position, result in enumerate(kept.values()):
@@ -206,13 +214,12 @@ class Assembly:
     def _arrange(self, nodes: list[fx.Node]) -> None:
         """Put the root's nodes in order, each attribute before its first use, and erase all others."""
         trace, order = self._trace, {}
-        if self.staged or len(trace.attributes) != sum(node.op == "get_attr" for node in nodes):
-            for node in nodes:
-                order.update((each, None) for each in node.all_input_nodes if each.op == "get_attr")
-                order[node] = None
-            order.update((each, None) for each in inputs_of(self.result) if each.op == "get_attr")
-        else:
-            order = dict.fromkeys(nodes)
+        for node in nodes:
+            for each in node.all_input_nodes if trace.attributes else ():
+                if each.op == "get_attr":
+                    order[each] = None
+            order[node] = None
+        order.update((each, None) for each in inputs_of(self.result) if each.op == "get_attr")
         others = [node for node in trace.own_nodes() if node not in order]
         for node in others:
             if node.users:

@@ -50,7 +50,7 @@ class Fork:
         self._trace, self.selector, self._touch = trace, selector.node, touch
         if trace.unwritten and mark is None:
             lifting.write_through(trace)
-        self._site = trace.site()
+        self._site, self._stack_trace = trace.site(), trace.stack_trace()
         enter_staged(trace, self._site)
         self._parent = trace.block
         self._mark = mark or trace.journal.mark()
@@ -127,6 +127,7 @@ class Fork:
         kind = "if" if len(self.arms) == 2 else "switch"
         staged = Staged(kind, [arm.block for arm in self.arms], self._site, self.selector)
         self._trace.add_region(staged)
+        staged.node.meta["stack_trace"] = self._stack_trace
         return staged
 
     def _only(self, survivor: Arm) -> None:

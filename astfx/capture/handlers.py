@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import fx
 
-from astfx.capture import hazards, kinds, lifting, merging, objects, raising
+from astfx.capture import hazards, kinds, lifting, objects, raising
 from astfx.capture.blocks import Block, Staged
 from astfx.capture.forks import RESULT, Fork
 from astfx.capture.journal import Changes, Contents, Flag, Knowledge, Moved, Slot
@@ -32,7 +32,8 @@ class Probe(RunTimeError):
 class _Scratch:
     """Keeps run-time copies of the variables that a body assigns, so that a handler sees them as the error left them."""
 
-    def __init__(self, trace: Trace, slots: list[Slot]) -> None:
+    def __init__(self, trace: Trace, slots: list[Slot], moves_objects: bool) -> None:
+        self._moves_objects = moves_objects
         self._trace, self._first = trace, [(slot, slot.read()) for slot in slots]
         self._cells: dict[Hashable, fx.Node] = {}
         self.prologue = Block()
@@ -46,7 +47,7 @@ class _Scratch:
             last = trace.memory.get(key, (first,) if slot.key not in self._cells else ())
             if slot.key in self.spoilt or (last and objects.same(last[0], value)):
                 continue
-            if not all(_can_copy(split_bound(each)[1]) for each in (first, value)):
+            if not all(self._can_keep(split_bound(each)[1]) for each in (first, value)):
                 self.spoilt.add(slot.key)
                 continue
             if slot.key not in self._cells:
@@ -59,8 +60,11 @@ class _Scratch:
             trace.attached.setdefault(cell, []).append(trace.compute(operator.setitem, cell, 0, self._pair(value)).node)
             trace.remember(key, (value,))
 
+    def _can_keep(self, value: Any) -> bool:
+        return _can_copy(value) or (self._moves_objects and (objects.is_data(value) or objects.is_record(value)))
+
     def _pair(self, value: Any) -> tuple[Any, ...]:
-        return tuple(None if part is UNSET else lifting.operand(self._trace, part) for part in split_bound(value))
+        return tuple(None if part is UNSET else lifting.escape(self._trace, part) for part in split_bound(value))
 
     def load(self, gone: Lost) -> None:
         trace = self._trace
@@ -204,12 +208,16 @@ class Protection(Construct):
         self.start()
 
     def _watch(self, slots: list[Slot]) -> None:
-        self._scratch = _Scratch(self._trace, slots)
+        moves_objects = self._site in self._trace.plan.objects_watched
+        for slot in slots if moves_objects else ():
+            if objects.is_record(slot.read()) and not self._trace.ages.is_outside(slot.read()):
+                lifting.escape(self._trace, slot.read())  # before the body, which may fail before it gets to it
+        self._scratch = _Scratch(self._trace, slots, moves_objects)
         self._trace.watchers.append(self._scratch)
 
     def _enter_error_path(self, error: GraphValue, past: Any = None) -> None:
         trace = self._trace
-        gone = merging.lost(trace, "a handler reads something that the body changed before it failed", self._site)
+        gone = Lost(self._complain)
         for slot, before, after in self._touched.values():
             if isinstance(slot, Knowledge):
                 trace.journal.store(slot, UNBOUND)
@@ -224,6 +232,13 @@ class Protection(Construct):
             self._scratch.load(gone)
         trace.kinds.set(error.node, kinds.SOMETHING)
         self.probe, self._error, self._clause, self._wanted, self._fault = Probe(error), None, 0, None, False
+
+    def _complain(self) -> None:
+        trace = self._trace
+        if not self._is_trying_out and self._site not in trace.plan.objects_watched:
+            trace.plan.objects_watched.add(self._site)
+            trace.signal(Retrace())
+        trace.limit("a handler reads an object that the body may have changed before it failed", fix="assign it in the handler")
 
     def _try_out(self) -> Any:
         """Run each error path and throw it away. Gives what the clauses catch, unless none of them shows."""

@@ -104,7 +104,8 @@ class Inputs:
             if parameter.default is parameter.empty
             else (parameter.default if _is_literal(parameter.default) else ...,)
         )
-        value = self._trace.emit("placeholder", _STARS.get(parameter.kind, "") + parameter.name, default)
+        name = "self_" if parameter.name == "self" else parameter.name  # the graph's own code has a `self`
+        value = self._trace.emit("placeholder", _STARS.get(parameter.kind, "") + name, default)
         if parameter.kind not in _STARS and (hint := annotation_of(parameter.annotation, self._function)) is not None:
             value.node.type = hint
         if parameter.kind is parameter.KEYWORD_ONLY:

@@ -56,7 +56,7 @@ def plan_lasting_writes(trace: Trace) -> None:
         slot = change.slot
         if not isinstance(slot, (Attribute, Contents, Variable, Global)) or objects.same(change.before, change.after):
             continue
-        if isinstance(slot, Variable) and slot.born not in (None, -1):
+        if isinstance(slot, Variable) and slot.born is not None:
             continue
         is_outside = (
             isinstance(slot, Global) or id(slot.owner) in trace.model.paths or trace.ages.is_outside(slot.owner)

@@ -98,6 +98,8 @@ class Plan:
     """The slots of global and closure variables that outlive a call."""
     watched: set[Location | None] = field(default_factory=set)
     """The `with` and `try` statements that cannot be run again by themselves, and whose handlers show."""
+    objects_watched: set[Location | None] = field(default_factory=set)
+    """Those whose handlers read containers or objects that the body assigns, which therefore move into the graph."""
     hooks_stay: bool = False
     no_extra_arguments: bool = False
     ranks_change: bool = False

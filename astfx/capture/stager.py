@@ -191,7 +191,7 @@ class Stager(TorchFunctionMode):
     def bind(self, variable: Any, value: Any) -> Any:
         code = variable.__code__
         slot = (
-            Variable(variable.__closure__[0], code.co_freevars[0], -1)
+            Variable(variable.__closure__[0], code.co_freevars[0], None)
             if code.co_freevars
             else Global(variable.__globals__, code.co_names[0])
         )

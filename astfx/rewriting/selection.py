@@ -19,7 +19,7 @@ _SPELLED_OPERATORS = (ast.Is, ast.IsNot, ast.In, ast.NotIn, ast.Not)
 # Stock tracing freezes the result of these when no argument is a Proxy, or refuses a Proxy for a size.
 _TORCH_SOURCES = frozenset(
     "tensor as_tensor asarray scalar_tensor from_numpy zeros ones empty full eye arange linspace logspace "
-    "Tensor FloatTensor LongTensor tril_indices triu_indices hann_window hamming_window "
+    "Tensor FloatTensor LongTensor tril_indices triu_indices hann_window hamming_window finfo iinfo "
     "rand randn randint randperm normal bernoulli multinomial poisson rand_like randn_like randint_like".split()
 )
 # These decorators compile a function's source themselves, or ask that it be kept out of graphs.
@@ -116,8 +116,12 @@ def _needs_rewriting(function: ast.FunctionDef) -> bool:
 
 
 def _is_beyond_proxies(node: ast.AST) -> bool:
-    if isinstance(node, (ast.Attribute, ast.Subscript)):
-        return not isinstance(node.ctx, ast.Load)
+    if isinstance(node, ast.Attribute):
+        return not isinstance(node.ctx, ast.Load) or node.attr == "training"
+    if isinstance(node, ast.Subscript):  # a buffer is a real tensor, which refuses a Proxy for a bound
+        bounds = [part for each in ast.walk(node.slice) if isinstance(each, ast.Slice) for part in (each.lower, each.upper)]
+        is_cut = _dotted(node.value).startswith("self.") and any(isinstance(b, (ast.Name, ast.Call)) for b in bounds)
+        return is_cut or not isinstance(node.ctx, ast.Load)
     if isinstance(node, ast.keyword):
         return node.arg is None
     if isinstance(node, ast.Dict):
@@ -125,7 +129,10 @@ def _is_beyond_proxies(node: ast.AST) -> bool:
     if isinstance(node, ast.Call):
         name = _dotted(node.func)
         is_source = name.startswith("torch.") and name.rpartition(".")[2] in _TORCH_SOURCES
-        return is_source or is_spelled_callee(name) or ".random." in name
+        *owners, last = name.split(".")
+        changes_state = owners[:1] == ["self"] and len(owners) > 1 and last.endswith("_") and not last.endswith("__")
+        is_class = (owners[-1] if owners and last == "apply" else last)[0].isupper()  # or an autograd.Function
+        return is_source or changes_state or is_class or is_spelled_callee(name) or ".random." in name
     kinds = (*CONTROL_STATEMENTS, *_SPELLED_OPERATORS, ast.Assert, ast.AugAssign, ast.Starred, ast.FormattedValue)
     return isinstance(node, kinds) or is_control_expression(node)
 
