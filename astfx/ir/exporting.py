@@ -15,7 +15,6 @@ from astfx.ir.effects import fetch
 from astfx.ir.flattening import Operands, Slot, Watch, common_slot
 from astfx.ir.refusing import cannot_lower
 from astfx.ir.regions import UNUSED, Checkpoint, If, Region, Switch, Try, While, region_of
-from astfx.ir.root import ROOT_ATTRIBUTE
 from astfx.ir.symbolic import Inexpressible
 from astfx.ir.truth import with_plain_tests
 from astfx.ir.value_types import Types
@@ -26,8 +25,6 @@ _TARGET = "torch.export"
 
 def run_for_export(module: fx.GraphModule, arguments: Sequence[Any]) -> Any:
     plain, depth = with_plain_tests(module, Types(module)), modes.depth()
-    if ROOT_ATTRIBUTE in vars(module):  # export looks for assigned buffers on the module that it was given
-        vars(plain)[ROOT_ATTRIBUTE] = vars(module)[ROOT_ATTRIBUTE]
     try:
         has_loop = any(isinstance(part, While) for part in module.modules())
         return _Interpreter(has_loop and torch.onnx.is_in_onnx_export()).run_alone(plain, arguments)
@@ -146,7 +143,7 @@ class _Interpreter:
         def arm(body: fx.GraphModule, *flat: Any) -> tuple[Any, ...]:
             own = [value.clone() if position in written else value for position, value in enumerate(flat)]
             results = self._call(body, operands, own)
-            packed = [tensor for slot, result in zip(slots, results) for tensor in slot.pack(result)]
+            packed = [tensor for slot, result in zip(slots, results) for tensor in slot.pack(result, flat)]
             # An operator needs a result, also where the arms only check something.
             return (*packed, *(_fresh(own[position]) for position in written)) or (torch.zeros(()),)
 
@@ -201,10 +198,10 @@ class _Interpreter:
             carried = [_copy(value) if position in changed else value for position, value in enumerate(carried)]
             own = {position: next(remaining).clone() for position in written} | dict(zip(fixed, remaining))
             again, *results = self._call(body, operands, [own[position] for position in sorted(own)], carried)
-            packed = [tensor for slot, result in zip(slots, results) for tensor in slot.pack(result)]
+            packed = [tensor for slot, result in zip(slots, results) for tensor in slot.pack(result, values)]
             return symbolic.flag(again).clone(), *packed, *(_fresh(own[position]) for position in written)
 
-        start = [tensor for slot, value in zip(slots, first) for tensor in slot.pack(value)]
+        start = [tensor for slot, value in zip(slots, first) for tensor in slot.pack(value, [*first, *operands.flat])]
         start += [_fresh(operands.flat[position]) for position in written]
         arguments = (symbolic.flag(test).clone(), *start), tuple(operands.flat[position] for position in fixed)
         remaining = iter(exporting.while_loop_op(lambda again, *_: again.clone(), one_round, *arguments)[1:])

@@ -95,7 +95,8 @@ class Slot:
     def __init__(self, value: Any) -> None:
         self.value = value
 
-    def pack(self, value: Any) -> list[Tensor]:
+    def pack(self, value: Any, inputs: Sequence[Any]) -> list[Tensor]:
+        """`inputs` are what the running body was given: a filler for an unread result takes its sizes from them."""
         return []
 
     def unpack(self, tensors: Iterator[Tensor]) -> Any:
@@ -103,21 +104,26 @@ class Slot:
 
 
 class _TensorSlot(Slot):
-    def pack(self, value: Any) -> list[Tensor]:
+    def __init__(self, value: Tensor, in_loop: bool) -> None:
+        self.value, self.in_loop = value, in_loop
+
+    def pack(self, value: Any, inputs: Sequence[Any]) -> list[Tensor]:
         if isinstance(value, Tensor):
             return [value.clone(memory_format=torch.contiguous_format)]
-        sizes = [size if self.in_loop or isinstance(size, int) else 1 for size in self.value.shape]
+        known = {str(size): size for each in inputs if isinstance(each, Tensor) for size in each.shape}
+        known |= {str(each): each for each in inputs if isinstance(each, torch.SymInt)}
+        sizes = [size if isinstance(size, int) else known.get(str(size)) for size in self.value.shape]
+        if self.in_loop and any(size is None for size in sizes):
+            raise Inexpressible("a tensor that only a loop assigns, with a size that no input of the loop has")
+        sizes = [1 if size is None else size for size in sizes]
         return [torch.zeros(sizes, dtype=self.value.dtype, device=self.value.device)]
 
     def unpack(self, tensors: Iterator[Tensor]) -> Any:
         return next(tensors)
 
-    def __init__(self, value: Tensor, in_loop: bool) -> None:
-        self.value, self.in_loop = value, in_loop
-
 
 class _NumberSlot(Slot):
-    def pack(self, value: Any) -> list[Tensor]:
+    def pack(self, value: Any, inputs: Sequence[Any]) -> list[Tensor]:
         return [symbolic.as_tensor(0 if value is None else value, symbolic.number_dtype(self.value))]
 
     def unpack(self, tensors: Iterator[Tensor]) -> Any:
@@ -128,9 +134,9 @@ class _SequenceSlot(Slot):
     def __init__(self, value: Any, items: list[Slot]) -> None:
         self.value, self.items = value, items
 
-    def pack(self, value: Any) -> list[Tensor]:
+    def pack(self, value: Any, inputs: Sequence[Any]) -> list[Tensor]:
         values = [None] * len(self.items) if value is None else value.values() if isinstance(value, dict) else value
-        return [tensor for slot, item in zip(self.items, values) for tensor in slot.pack(item)]
+        return [tensor for slot, item in zip(self.items, values) for tensor in slot.pack(item, inputs)]
 
     def unpack(self, tensors: Iterator[Tensor]) -> Any:
         items = [slot.unpack(tensors) for slot in self.items]

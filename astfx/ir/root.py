@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from astfx.ir.portable import if_loadable
+from astfx.torch_private import graphs
 
 ROOT_ATTRIBUTE = "_astfx_root"
 
@@ -30,6 +31,20 @@ class Root:
     def __getstate__(self) -> dict[str, Any]:
         """Most graphs run without the model's class, so they have to load without it."""
         return {"module": self.module, "model_class": if_loadable(self.model_class)}
+
+
+class RootState(nn.Module):
+    """Shows the root's tensors in another module tree, so that `to()`, `train()` and `state_dict` reach them there."""
+
+    def __init__(self, root: Root) -> None:
+        super().__init__()
+        vars(self)[ROOT_ATTRIBUTE] = root
+        self.training = root.module.training
+        graphs.share_tensor_tables(root.module, self)
+
+    def train(self, mode: bool = True) -> RootState:
+        vars(self)[ROOT_ATTRIBUTE].module.training = mode
+        return super().train(mode)
 
 
 def root_module(root: Root) -> nn.Module:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import inspect
 import operator
 import typing
 from collections.abc import Mapping, Sequence
@@ -17,7 +18,7 @@ from astfx.ir.codegen import IN_PLACE, is_name, parameter_name
 from astfx.ir.graph import holder_of
 from astfx.ir.refusing import cannot_lower
 from astfx.ir.regions import Checkpoint, Region, Transform, Try, all_graphs
-from astfx.ir.root import ROOT_ATTRIBUTE
+from astfx.ir.root import ROOT_ATTRIBUTE, root_module
 from astfx.ir.source import SourceWriter
 from astfx.ir.truth import with_plain_tests
 from astfx.ir.value_types import Types
@@ -27,19 +28,22 @@ _TARGET = "TorchScript"
 _MODES = ("no_grad", "autocast", "record_function")
 _AS_SYNTAX = (ops.choose, ops.text, ops.read_state, ops.call, ops.call_module)
 _TAKE_NONE = (operator.is_, operator.is_not, isinstance, print, ops.choose, ops.write_state, ops.text, str)
+_OTHER_ROOT = "_astfx_state"
 _NUMBER = object()  # TorchScript knows the name `number` as long as it stands for no class
 
 
 def lower_for_script(module: fx.GraphModule) -> nn.Module:
     types = Types(module)
-    if (plain := with_plain_tests(module, types)) is not module:
-        module, types = plain, Types(plain)
-    writer = _ScriptWriter(module, types)
+    plain = with_plain_tests(module, types)
+    writer = _ScriptWriter(plain, types if plain is module else Types(plain))
+    writer.original = module
     source = writer.function()
     name = type(module).__name__ if is_name(type(module).__name__) else "GraphModule"
     forward = graphs.compile_function(source, {**writer.globals, "__name__": __name__})
     lowered: nn.Module = object.__new__(type(name, (nn.Module,), {"forward": forward, "__module__": __name__}))
     vars(lowered).update(vars(_only_state(module, writer.called, {})))
+    if writer.other_root is not None:
+        modules.children(lowered)[_OTHER_ROOT] = _only_state(writer.other_root, writer.called, {})
     return lowered
 
 
@@ -63,6 +67,7 @@ class _ScriptWriter(SourceWriter):
     def __init__(self, module: fx.GraphModule, types: Types) -> None:
         super().__init__(module)
         self.types = types
+        self.other_root: nn.Module | None = None  # the owner of the root's state, where that is another graph
         self.called: set[nn.Module] = set()
         self._unwrapped: Mapping[fx.Node, bool] = {}
         self._paths: dict[nn.Module, str] = {}
@@ -163,6 +168,9 @@ class _ScriptWriter(SourceWriter):
         self._unwrapped = {}
 
     def _is_spelled_in_place(self, node: fx.Node, module: fx.GraphModule) -> bool:
+        if node.target is root_module and (owner := self.types.effects.static(node)) is not self.original:
+            self.names[node], self.modules[node], self.other_root = f"self.{_OTHER_ROOT}", owner, owner
+            return True
         self._unwrapped = self._needs_value(node)
         spelled = super()._is_spelled_in_place(node, module)
         self._unwrapped = {}
@@ -240,6 +248,8 @@ class _ScriptWriter(SourceWriter):
             return f"{self.value(args[0])}({self.arguments(args[1], {})})"
         elif (getattr(target, "__module__", None) or "").startswith("astfx.ir") and target not in _AS_SYNTAX:
             raise cannot_lower(_TARGET, f"a call of {target.__name__}", node)  # type: ignore[union-attr]
+        elif node.op == "call_function" and not _is_compilable(target):
+            raise cannot_lower(_TARGET, f"a call of {target!r}", node)
         return super().expression(node)
 
     def context(self, enter: fx.Node) -> str:
@@ -275,6 +285,14 @@ class _ScriptWriter(SourceWriter):
 
     def truth(self, test: Any) -> str:
         return self.value(test) if self.types.of(test) is bool else f"bool({self._as(test, bool)})"
+
+
+def _is_compilable(target: Any) -> bool:
+    return (
+        inspect.isroutine(target)
+        or isinstance(target, (type, torch.jit.ScriptFunction))
+        or bool(operators.as_operator(target))
+    )
 
 
 def _type_name(hint: Any) -> str:

@@ -40,7 +40,7 @@ class SourceWriter(Printer):
     """`lines` is the body of the function, `globals` what it needs, and `regions_called` what was not inlined."""
 
     def __init__(self, module: fx.GraphModule) -> None:
-        self.module = module
+        self.module = self.original = module  # `self` in the source is the original, of which the module may be a copy
         self.placeholders = list(module.graph.find_nodes(op="placeholder"))
         super().__init__(["self", *map(parameter_name, self.placeholders)])
         self.lines: list[str] = []
@@ -124,8 +124,10 @@ class SourceWriter(Printer):
         held = fetch(module, str(node.target)) if node.op == "get_attr" else MISSING
         if isinstance(held, (nn.Module, root.Root)):
             self.names[node], self.modules[node] = self.path(str(node.target)), held
-        elif node.target is root.root_module and getattr(self.modules.get(node.args[0]), "module", None) is self.module:  # type: ignore[arg-type]
-            self.names[node], self.modules[node] = "self", self.module
+        elif (
+            node.target is root.root_module and getattr(self.modules.get(node.args[0]), "module", None) is self.original
+        ):  # type: ignore[arg-type]
+            self.names[node], self.modules[node] = "self", self.original
         elif self._is_next_test(node, module):
             self.names[node] = self.expression(node)
         else:

@@ -184,6 +184,8 @@ def _refuse(construct: str) -> Callable[..., Any]:
 def describe(value: Any) -> str:
     if isinstance(value, Tensor):
         return f"a {str(value.dtype).removeprefix('torch.')} tensor of shape {tuple(value.shape)}"
+    if isinstance(value, (tuple, list, dict)):
+        return f"a {_type_name(value)} of length {len(value)}"
     return "None" if value is None else f"of type {_type_name(value)}"
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from astfx.ir import checks, hints, ops, root
+from astfx.ir import checks, hints, ops
 from astfx.ir.graph import copy_graph, holder_of, with_graph
 from astfx.ir.regions import If, Region, Switch, While, region_of, result_position, results_of
 from astfx.ir.value_types import Types
@@ -21,11 +21,7 @@ def with_plain_tests(module: fx.GraphModule, types: Types) -> fx.GraphModule:
     """A graph in which each value of mixed type that is only ever tested is a bool. The module itself, if none is."""
     finder = _Finder(types)
     finder.tested_in(module, ())
-    plain = _converted(module, finder.conversions)
-    handle = vars(plain).get(root.ROOT_ATTRIBUTE)
-    if plain is not module and handle is not None and handle.module is module:
-        vars(plain)[root.ROOT_ATTRIBUTE] = root.Root(plain, handle.model_class)
-    return plain
+    return _converted(module, finder.conversions)
 
 
 class _Finder:

@@ -13,7 +13,6 @@ from torch import fx, nn
 
 from astfx.ir import effect_rules, root, tree
 from astfx.ir.effects import MISSING, Effects, fetch
-from astfx.ir.graph import holder_of
 from astfx.ir.regions import Region, all_graphs
 from astfx.torch_private import modules
 
@@ -26,7 +25,7 @@ class Placement:
         self._effects = effects
         self._names: dict[tuple[Hashable, int | str], str] = {}
         self._stand_ins: dict[str, nn.Module] = {}
-        self._roots: dict[root.Root, root.Root] = {}
+        self._roots: dict[root.Root, root.RootState] = {}
         self._readers: dict[str, set[Hashable]] = defaultdict(set)
         self._whole = set()  # the paths of the modules that some piece holds themselves
         for node in (*module.graph.find_nodes(op="get_attr"), *module.graph.find_nodes(op="call_module")):
@@ -36,24 +35,23 @@ class Placement:
             if isinstance(held, nn.Module):
                 self._whole.add(str(node.target))
             elif isinstance(held, root.Root) and held not in self._roots:
-                self._roots[held] = self._new_root(held)
+                self._roots[held] = self._state_of(held)
 
-    def _new_root(self, handle: root.Root) -> root.Root:
-        """The root's state moves to a child of the pieces, where `to()`, `train()` and `state_dict` reach it."""
-        state = holder_of(handle.module)
-        vars(state).pop(root.ROOT_ATTRIBUTE, None)
-        modules.keep_forward_hooks(state, lambda hook: False)
+    def _state_of(self, handle: root.Root) -> root.RootState:
+        """The pieces share the root's state with the graph that they were cut from, as they share its layers."""
+        state = root.RootState(handle)
         uses = [user for node in self.module.graph.find_nodes(op="get_attr") for user in node.users]
         opaque = any(user.target is root.root_model for user in uses)
         graphs = [body.graph for body in all_graphs(self.module)]
         named = {node.args[1] for graph in graphs for node in graph.nodes if effect_rules.accesses_state(node)}
-        for name, child in list(modules.children(state).items()):
-            if isinstance(child, Region) or not (opaque or name in named):
-                del modules.children(state)[name]
-        if handle.module is self.module or not isinstance(handle.module, fx.GraphModule):
+        for name, child in modules.children(handle.module).items():
+            if not isinstance(child, Region) and (opaque or name in named):
+                modules.children(state)[name] = child
+                self._whole.add(name)
+        if handle.module is self.module:
             self._stand_ins[""] = state
-            self._whole.update([""] + list(modules.children(state)))
-        return root.Root(state, handle.model_class)
+            self._whole.add("")
+        return state
 
     def _is_held(self, parent: str) -> bool:
         return any(prefix in self._whole for prefix in tree.prefixes(parent))
@@ -83,11 +81,12 @@ class Placement:
         value, (parent, _, name) = fetch(self.module, path), path.rpartition(".")
         owner = fetch(self.module, parent)
         if isinstance(value, root.Root):
-            self.place_root(piece, path)
-            return self._hold(piece, path, self._roots[value])
+            self._hold(piece, "", self._roots[value])
+            return self._hold(piece, path, value)
         if isinstance(value, nn.Module) or not isinstance(owner, nn.Module) or _is_constant(path):
             return self._hold(piece, path, value)
-        if self._is_held(parent):
+        is_plain = not parent and name != "training" and name in vars(owner)  # RootState shows only the tables
+        if self._is_held(parent) and not is_plain:
             return f"{self._hold(piece, parent, owner if parent else self._stand_ins[''])}.{name}"
         if path == "training":
             return path
@@ -97,10 +96,6 @@ class Placement:
             stand_in.training = owner.training
             return f"{self._hold(piece, parent, stand_in)}.{name}"
         return self._hold(piece, path, value, (owner, name))
-
-    def place_root(self, piece: Hashable, path: str) -> str:
-        """The name of the child that owns the root's state."""
-        return self._hold(piece, "", self._roots[fetch(self.module, path)].module)
 
     def _hold(self, piece: Hashable, path: str, value: object, like: tuple[nn.Module, str] | None = None) -> str:
         key = piece, (f"{path} {id(value)}" if isinstance(value, nn.Module) else path)

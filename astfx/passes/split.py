@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import fx, nn
 
-from astfx.ir import hints, modes, root
+from astfx.ir import hints, modes
 from astfx.ir.effects import fetch
 from astfx.ir.graph import Graph, adopt, empty_like, with_graph
 from astfx.ir.refusing import describe
@@ -146,16 +146,10 @@ class _Builder:
         self._entered: tuple[fx.Node, ...] = ()
 
     def copy(self, node: fx.Node) -> fx.Node:
-        placement = self.splitter.placement
         op, target = node.op, node.target
-        args: Any = node.args
-        kwargs: Any = node.kwargs
-        if target is root.root_module and is_reference(node):
-            op, target, args = "get_attr", placement.place_root(self.partition, args[0].target), ()
-        else:
-            args, kwargs = fx.node.map_arg((args, kwargs), self._value)
-            if op in ("get_attr", "call_module"):
-                target = placement.place(self.partition, str(target))
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._value)
+        if op in ("get_attr", "call_module"):
+            target = self.splitter.placement.place(self.partition, str(target))
         hint = node.type if op == "output" else self.splitter.hint(node)
         twin = self.copies[node] = self.graph.create_node(op, target, args, kwargs, node.name, hint)
         twin.meta = dict(node.meta)

@@ -136,3 +136,9 @@ def compile_function(source: str, names: dict[str, Any]) -> Any:
 def is_exporting() -> bool:
     """In torch 2.9, Dynamo takes `torch.compiler.is_exporting()` for True under `torch.compile` as well."""
     return torch.compiler._is_exporting_flag
+
+
+def share_tensor_tables(source: nn.Module, destination: nn.Module) -> None:
+    """From now on the two modules have the same parameters and buffers, whichever of them gets a new one."""
+    for table in ("_parameters", "_buffers", "_non_persistent_buffers_set"):
+        vars(destination)[table] = vars(source)[table]

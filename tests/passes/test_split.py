@@ -228,6 +228,18 @@ def test_pieces_share_the_state_of_the_root(finish):
     assert [split(torch.ones(1)).item() for _ in range(3)] == [1, 2, 3]
 
 
+def test_the_state_of_the_root_stays_shared_with_the_uncut_graph():
+    def forward(g, x):
+        g(ops.write_state, g.root(), "total", g(ops.read_state, g.root(), "total") + x)
+
+    module = build(forward, {"total": torch.zeros(1)})
+    split = shatter(module)
+    for each in (split, copy.deepcopy(split), pickle.loads(pickle.dumps(split))):
+        each.double()(torch.ones(1))
+        assert [(buffer.item(), buffer.dtype) for buffer in each.buffers()] == [(1, torch.float64)]
+    assert module.total == 1
+
+
 def test_split_at_modules():
     model = nn.Sequential(nn.Linear(3, 3), nn.Sequential(nn.ReLU(), nn.Linear(3, 3)), nn.Tanh())
     split = split_at_modules(fx.symbolic_trace(model), ["1", "2"])

@@ -120,6 +120,18 @@ def test_a_module_inside_a_branch_is_refused_by_name():
     assert_agree(astfx.split_at_modules(module, ["1"]), module)
 
 
+def test_export_of_a_return_from_a_loop_over_a_dynamic_size():
+    def forward(x):
+        for i in range(x.size(0)):
+            if x[i].max() > 1:
+                return x[i] * (i + 1)
+        return x.sum(0)
+
+    sizes = ({0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC},)
+    program = torch.export.export(astfx.symbolic_trace(forward), (GATED_INPUTS[0],), dynamic_shapes=sizes)
+    assert_agree(program.module(), forward, [torch.ones(3, 4), torch.arange(8.0).view(4, 2)])
+
+
 def test_export_binds_keywords_by_name():
     def forward(x, scale=None, shift=None):
         return x if shift is None else x + shift
