@@ -9,22 +9,25 @@ from collections.abc import Callable
 Work = Callable[[], object]
 
 
-def seconds(work: Work) -> float:
+def seconds(work: Work, clock: Callable[[], float] = time.perf_counter) -> float:
     """One call. Collections that it causes count; garbage from earlier work does not."""
     gc.collect()
-    start = time.perf_counter()
+    start = clock()
     work()
-    return time.perf_counter() - start
+    return clock() - start
 
 
 def race(rounds: int, *contenders: Work) -> list[float]:
-    """Seconds for each contender, after one call of each to warm up. For work of milliseconds or more."""
+    """Seconds for each contender, after one call of each to warm up. For work of milliseconds or more.
+
+    These are seconds of processor time: on a busy machine, waiting for a core would cost the longer work more.
+    """
     for work in contenders:
         work()
     gc.collect()
     gc.freeze()  # otherwise a full collection walks the imported libraries, at the cost of whoever is running
     try:
-        laps = [[seconds(work) for work in contenders] for _ in range(rounds)]
+        laps = [[seconds(work, time.process_time) for work in contenders] for _ in range(rounds)]
     finally:
         gc.unfreeze()
     return [min(times) for times in zip(*laps)]
