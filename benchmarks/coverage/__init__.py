@@ -1,0 +1,1 @@
+"""Which unmodified library models each tracer captures correctly."""

@@ -1,0 +1,71 @@
+"""Traces one model once with one tracer, and holds the graph against eager on every call."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+import astfx
+from benchmarks.coverage.comparing import difference
+from benchmarks.isolation import describe
+from benchmarks.recipes import Call, build
+from benchmarks.tracers import TRACERS
+
+VERDICTS = {
+    "whole": "every call agrees with eager",
+    "opaque": "every call agrees, but astfx warns that it kept some of the model's Python as one call",
+    "narrow": "the example agrees, and a call with other sizes or masks raises",
+    "refused": "tracing raises, or the graph raises on the example",
+    "wrong": "a call silently gives another result",
+    "unjudged": "the process ran out of time or died, or the model fails in eager mode",
+}
+
+
+class Verdict(NamedTuple):
+    kind: str
+    reason: str = ""
+
+
+@torch.no_grad()
+def judge(entry: str, tracer: str) -> Verdict:
+    """Raises if the model cannot be built or run in eager mode."""
+    model, calls = build(entry)
+    # A model may keep state from a call, which the tracer should not find there.
+    reference = copy.deepcopy(model)
+    expected = [_run(reference, made) for made in calls]
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", astfx.TraceWarning)
+            graph = TRACERS[tracer](model, copy.deepcopy(calls[0]))
+    except Exception as error:
+        return Verdict("refused", describe(error))
+
+    raised = []
+    for index, (made, wanted) in enumerate(zip(calls, expected)):
+        try:
+            result = _run(graph, made)
+        except Exception as error:
+            if index == 0:
+                return Verdict("refused", f"on the example, {describe(error)}")
+            raised.append(f"call {index + 1}: {describe(error)}")
+        else:
+            # Only astfx promises eager's containers; the others may give a dict for a dataclass.
+            if found := difference(result, wanted, types=tracer == "astfx"):
+                return Verdict("wrong", f"call {index + 1}: {found}")
+    if raised:
+        return Verdict("narrow", raised[0])
+    for warning in caught:
+        if warning.category is astfx.TraceWarning and "opaque" in str(warning.message).partition("\n")[0]:
+            return Verdict("opaque", describe(warning.message))
+    return Verdict("whole")
+
+
+def _run(model: Callable[..., Any], made: Call) -> Any:
+    torch.manual_seed(1)
+    # TorchScript would spend its second call optimizing, which says nothing about what it captured.
+    with torch.jit.optimized_execution(False):
+        return copy.deepcopy(made).on(model)
