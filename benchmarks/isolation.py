@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import io
 import logging
 import multiprocessing
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import redirect_stderr, redirect_stdout
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
@@ -59,6 +61,8 @@ def describe(error: BaseException, width: int = 200) -> str:
 def _answer(sender: Connection, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
     quiet_and_serial()
     try:
-        sender.send((None, function(*args)))
+        # A torch.export that fails prints its whole partial graph.
+        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            sender.send((None, function(*args)))
     except Exception as error:
         sender.send((describe(error), None))

@@ -31,12 +31,24 @@ def build(entry: str) -> Subject:
     library, name = entry.split("/")
     torch.manual_seed(0)
     subject = LIBRARIES[library](name)
-    with torch.no_grad():
-        for parameter in subject.model.parameters():
-            if not parameter.any():  # a gate or head that starts at zero would hide everything before it
-                parameter.normal_(std=0.05)
-    subject.model.eval()
+    _make_responsive(subject.model.eval(), subject.calls[0])
     return subject
+
+
+@torch.no_grad()
+def _make_responsive(model: nn.Module, example: Call) -> None:
+    """A fresh model's result may hardly depend on its input, and would then agree with a wrong graph's."""
+    for parameter in model.parameters():
+        if not parameter.any():  # a gate or head that starts at zero hides everything before it
+            parameter.normal_(std=0.05)
+    # With their initial statistics, batch norms let the signal fade from layer to layer.
+    if norms := [layer for layer in model.modules() if isinstance(layer, (nn.BatchNorm2d, nn.BatchNorm3d))]:
+        momenta = [norm.momentum for norm in norms]
+        for norm in norms:
+            norm.train().momentum = 1.0
+        example.on(model)
+        for norm, momentum in zip(norms, momenta):
+            norm.eval().momentum = momentum
 
 
 def _images(*shapes: tuple[int, ...]) -> list[Call]:
