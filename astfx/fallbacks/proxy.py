@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -24,7 +26,7 @@ def attempt(root: Callable[..., Any], concrete_args: dict[str, Any] | None, opti
     """Trace with torch.fx under the same leaf rules, and check its graph if there is an example."""
     snapshot, journal = Snapshot(root, concrete_args), TensorJournal()
     try:
-        with patching.suspended(), journal:
+        with patching.suspended(), journal, contextlib.redirect_stdout(io.StringIO()):  # the model would print proxies
             module = _proxy_trace(root, concrete_args, options)
     except Exception as error:
         return Attempt(None, "fails", f"torch.fx fails with {brief(error)}")

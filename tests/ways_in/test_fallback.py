@@ -135,6 +135,11 @@ def test_leaf_rules_reach_fx():
     assert traced.meta["tracer"] == "fx" and [node.target for node in traced.graph.nodes][1] == "0"
 
 
+def test_the_attempt_prints_no_proxies(capsys):
+    traced = astfx.trace_with_fallback(lambda x: print(x.size(0)), example_args=(UP,))
+    assert "what is printed" in traced.meta["tracer_reason"] and capsys.readouterr().out == ""
+
+
 def test_a_function():
     traced = astfx.trace_with_fallback(lambda x: x * 2 if x.sum() > 0 else -x, example_kwargs={"x": UP})
     assert traced.meta["tracer"] == "astfx"
