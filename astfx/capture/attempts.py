@@ -15,6 +15,7 @@ from torch import fx, nn
 
 from astfx.capture import lasting, mirror, outputs
 from astfx.capture.assembly import Assembly
+from astfx.capture.concrete import Concrete
 from astfx.capture.inputs import BadExample
 from astfx.capture.journal import START
 from astfx.capture.limits import (
@@ -71,12 +72,14 @@ class Attempts:
             if self._new_graph is not None:
                 tracer.graph = self._new_graph()
             trace = Trace(tracer, self._root, self._options, self.plan)
+            trace.concrete = Concrete(trace)
+            trace.facts.observe = trace.concrete.observe if self.plan.observes_facts else None
             trace.reads = {} if self.notes_reads else None
             try:
                 assembly = self._attempt(trace)
             except Limit as limit:
                 if not trace.is_outdated:
-                    self._remedy(limit)
+                    self._remedy(limit, trace.facts.any_unknown)
             except Signal:
                 pass
             else:
@@ -134,11 +137,14 @@ class Attempts:
         self.plan.specialized.update(dict.fromkeys(new, ""))
         return bool(new)
 
-    def _remedy(self, limit: Limit) -> None:
+    def _remedy(self, limit: Limit, lacked_facts: bool) -> None:
         """Take the next step down the ladder, or refuse."""
         plan, options, reason = self.plan, self._options, limit.error.reason
         if not options.has_example and not plan.no_extra_arguments and _has_stars(self._function):
             plan.no_extra_arguments = True
+            return
+        if options.has_example and lacked_facts and not plan.observes_facts and (limit.sites or limit.callees):
+            plan.observes_facts = True
             return
         if not options.strict:
             sites = [site for site in limit.sites if site not in plan.specialized]

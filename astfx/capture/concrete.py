@@ -52,6 +52,10 @@ class Concrete:
                     self._values[each] = self._run(each)
             return self._argument(node)
 
+    def observe(self, node: fx.Node) -> Any:
+        """The value of a node outside all regions; None for any other."""
+        return self.value_of(node) if node in self._trace.root_block.nodes else None
+
     def _copy(self, value: Any) -> Any:
         if id(value) not in self._copies:
             self._copies[id(value)] = self._new_copy(value)

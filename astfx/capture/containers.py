@@ -47,6 +47,10 @@ def call_method(
             )
         needs_graph = items.is_open(key) or (not is_keyed and objects.holds_dynamic(key))
     elif name in _SEARCHES:
+        if name != "remove" and len(args) == 1 and all(_is_number(trace, item) for item in (*owner, *args)):
+            matches = [operators.binary(trace, "eq", item, args[0]) for item in owner]
+            if not objects.holds_dynamic(matches):
+                return native.run(getattr(matches, name), True)
         needs_graph = objects.holds_dynamic((owner, args)) and not any(
             objects.same(first, args[0]) for first in list(owner)[:1] if name != "count"
         )
@@ -79,6 +83,10 @@ def call_method(
         trace.will_change(owner)
     result = native.run(method, owner, *args, **kwargs)
     return trace.ages.new(result) if name == "copy" else result
+
+
+def _is_number(trace: Trace, value: Any) -> bool:
+    return (trace.kinds.of(value.node) if type(value) is GraphValue else type(value)) is int
 
 
 def _filling(trace: Trace, owner: Any, source: Any) -> Any:

@@ -7,7 +7,7 @@ assumptions, and only marked ones are guarded.
 from __future__ import annotations
 
 import operator
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -76,6 +76,7 @@ class Facts:
         self._results = results
         self._ranks_change = ranks_change
         self._known: dict[fx.Node, Fact | None] = {}
+        self._forgotten: set[fx.Node] = set()
         self._relied: dict[str, set[fx.Node]] = {}
         self.objects: dict[fx.Node, Any] = {}
         """The real value that a node has, or had in the example."""
@@ -86,11 +87,14 @@ class Facts:
         """For each run-time list, what has been put in it."""
         self.among: dict[fx.Node, list[Any]] = {}
         """Nodes whose value is one of these node arguments."""
+        self.observe: Callable[[fx.Node], Any] | None = None
+        """Gives a node's value in the example, for when stand-ins fail."""
+        self.any_unknown = False
         self.assumptions: dict[fx.Node, Assumption] = {}
 
     def forget(self, node: fx.Node) -> None:
         """Declare that nothing can be known of a node, whatever its operation suggests."""
-        self._known[node] = None
+        self._forgotten.add(node)
 
     def assume(self, node: fx.Node, name: str, **aspects: Any) -> Assumption:
         return self.assumptions.setdefault(node, Assumption(name, aspects, set()))
@@ -116,7 +120,7 @@ class Facts:
                     pending += self._sources(each)
 
     def _sources(self, node: fx.Node) -> Iterable[fx.Node]:
-        if node in self.objects:
+        if node in self.objects or node in self._forgotten:
             return ()
         if node in self.like:
             return inputs_of(self.like[node])
@@ -140,7 +144,7 @@ class Facts:
             while pending:
                 node = pending[-1]
                 missing = () if node in known else [each for each in self._sources(node) if each not in known]
-                if missing and node in self.items:
+                if missing and node in self.items and node not in self._results:
                     known[node] = None  # its items may come from the list itself
                     facts = [self.of(item) for item in self.items[node]]
                     del known[node]
@@ -175,12 +179,25 @@ class Facts:
 
     def _attempt(self, node: fx.Node) -> Fact | None:
         try:
-            fact = self._compute(node)
+            fact = None if node in self._forgotten else self._compute(node)
         except Exception:  # stand-ins may fail in any way, which only leaves the fact unknown
-            return None
+            fact = None
+        if fact is None:
+            self.any_unknown = True
+            fact = self._observed(node)
         if fact is not None and self._ranks_change and isinstance(fact.sample, Tensor):
             return fact._replace(doubtful=True)
         return fact
+
+    def _observed(self, node: fx.Node) -> Fact | None:
+        try:
+            sample = samples.sample_of(self.observe(node)) if self.observe else None
+        except Exception:
+            return None
+        if isinstance(sample, Tensor):
+            self.assume_like(node, f"the value {node.name}", sample)
+            return Fact(sample)
+        return None if sample is None else Fact(sample, not isinstance(sample, (tuple, list)), True, guessed=True)
 
     def _compute(self, node: fx.Node) -> Fact | None:
         if node in self.objects:

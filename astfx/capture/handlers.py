@@ -174,7 +174,7 @@ class Protection(Construct):
             lifting.write_through(trace)
             trace.block = self._parent
             normal = trace.journal.rewind(self._mark)
-            clauses = yield from self._try_out()
+            clauses = yield from self._try_out(error)
             if not clauses or self._scratch is not None:
                 break
             if not self._can_repeat:
@@ -240,11 +240,12 @@ class Protection(Construct):
             trace.signal(Retrace())
         trace.limit("a handler reads an object that the body may have changed before it failed", fix="assign it in the handler")
 
-    def _try_out(self) -> Any:
+    def _try_out(self, error: BaseException | None) -> Any:
         """Run each error path and throw it away. Gives what the clauses catch, unless none of them shows."""
         scope, trace = self._scope, self._trace
         clauses, shows, depth = [], False, (len(scope.open), len(scope.loops), len(trace.open_sites))
-        is_quiet = not hazards.effects_in(trace, self._after.nodes)
+        is_quiet = error is None and not hazards.may_raise(trace, self._after.nodes)
+        is_quiet = is_quiet and not hazards.effects_in(trace, self._after.nodes)
         self._done, self._is_trying_out = 0, True
         watchers, trace.watchers = trace.watchers, []
         while not self.always_runs or not clauses:
@@ -266,6 +267,7 @@ class Protection(Construct):
                 shows |= not (self.always_runs and is_quiet)
             else:
                 shows |= not self._passes_error_on(error) or bool(hazards.effects_in(trace, path.nodes))
+                shows |= self.always_runs and hazards.may_raise(trace, path.nodes)
                 trace.abandoned.append({key: change for key, change in changes.items() if not _is_lost(change.after)})
         self.probe, self._is_trying_out, trace.watchers = None, False, watchers
         return clauses if shows else []

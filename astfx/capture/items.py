@@ -46,7 +46,8 @@ def get(trace: Trace, container: Any, key: Any) -> Any:
     if cls is Choice:
         return forks.over_options(trace, container, lambda option: get(trace, option, key))
     if isinstance(container, objects.DYNAMIC):
-        return lifting.call(trace, operator.getitem, container, key)
+        found = lifting.call(trace, operator.getitem, container, key)
+        return found if type(key) is slice or not trace.facts.items else _as_choice(trace, found)
     custom = UNBOUND if cls in (list, tuple, dict) else objects.class_attribute(cls, "__getitem__")
     if (
         type(custom) is types.FunctionType
@@ -55,6 +56,16 @@ def get(trace: Trace, container: Any, key: Any) -> Any:
     ):
         return trace.call(custom, container, key)
     return get_natively(trace, container, key, operator.getitem)
+
+
+def _as_choice(trace: Trace, item: GraphValue) -> Any:
+    """An item of a run-time list that has only ever held modules is one of those, so a call of it can be traced."""
+    held = trace.facts.items.get(item.node.args[0], ())  # type: ignore[arg-type]
+    known = [trace.facts.objects.get(each) if isinstance(each, fx.Node) else None for each in held]
+    if not known or not all(isinstance(each, nn.Module) for each in known):
+        return item
+    options = tuple(dict.fromkeys(known))
+    return _one_of(trace, lifting.call(trace, checks.check_key, item, options), options)
 
 
 def get_natively(trace: Trace, container: Any, key: Any, getter: Any) -> Any:
@@ -108,7 +119,13 @@ def _by_graph_index(trace: Trace, container: Any, index: Any) -> Any:
     return _one_of(trace, lifting.call(trace, checks.check_index, index, len(items)), items)
 
 
+def _refuse_registry(trace: Trace, container: Any, key: Any) -> None:
+    if type(key) is GraphValue and key.node.target is type and trace.ages.is_outside(container):
+        trace.limit("a table is searched for the type of a value, which is not known", key, "give an example")
+
+
 def _by_graph_key(trace: Trace, container: Any, key: Any) -> Any:
+    _refuse_registry(trace, container, key)
     if isinstance(container, collections.defaultdict):
         return lifting.call(trace, operator.getitem, lifting.move(trace, container), key)
     if not len(container):
@@ -147,6 +164,7 @@ def assign_natively(trace: Trace, container: Any, key: Any, value: Any, setter: 
     if type(key) is slice and given and isinstance(container, list):
         given = (loops.collect(trace, value),)
     stays_plain = not is_open(key) and (isinstance(container, dict) or not objects.holds_dynamic(key))
+    _refuse_registry(trace, container, key)
     if isinstance(container, np.ndarray) or type(key) is slice:
         stays_plain = stays_plain and not (
             objects.holds_dynamic(given)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import copy
+import dataclasses
 import functools
 import itertools
 import operator
@@ -70,6 +71,8 @@ def at_trace_time(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> 
         if objects.is_container(value) or isinstance(value, np.ndarray) and value.dtype != object:
             trace.will_change(value)
     with trace.paused():
+        if any(isinstance(value, GraphValue) for value in args):
+            return function(*args, **kwargs)  # an error may then be the stand-in's fault, not the model's
         return native.run(function, *args, **kwargs)
 
 
@@ -192,6 +195,20 @@ def _deepcopy(trace: Trace, value: Any, memo: dict[int, Any] | None = None) -> A
                 ops.rebuild(type(value), contents and [_deepcopy(trace, item, memo) for item in contents], state)
             )
     return memo[key]
+
+
+@rule(dataclasses.fields, distribute=True)
+def _fields(trace: Trace, value: Any) -> Any:
+    cls = settling.require(trace, trace.call(type, value), "a dataclass") if type(value) is GraphValue else value
+    return native.run(dataclasses.fields, cls)
+
+
+@rule(dataclasses.is_dataclass, distribute=True)
+def _is_dataclass(trace: Trace, value: Any) -> Any:
+    if type(value) is not GraphValue:
+        return dataclasses.is_dataclass(value)
+    cls = settling.type_of(trace, value)
+    return lifting.spare(trace, dataclasses.is_dataclass, value) if cls is None else dataclasses.is_dataclass(cls)
 
 
 def report(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:

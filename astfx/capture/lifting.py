@@ -21,7 +21,7 @@ from astfx.capture import objects
 from astfx.capture.journal import Moved
 from astfx.capture.objects import LITERALS
 from astfx.capture.trace import Trace, overrides
-from astfx.capture.values import UNBOUND, Choice, GraphValue, Maybe, Spread
+from astfx.capture.values import UNBOUND, Choice, GraphValue, Maybe, Spread, split_bound
 from astfx.ir import ops
 from astfx.ir.root import ROOT_ATTRIBUTE, root_model, root_module
 from astfx.rewriting import is_rewritten
@@ -291,9 +291,9 @@ def _build(trace: Trace, value: Any, lift: Lift) -> fx.Node:
         return trace.compute(cls, items).node
     if cls is collections.deque:
         return trace.compute(cls, items, value.maxlen).node
-    for item in attributes.values():
-        _refuse_maybe(trace, item)
-    state = {name: lift(trace, item) for name, item in attributes.items()}
+    state: Any = {name: lift(trace, split_bound(item)[1]) for name, item in attributes.items()}
+    if conditions := {name: item.is_bound.node for name, item in attributes.items() if type(item) is Maybe}:
+        state = trace.compute(ops.present, state, conditions).node
     node = trace.compute(ops.rebuild, trace.constant(cls).node, items, state, name=cls.__name__.lower()).node
     trace.kinds.set(node, cls)
     return node

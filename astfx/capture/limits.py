@@ -102,6 +102,8 @@ class Plan:
     """Those whose handlers read containers or objects that the body assigns, which therefore move into the graph."""
     hooks_stay: bool = False
     no_extra_arguments: bool = False
+    observes_facts: bool = False
+    """Whether facts that stand-ins cannot give are taken from a run of the example."""
     ranks_change: bool = False
     """Whether the model changes a tensor's rank in place."""
 

@@ -96,6 +96,9 @@ def _record(trace: Trace, name: str, left: Any, right: Any) -> Any:
         known = _equality(trace, left, right) if type(left) is GraphValue else _equality(trace, right, left)
         if known is not None:
             return known == (name == "eq")
+    if name in _REFLECTED and type(right) is int and kind is int and kinds.is_size(left.node):
+        if right < 0 or (right == 0 and name in ("lt", "ge")):
+            return plain.BINARY[name](0, right)
     if name in ("or_", "and_") and any(side is (name == "or_") for side in (left, right)):
         if all(trace.kinds.sure(lifting.operand(trace, side)) is bool for side in (left, right)):
             return name == "or_"

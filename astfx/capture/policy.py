@@ -44,7 +44,7 @@ _MODULES: dict[str, Decision] = {
     "astfx": _D.AS_IS,
 }  # fmt: skip
 _FUNCTIONS = {
-    **dict.fromkeys(("dataclasses.fields", "dataclasses.is_dataclass", "functools.wraps", "functools.update_wrapper"), _D.AT_TRACE_TIME),
+    **dict.fromkeys(("functools.wraps", "functools.update_wrapper"), _D.AT_TRACE_TIME),
     **dict.fromkeys(("collections.namedtuple", "contextlib.contextmanager", "dataclasses.dataclass"), _D.AT_TRACE_TIME),
     **dict.fromkeys(("torch.autograd.grad", "torch.autograd.backward", "torch.set_default_dtype"), _D.RECORD),
     **dict.fromkeys(("torch.set_default_device", "torch.use_deterministic_algorithms", "torch.distributed.distributed_c10d.barrier"), _D.RECORD),

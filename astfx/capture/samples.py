@@ -163,7 +163,7 @@ _SAFE_BUILTINS = frozenset(
     {getattr, len, min, max, abs, round, sum, divmod, pow, list, tuple, range, slice, str, isinstance, type}
     | {torch.Size, torch.finfo, torch.iinfo, torch.device}
 )
-_TORCH_PYTHON = ("torch.nn.functional", "torch.functional")
+_TORCH_PYTHON = ("torch.nn.functional", "torch.functional", "torch.nn.utils.rnn")
 
 
 def _is_safe(function: Any) -> bool:
@@ -256,7 +256,24 @@ def _tolerantly(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dic
                 return sample_of(function(*other_args, **other_kwargs))
             except Exception:
                 continue
-    raise Unknown
+        return _in_half_precision(function, args, kwargs)
+
+
+def _in_half_precision(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A meta kernel may take only the dtypes that the GPU's kernel takes, where the CPU's takes float32 too."""
+
+    def recast(value: Any, old: torch.dtype, new: torch.dtype) -> Any:
+        return _map(value, lambda x: blank(x.shape, new) if isinstance(x, Tensor) and x.dtype is old else x)
+
+    leaves = list(objects.leaves((args, kwargs)))
+    floats = {leaf.dtype for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()}
+    if floats != {torch.float32} or any(isinstance(leaf, torch.dtype) for leaf in leaves):
+        raise Unknown  # a bfloat16 result might then not stand for a float32 one
+    args, kwargs = recast((args, kwargs), torch.float32, torch.bfloat16)
+    try:
+        return recast(sample_of(function(*args, **kwargs)), torch.bfloat16, torch.float32)
+    except Exception:
+        raise Unknown from None
 
 
 def _remember(key: Hashable, compute: Callable[[], Any]) -> Any:

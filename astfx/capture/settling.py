@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, fx
 
 from astfx.capture import kinds, lifting, objects
-from astfx.capture.concrete import Concrete
 from astfx.capture.facts import Fact
 from astfx.capture.limits import Retrace
 from astfx.capture.trace import Trace
@@ -263,7 +262,6 @@ def decide(trace: Trace, value: Any) -> Any:
             trace.limit(reason or "this cannot be specialized inside a region", value)
         trace.plan.specialized.update(dict.fromkeys(around, reason))
         trace.signal(Retrace())
-    trace.concrete = trace.concrete or Concrete(trace)
     try:
         plain = trace.concrete.value_of(value.node)
     except Exception as error:

@@ -225,6 +225,9 @@ class Trace:
         result = self.compute(_pending_result, name="getitem")
         self.results[result.node] = (staged, len(staged.results))
         staged.results.append(result.node)
+        options = self.facts.alternatives(result.node)
+        if options and all(isinstance(each, fx.Node) and each in self.facts.items for each in options):
+            self.facts.items[result.node] = list(dict.fromkeys(item for each in options for item in self.facts.items[each] if isinstance(item, Hashable)))
         if staged.kind != "transform":
             self.kinds.set(result.node, *self.kinds.common(self.facts.alternatives(result.node)))
         return result

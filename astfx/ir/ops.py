@@ -124,6 +124,11 @@ def refill(container: Any, contents: Iterable[Any]) -> None:
         base.extend(container, contents)
 
 
+def present(attributes: Mapping[str, Any], conditions: Mapping[str, Any]) -> dict[str, Any]:
+    """The attributes, less those that were not set on the path taken."""
+    return {name: value for name, value in attributes.items() if conditions.get(name, True)}
+
+
 def rebuild(cls: type, contents: Sequence[Any] | None, attributes: Mapping[str, Any]) -> Any:
     """An object from its class and state. Its constructor has been traced, so it does not run again."""
     made: Any

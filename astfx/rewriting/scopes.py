@@ -41,7 +41,7 @@ def scope_of(function: ast.FunctionDef) -> Scope:
             raise NotRewritable("`except*` is not supported")
         if name := _name_bound_by(node):
             variables.append(name)
-        elif isinstance(node, CONTROL_STATEMENTS):
+        elif isinstance(node, (*CONTROL_STATEMENTS, ast.NamedExpr)):
             needs_frame = True
             declared.update(getattr(node, "names", ()))  # of `global` or `nonlocal`
     return Scope(tuple(dict.fromkeys(variables)), frozenset(declared), needs_frame)

@@ -86,8 +86,8 @@ def _judge(mode: str, module: ModuleType, source: str, seed: int, expected: list
         try:
             function, owner = MODES[mode](Subject(model, source, seed, cleanup))
         except Exception as error:
-            # Every path ends in this error, unless it raises another one first.
-            is_own = all(run.error is not None for run in expected) and is_models_own(error)
+            # The graph would end in this error on every path that has not raised another one first.
+            is_own = expected[0].error is not None and is_models_own(error)
             return _raised(mode, "refused" if is_own or _is_refusal(error) else "crash", error)
         if mode != "stored" and (changed := observing.difference(before, _surroundings(model))):
             return Outcome(mode, "mismatch", f"tracing changed {changed}")
