@@ -62,6 +62,7 @@ _FUNCTIONS: dict[Any, Effect] = {
             *_named(torch, "is_grad_enabled is_autocast_enabled is_inference_mode_enabled get_autocast_dtype"),
             *_named(torch, "get_default_dtype get_default_device sym_int sym_float sym_max sym_min sym_not sym_ite"),
             *_named(nn.utils.rnn, "pad_sequence pack_padded_sequence pad_packed_sequence pack_sequence"),
+            ops.pick,
             root.root_module,
             root.root_model,
             checks.type_name,

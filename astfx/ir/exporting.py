@@ -13,6 +13,7 @@ from torch import Tensor, fx, nn
 from astfx.ir import checks, modes, ops, symbolic
 from astfx.ir.effects import fetch
 from astfx.ir.flattening import Operands, Slot, Watch, common_slot
+from astfx.ir.graph import Graph, adopt
 from astfx.ir.refusing import cannot_lower
 from astfx.ir.regions import UNUSED, Checkpoint, If, Region, Switch, Try, While, region_of
 from astfx.ir.symbolic import Inexpressible
@@ -89,10 +90,25 @@ class _Interpreter:
             raise Inexpressible(f"an assignment to {args[1]!r} inside a branch or loop")
         if self.staged and target is ops.call_module and any(map(_updates_statistics, args[0].modules())):
             raise Inexpressible("a normalization layer in training mode inside a branch or loop")
+        if target is ops.choose and isinstance(args[0], symbolic.DYNAMIC):
+            return self._select(node, symbolic.flag(args[0]), args[1:])
+        if target is ops.pick and isinstance(args[1], symbolic.DYNAMIC):
+            return self._select(node, symbolic.REPLACEMENTS[int](args[1]), args[0])
         if target is ops.read_state:
             return self.watch.lasting(target(*args))
         replacement = symbolic.REPLACEMENTS.get(target) if type(target).__hash__ is not None else None
         return (replacement or target)(*args, **kwargs)
+
+    def _select(self, node: fx.Node, selector: Any, options: Sequence[Any]) -> Any:
+        """A choice among values that are computed already."""
+        kinds = set(map(symbolic.number_dtype, options))
+        if isinstance(selector, Tensor) and selector.dtype == torch.bool and len(kinds) == 1 and None not in kinds:
+            if_true, if_false = map(symbolic.as_tensor, options)
+            if kinds == {torch.bool}:  # onnxruntime has no `Where` for those
+                return ((selector & if_true) | (~selector & if_false)).item()
+            return torch.where(selector, if_true, if_false).item()
+        bodies = [_body_that_returns(position, len(options)) for position in range(len(options))]
+        return self._branch(node, selector, bodies, options)[0]
 
     def _region(self, call: fx.Node, region: Region, args: Sequence[Any]) -> Sequence[Any]:
         bodies = list(region.graphs().values())
@@ -258,6 +274,12 @@ class _Rehearsal:
                 source = owners.setdefault(id(operators.base_of(result)), ~position)
                 pairs += [(source, position)] if source != ~position else []
         return pairs
+
+
+def _body_that_returns(position: int, count: int) -> fx.GraphModule:
+    graph = Graph(in_region=True)
+    graph.output(([graph.placeholder(f"option_{each}") for each in range(count)][position],))
+    return adopt(nn.Module(), graph)
 
 
 def _copy(value: Any) -> Any:

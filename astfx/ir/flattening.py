@@ -110,9 +110,9 @@ class _TensorSlot(Slot):
     def pack(self, value: Any, inputs: Sequence[Any]) -> list[Tensor]:
         if isinstance(value, Tensor):
             return [value.clone(memory_format=torch.contiguous_format)]
-        known = {str(size): size for each in inputs if isinstance(each, Tensor) for size in each.shape}
+        known: dict[str, Any] = {str(size): size for each in inputs if isinstance(each, Tensor) for size in each.shape}
         known |= {str(each): each for each in inputs if isinstance(each, torch.SymInt)}
-        sizes = [size if isinstance(size, int) else known.get(str(size)) for size in self.value.shape]
+        sizes: list[Any] = [size if isinstance(size, int) else known.get(str(size)) for size in self.value.shape]
         if self.in_loop and any(size is None for size in sizes):
             raise Inexpressible("a tensor that only a loop assigns, with a size that no input of the loop has")
         sizes = [1 if size is None else size for size in sizes]

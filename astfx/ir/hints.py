@@ -43,6 +43,8 @@ def union(hints: Iterable[Any]) -> Any:
     options = list(dict.fromkeys(option for hint in hints for option in alternatives(hint)))
     if not options or None in options:
         return None
+    if NUMBER in options:
+        options = [option for option in options if option not in (int, float)]
     return options[0] if len(options) == 1 else functools.reduce(operator.or_, options)
 
 

@@ -27,7 +27,7 @@ from astfx.torch_private import graphs, modules, operators
 _TARGET = "TorchScript"
 _MODES = ("no_grad", "autocast", "record_function")
 _AS_SYNTAX = (ops.choose, ops.text, ops.read_state, ops.call, ops.call_module)
-_TAKE_NONE = (operator.is_, operator.is_not, isinstance, print, ops.choose, ops.write_state, ops.text, str)
+_TAKE_NONE = (operator.is_, operator.is_not, isinstance, print, ops.choose, ops.pick, ops.write_state, ops.text, str)
 _OTHER_ROOT = "_astfx_state"
 _NUMBER = object()  # TorchScript knows the name `number` as long as it stands for no class
 
@@ -229,6 +229,16 @@ class _ScriptWriter(SourceWriter):
             if isinstance(called, Region):
                 raise cannot_lower(_TARGET, "control flow that is nested this deeply", node)
             self.called.add(called)
+        elif target is ops.choose or target is ops.pick:
+            _require_one_type(self.types.of(node), node)
+            if target is ops.pick:
+                options: Any = args[0]
+                later = (
+                    f"{self.value(each)} if {self.value(args[1])} == {at} else "
+                    for at, each in enumerate(options)
+                    if at
+                )
+                return "".join(later) + self.value(options[0])
         elif target is ops.sequence:
             return f"list({self.value(args[0])})" if hints.origin(first) is dict else self.value(args[0])
         elif target is range:
@@ -265,10 +275,8 @@ class _ScriptWriter(SourceWriter):
             raise cannot_lower(_TARGET, "`try`", call)
         if isinstance(region, Transform):
             raise cannot_lower(_TARGET, f"torch.func.{region.name}", call)
-        for hint in map(hints.required, self.types.results.get(call, ())):
-            if len(hints.alternatives(hint)) > 1:
-                kinds = " or ".join(map(_type_name, hints.alternatives(hint)))
-                raise cannot_lower(_TARGET, f"a variable that is {kinds} depending on the path", call)
+        for hint in self.types.results.get(call, ()):
+            _require_one_type(hint, call)
         return super().region(call, region, prefix, wishes)
 
     def nested_function(self, call: fx.Node, region: Any, results: list[str]) -> None:
@@ -281,10 +289,22 @@ class _ScriptWriter(SourceWriter):
 
     def carried_variable(self, placeholder: fx.Node) -> str:
         hint = self.types.of(placeholder)
-        return self.names[placeholder] + (f": {self.annotation(hint)}" if hints.is_optional(hint) else "")
+        is_wide = hints.is_optional(hint) or hint is hints.NUMBER  # wider than the first value's type
+        return self.names[placeholder] + (f": {self.annotation(hint)}" if is_wide else "")
 
     def truth(self, test: Any) -> str:
         return self.value(test) if self.types.of(test) is bool else f"bool({self._as(test, bool)})"
+
+
+def _require_one_type(hint: Any, node: fx.Node) -> None:
+    """TorchScript joins tuples of one length item by item."""
+    options = hints.alternatives(hints.required(hint))
+    lengths = {len(fields) if (fields := hints.fields(option)) else None for option in options}
+    if len(options) > 1 and (None in lengths or len(lengths) > 1):
+        kinds = " or ".join(
+            str(getattr(each, "__name__", "") if hints.origin(each) is None else each) for each in options
+        )
+        raise cannot_lower(_TARGET, f"a variable that is {kinds} depending on the path", node)
 
 
 def _is_compilable(target: Any) -> bool:

@@ -124,15 +124,16 @@ class SourceWriter(Printer):
         held = fetch(module, str(node.target)) if node.op == "get_attr" else MISSING
         if isinstance(held, (nn.Module, root.Root)):
             self.names[node], self.modules[node] = self.path(str(node.target)), held
-        elif (
-            node.target is root.root_module and getattr(self.modules.get(node.args[0]), "module", None) is self.original
-        ):  # type: ignore[arg-type]
+        elif node.target is root.root_module and self._leads_to_self(node.all_input_nodes[0]):
             self.names[node], self.modules[node] = "self", self.original
         elif self._is_next_test(node, module):
             self.names[node] = self.expression(node)
         else:
             return False
         return True
+
+    def _leads_to_self(self, handle: fx.Node) -> bool:
+        return getattr(self.modules.get(handle), "module", None) is self.original
 
     def _is_next_test(self, node: fx.Node, module: fx.GraphModule) -> bool:
         if len(node.users) != 1 or self.is_statement(node):

@@ -101,12 +101,14 @@ def _getitem(container: Any, key: Any) -> Any:
     return container[key]
 
 
-def _choose(test: Any, if_true: Any, if_false: Any) -> Any:
-    if not isinstance(test, DYNAMIC):
-        return if_true if test else if_false
-    if number_dtype(if_true) is not None and number_dtype(if_true) == number_dtype(if_false):
-        return torch.where(flag(test), as_tensor(if_true), as_tensor(if_false)).item()
-    raise Inexpressible(f"a value that is {describe(if_true)} or {describe(if_false)} depending on the input")
+def _setitem(container: Any, key: Any, value: Any) -> None:
+    """Export reads `x[symbol]`, but cannot assign to it."""
+    parts = key if isinstance(key, tuple) else (key,)
+    is_view = isinstance(container, Tensor) and not any(isinstance(part, (Tensor, list)) for part in parts)
+    if is_view and any(isinstance(part, torch.SymInt) for part in parts):
+        (container[key].copy_ if isinstance(value, Tensor) else container[key].fill_)(value)
+    else:
+        container[key] = value
 
 
 def _extreme(symbolic: Callable[..., Any], plain: Callable[..., Any], *values: Any, **options: Any) -> Any:
@@ -202,7 +204,7 @@ REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     min: functools.partial(_extreme, torch.sym_min, min),
     max: functools.partial(_extreme, torch.sym_max, max),
     isinstance: _isinstance,
-    ops.choose: _choose,
+    operator.setitem: _setitem,
     ops.sequence: lambda value: value if isinstance(value, Range) else ops.sequence(value),
     ops.write_state: _write_state,
     ops.draw: _refuse("a draw from Python's or NumPy's generator, which it would freeze"),

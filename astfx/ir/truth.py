@@ -34,7 +34,8 @@ class _Finder:
 
     def tested_in(self, module: fx.GraphModule, tested_results: Collection[int]) -> set[fx.Node]:
         """The nodes of which only the truth matters."""
-        tested, read = set(), set()
+        tested: set[fx.Node] = set()
+        read: set[fx.Node] = set()
         for node in reversed(module.graph.nodes):
             if node not in read:
                 tested.add(node)

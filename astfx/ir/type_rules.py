@@ -71,6 +71,8 @@ def of_function(node: fx.Node, type_of: TypeOf) -> Any:
     if target is ops.choose or target is ops.given_or:
         return hints.union(map(type_of, node.args[-2:]))
     first = hints.required(type_of(node.args[0])) if node.args else None
+    if target is ops.pick:
+        return element_type(first)
     if target is operator.getitem:
         return item_type(first, node.args[1], type_of)
     if target is getattr or target is ops.read_state:

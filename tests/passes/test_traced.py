@@ -77,12 +77,26 @@ class Counting(Base):
         return x + self.total
 
 
+class Choosing(Base):
+    def forward(self, x):
+        y, z = x.sin(), x.cos()
+        chosen = (y if x.sum() > 0 else z).clone()
+        chosen[:, int(x[0].argmax())] = 0.5
+        if x.sum() > 10:
+            scale = 1
+        elif x.sum() > 0:
+            scale = 2
+        else:
+            scale = 3
+        return chosen * scale
+
+
 def without_dead_code(module):
     astfx.eliminate_dead_code(module)
     return module
 
 
-@pytest.mark.parametrize("model", [Branch, Exits, Rows, Search, Counting])
+@pytest.mark.parametrize("model", [Branch, Exits, Rows, Search, Counting, Choosing])
 @pytest.mark.parametrize("example", [None, (GATED_INPUTS[0],)], ids=["blind", "example"])
 def test_every_pass_keeps_the_meaning(model, example):
     module = astfx.symbolic_trace(model(), example_args=example)
