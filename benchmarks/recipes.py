@@ -83,7 +83,8 @@ def _detector(name: str) -> Subject:
         options |= {"rpn_post_nms_top_n_test": 20, "box_detections_per_img": 5}
     else:  # at the usual threshold, random weights detect nothing
         options |= {"score_thresh": 0.0, "topk_candidates": 20, "detections_per_img": 5}
-    batches = [[(60, 80), (72, 52)], [(50, 50), (88, 64)]]
+    # Under TorchScript, torchvision resizes by a float32 factor. These sizes round to the same pixel either way.
+    batches = [[(60, 80), (72, 52)], [(48, 48), (88, 64)]]
     calls = [call([torch.rand(3, *size) for size in batch]) for batch in batches]
     return Subject(models.get_model(name, **options), calls)
 

@@ -34,7 +34,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.coverage", description=__doc__)
     parser.add_argument("-k", default="", metavar="REGEX", help="only the models whose name matches")
     parser.add_argument("--tracers", nargs="+", choices=TRACERS, default=list(TRACERS), help="only these")
-    parser.add_argument("--seconds", type=float, default=90, help="limit for one model and tracer (default: 90)")
+    parser.add_argument("--seconds", type=float, default=60, help="limit for one model and tracer (default: 60)")
     return parser
 
 
