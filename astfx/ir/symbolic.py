@@ -111,6 +111,12 @@ def _setitem(container: Any, key: Any, value: Any) -> None:
         container[key] = value
 
 
+def _pow(base: Any, exponent: Any) -> Any:
+    """torch.onnx takes a tensor or a constant for the exponent, but no symbol."""
+    as_operand = isinstance(base, Tensor) and base.is_floating_point() and isinstance(exponent, torch.SymInt)
+    return base ** (as_tensor(exponent, base.dtype) if as_operand else exponent)
+
+
 def _extreme(symbolic: Callable[..., Any], plain: Callable[..., Any], *values: Any, **options: Any) -> Any:
     numbers = len(values) > 1 and not options and all(number_dtype(value) is not None for value in values)
     return functools.reduce(symbolic, values) if numbers else plain(*values, **options)
@@ -205,6 +211,7 @@ REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     max: functools.partial(_extreme, torch.sym_max, max),
     isinstance: _isinstance,
     operator.setitem: _setitem,
+    operator.pow: _pow,
     ops.sequence: lambda value: value if isinstance(value, Range) else ops.sequence(value),
     ops.write_state: _write_state,
     ops.draw: _refuse("a draw from Python's or NumPy's generator, which it would freeze"),

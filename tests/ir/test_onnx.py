@@ -1,8 +1,10 @@
 import pytest
 import torch
 
+import astfx
 from tests.ir import test_lowering as graphs
 from tests.ir.building import GATED_INPUTS, assert_agree, build, gated
+from tests.passes.test_traced import Exits, Search
 
 onnxruntime = pytest.importorskip("onnxruntime")
 pytest.importorskip("onnxscript")
@@ -28,6 +30,12 @@ def test_both_arms_and_several_trip_counts():
 @pytest.mark.parametrize("forward", [graphs.switch, graphs.early_return, graphs.accumulating, graphs.nested])
 def test_other_regions(forward):
     assert_agree(in_onnxruntime(build(forward), GATED_INPUTS[0])[0], build(forward))
+
+
+@pytest.mark.parametrize("model", [Exits, Search])
+def test_traced_models_with_early_exits(model):
+    module = astfx.symbolic_trace(model().eval(), example_args=(GATED_INPUTS[0],))
+    assert_agree(in_onnxruntime(module, GATED_INPUTS[0])[0], model().eval())
 
 
 def test_a_loop_over_a_dynamic_size():
