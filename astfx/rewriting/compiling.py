@@ -6,7 +6,7 @@ import __future__
 import ast
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import CodeType
 from typing import Any
 
@@ -35,9 +35,10 @@ def compile_like(
     function: ast.FunctionDef | ast.Lambda,
     class_name: str | None,
     extra_cells: tuple[str, ...] = (),
+    imported: Iterable[str] = (),
 ) -> CodeType:
     """Compile `function` with the free variables, file and names of `live`. Nothing is executed."""
-    module: Any = ast.parse("def outer():\n class Class: pass")
+    module: Any = ast.parse("def outer():\n class Class: pass" + "".join(f"\nimport {name}" for name in imported))
     outer = module.body[0]
     outer.name = _OUTER
     cells = [name for name in (*live.co_freevars, *extra_cells) if name != "__class__"]

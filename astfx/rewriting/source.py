@@ -38,6 +38,11 @@ def find_definition(code: CodeType, qualname: str, namespace: dict[str, Any]) ->
                 continue
             if same_code(code, compiled, definition.function):
                 return definition
+            # A call with many arguments compiles quite differently if its receiver is a name that the file imports.
+            imported = _imported_names(_parse("".join(lines)))
+            compiled = compile_like(code, qualname, definition.function, definition.class_name, imported=imported)
+            if same_code(code, compiled, definition.function):
+                return definition
     # Code from `exec` shares a name such as "<string>" with whatever else has left text under it.
     if not has_text or code.co_filename == "<string>":
         raise NotRewritable(f"its source is not available ({code.co_filename})", no_source=True)
@@ -45,6 +50,14 @@ def find_definition(code: CodeType, qualname: str, namespace: dict[str, Any]) ->
         f"{code.co_filename}:{code.co_firstlineno} does not match the code that is running; "
         "the file may have been edited since it was imported"
     )
+
+
+def _imported_names(node: ast.AST) -> Iterator[str]:
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.alias) and child.name != "*":
+            yield child.asname or child.name.partition(".")[0]
+        elif not isinstance(child, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.expr)):
+            yield from _imported_names(child)
 
 
 def lines_of(code: CodeType, namespace: dict[str, Any]) -> list[str]:
