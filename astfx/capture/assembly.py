@@ -213,7 +213,8 @@ class Assembly:
 
     def _arrange(self, nodes: list[fx.Node]) -> None:
         """Put the root's nodes in order, each attribute before its first use, and erase all others."""
-        trace, order = self._trace, {}
+        trace = self._trace
+        order: dict[fx.Node, None] = {}
         for node in nodes:
             for each in node.all_input_nodes if trace.attributes else ():
                 if each.op == "get_attr":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import types
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -48,7 +49,7 @@ class Assumptions:
                     seen.add(id(cell))
                     self._queries.append(
                         (
-                            lambda cell=cell: objects.cell_contents(cell),
+                            functools.partial(objects.cell_contents, cell),
                             objects.cell_contents(cell),
                             f"the closure variable `{name}`",
                         )

@@ -5,21 +5,23 @@ from __future__ import annotations
 import contextlib
 import copy
 import inspect
+import itertools
 import sys
 import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import fx, nn
 
-from astfx.capture import lasting, mirror, outputs
+from astfx.capture import lasting, mirror, objects, outputs
 from astfx.capture.assembly import Assembly
 from astfx.capture.concrete import Concrete
 from astfx.capture.inputs import BadExample
 from astfx.capture.journal import START
 from astfx.capture.limits import (
     PACKAGE,
+    Callee,
     Limit,
     Note,
     Plan,
@@ -34,10 +36,11 @@ from astfx.capture.raising import record_raise
 from astfx.capture.stager import Stager
 from astfx.capture.trace import Trace
 from astfx.errors import Location, TraceWarning
-from astfx.rewriting import is_rewritten, original_code
+from astfx.rewriting import is_rewritten
 from astfx.runtime.active import ACTIVE
 
 _MOST_ATTEMPTS = 200
+_SHALLOW = 3
 _INSEPARABLE = frozenset(
     "__init__ __post_init__ __new__ __enter__ __exit__ __setattr__ __getattribute__ __getattr__ __call__".split()
 )
@@ -49,7 +52,7 @@ _WARNINGS = {
 
 
 class Attempts:
-    """`body` calls the function to trace. `new_graph` gives each attempt a graph; without it, they add to the tracer's."""
+    """`body` calls what is traced. `new_graph` gives each attempt a graph; without it, they add to the tracer's."""
 
     def __init__(
         self,
@@ -143,6 +146,10 @@ class Attempts:
         if not options.has_example and not plan.no_extra_arguments and _has_stars(self._function):
             plan.no_extra_arguments = True
             return
+        entry, depth = _library_entry(limit.callees)
+        if entry is not None and entry not in plan.opaque and depth > _SHALLOW and not options.strict:
+            plan.opaque[entry] = reason  # specializing a library's own planning takes many attempts, for a narrow graph
+            return
         if options.has_example and lacked_facts and not plan.observes_facts and (limit.sites or limit.callees):
             plan.observes_facts = True
             return
@@ -151,7 +158,8 @@ class Attempts:
             if sites and options.has_example:
                 plan.specialized.update(dict.fromkeys(sites, reason))
                 return
-            callee = next((code for code in limit.callees if self._can_stay_opaque(code)), None)
+            codes = [code for code, _ in limit.callees if self._can_stay_opaque(code)]
+            callee = entry if entry is not None and entry not in plan.opaque else next(iter(codes), None)
             if callee is not None:
                 plan.opaque[callee] = reason
                 return
@@ -174,6 +182,20 @@ class Attempts:
             and all(code is not getattr(root, "__code__", None) for root in roots)
             and code.co_name != "<lambda>"
         )
+
+
+def _library_entry(callees: Sequence[Callee]) -> tuple[types.CodeType | None, int]:
+    """The function through which the model called into another package, and how many calls deep the trouble lies.
+
+    Its helpers pass around objects of their own, so one opaque helper would only move the trouble to the next.
+    """
+    outside = [callee for callee in callees if not objects.is_standard(callee.package)]
+    inside = list(itertools.takewhile(lambda callee: callee.package == outside[0].package, outside))
+    if not 1 < len(inside) < len(outside) or any(code.co_name == "forward" for code, _ in inside):
+        return None, 0
+    code, package = inside[-1]
+    is_separable = code.co_name not in _INSEPARABLE and not code.co_flags & inspect.CO_GENERATOR
+    return (code if is_separable and package != "torch" and not is_rewritten(code) else None), len(inside)
 
 
 def _has_stars(function: Any) -> bool:
@@ -227,18 +249,14 @@ def _close_generators(trace: Trace) -> None:
 
 def _fault(error: Exception) -> Limit:
     """An exception that only the presence of the tracer caused."""
-    frames = [
-        (frame.f_code, line)
-        for frame, line in reversed(traceback_frames(error))
-        if not frame.f_code.co_filename.startswith(PACKAGE)
-    ]
-    models = [(code, line) for code, line in frames if is_rewritten(code)] or frames
-    site = Location(models[0][0].co_filename, models[0][1], models[0][0].co_name) if models else None
+    frames = [entry for entry in traceback_frames(error)[::-1] if not entry[0].f_code.co_filename.startswith(PACKAGE)]
+    models = [entry for entry in frames if is_rewritten(entry[0].f_code)] or frames
+    site = next((Location(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in models), None)
     what = "calls nest too deeply" if isinstance(error, RecursionError) else f"{type(error).__name__}: {error}"
     refusal = TraceError(
         f"this cannot be traced ({what})", site, fix="move it into a function and mark that with @astfx.wrap"
     )
-    return Limit(refusal, (), [original_code(code) for code, _ in models])
+    return Limit(refusal, (), [Callee.running_in(frame) for frame, _ in models])
 
 
 def _warn(notes: list[Note]) -> None:

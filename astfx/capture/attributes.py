@@ -275,12 +275,14 @@ def assign(trace: Trace, owner: Any, name: str, value: Any) -> None:
         forks.over_options(trace, owner, lambda option: assign(trace, option, name, value))
     elif isinstance(owner, objects.DYNAMIC):
         trace.tensor_attributes.add(name)
+        if name == "data" and not trace.plan.ranks_change:
+            trace.plan.ranks_change = trace.is_outdated = True
         lifting.record(
             trace, "call_function", setattr if given else delattr, (owner, name, *given), lift=lifting.escape
         )
     else:
         custom = class_attribute(type(owner), "__setattr__" if given else "__delattr__")
-        if type(custom) is types.FunctionType:
+        if type(custom) is types.FunctionType or getattr(custom, "__name__", "") in ("__setitem__", "__delitem__"):
             trace.call(custom, owner, name, *given)
         else:
             assign_generic(trace, owner, name, value)
@@ -337,7 +339,7 @@ def store(trace: Trace, owner: Any, name: str, value: Any, table: dict[str, Any]
         and not hasattr(type(class_attribute(type(owner), name)), "__set__")
     ):
         table = objects.own_dict(owner)
-    slot = Global(table, name) if type(owner) is types.ModuleType else Attribute(owner, name, table)
+    slot = Global(vars(owner), name) if type(owner) is types.ModuleType else Attribute(owner, name, table)
     slot.born = slot.born or trace.ages.born(owner)
     if isinstance(owner, (type, types.ModuleType, threading.local)):
         trace.ages.add_root(owner)

@@ -35,7 +35,6 @@ from astfx.capture.values import UNBOUND, Choice, GraphValue
 from astfx.ir import checks, ops
 from astfx.rewriting import is_rewritten
 from astfx.runtime import plain
-from astfx.torch_private import modules
 
 Rule = Callable[..., Any]
 RULES: dict[Any, Rule] = {}
@@ -197,7 +196,8 @@ def _getattr(trace: Trace, owner: Any, name: str, *default: Any) -> Any:
     return attributes.get_or(trace, owner, name, *default) if default else attributes.get(trace, owner, name)
 
 
-RULES[getattr], RULES[hasattr], RULES[setattr] = map(_by_name, (_getattr, attributes.has, attributes.assign))
+RULES[getattr], RULES[hasattr] = _by_name(_getattr), _by_name(attributes.has)
+RULES[setattr] = _by_name(attributes.assign)
 RULES[delattr] = _by_name(lambda trace, owner, name: attributes.assign(trace, owner, name, UNBOUND))
 
 
@@ -222,6 +222,7 @@ def _frozen(cls: Any) -> None:
         return native.run(cls, collected)
 
 
+_cls: Any
 for _cls in (tuple, frozenset, torch.Size):
     _frozen(_cls)
 for _cls in (dict, set, collections.OrderedDict, collections.defaultdict, collections.deque):
@@ -272,7 +273,10 @@ def _next(trace: Trace, iterator: Any, *default: Any) -> Any:
 
 @rule(zip)
 def _zip(trace: Trace, *iterables: Any, strict: bool = False) -> Any:
-    return walks.ZipWalk(trace, [walks.walk(trace, each) for each in iterables], strict=strict)
+    sources = [walks.walk(trace, each) for each in iterables]
+    if len(set(sources)) < len(sources):
+        return trace.call(prelude.zipped, tuple(sources), strict)
+    return walks.ZipWalk(trace, sources, strict=strict)
 
 
 @rule(map)
@@ -297,7 +301,7 @@ def _reversed(trace: Trace, sequence: Any) -> Any:
     if method := _python_method(sequence, "__reversed__"):
         return trace.call(method, sequence)
     if isinstance(sequence, nn.Module):
-        return walks.walk(trace, tuple(modules.children(sequence).values() or sequence)[::-1])
+        return walks.walk(trace, loops.collect(trace, sequence)[::-1])
     return native.run(reversed, sequence)
 
 

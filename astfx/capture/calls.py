@@ -16,7 +16,21 @@ import torch
 from torch import nn
 
 from astfx.capture import (
-    attributes, construction, containers, forks, items, library_rules, lifting, module_calls, native, objects, policy, recording, sourceless, torch_rules, wrapping,
+    attributes,
+    construction,
+    containers,
+    forks,
+    items,
+    library_rules,
+    lifting,
+    module_calls,
+    native,
+    objects,
+    policy,
+    recording,
+    sourceless,
+    torch_rules,
+    wrapping,
 )  # fmt: skip
 from astfx.capture.builtin_rules import RULES
 from astfx.capture.policy import Decision
@@ -64,15 +78,11 @@ class Calls:
         if isinstance(function, objects.DYNAMIC):
             return self._value(function)
         owner = (
-            getattr(function, "__self__", None)
+            objects.receiver_of(function)
             if isinstance(function, (types.BuiltinMethodType, types.MethodWrapperType))
             else None
         )
-        if (
-            owner is not None
-            and not isinstance(owner, types.ModuleType)
-            and type(owner).__name__ not in ("PyCapsule", "pybind11_detail_function_record")
-        ):
+        if owner is not None:
             if not str(getattr(function, "__module__", None)).startswith("torch"):
                 return self._bound_in_c(function, owner)
         found = self._unbound(function)
@@ -85,6 +95,8 @@ class Calls:
         if not isinstance(owner, nn.Module):
             if isinstance(owner, library_rules.GENERATORS):
                 return _partial(library_rules.draw, trace, owner, method.__name__)
+            if library_rules.is_output(owner, method.__name__):
+                return _partial(library_rules.output, trace, owner, method.__name__)
             if isinstance(owner, (logging.Logger, logging.LoggerAdapter)):
                 return _partial(library_rules.report, trace, method)
             if isinstance(owner, type) and issubclass(owner, torch.autograd.Function) and method.__name__ == "apply":
@@ -105,6 +117,8 @@ class Calls:
             return _partial(construction.allocate, trace, method)
         if isinstance(owner, library_rules.GENERATORS):
             return _partial(library_rules.draw, trace, owner, name)
+        if library_rules.is_output(owner, name):
+            return _partial(library_rules.output, trace, owner, name)
         if isinstance(owner, contextvars.ContextVar):
             return _partial(library_rules.context_variable, trace, owner, name)
         if isinstance(owner, type) and name not in ("__setattr__", "__getattribute__", "__call__"):
@@ -141,6 +155,8 @@ class Calls:
             )
         if name == "__call__" and isinstance(owner, type):
             return construction.construct(trace, owner, *args, **kwargs)
+        if name in ("__next__", "send") and trace.ages.is_outside(owner):  # it outlives the call
+            return lifting.record(trace, "call_method", name, (trace.constant(owner), *args))
         if issubclass(method.__objclass__, _CONTAINERS):
             return containers.call_method(trace, owner, name, method, args, kwargs)
         if (
@@ -150,7 +166,7 @@ class Calls:
             return native.run(method, owner, *args, **kwargs)
         if isinstance(owner, torch.Generator):
             return lifting.record(trace, "call_method", name, (owner, *args), kwargs)
-        return library_rules.by_arguments(trace, method.__get__(owner), *args, **kwargs)
+        return library_rules.by_arguments(trace, method.__get__(owner, type(owner)), *args, **kwargs)
 
     def _module(self, module: nn.Module) -> Callable[..., Any]:
         trace = self._trace
@@ -191,6 +207,8 @@ class Calls:
         function = tracing.without_fx_patch(function)
         if type(function).__hash__ is not None and function in RULES:
             return _partial(RULES[function], trace)
+        if function is eval or function is exec:
+            return _partial(sourceless.evaluate, trace, function)
         if function is replay.wanted:
             return lambda *_: False
         is_python = type(function) is types.FunctionType
@@ -302,7 +320,10 @@ class Calls:
                 "builtins",
                 "torch",
             ):
-                return recording.function(trace, function, args, kwargs)
+                result = recording.function(trace, function, args, kwargs)
+                if function in (zip, map):
+                    trace.kinds.set(result.node, function)
+                return result
             trace.limit("a call takes an unknown number of arguments", _first_spread(args, kwargs))
         return found(*args, **kwargs)
 

@@ -32,6 +32,8 @@ def call_method(
         return trace.stager.method(owner, name)(*args, **kwargs)
     if name in _SUBSCRIPTS:
         return _SUBSCRIPTS[name](trace, owner, method, *args)
+    if name in ("items", "values", "copy"):
+        owner = _up_to_date(trace, owner)
     is_keyed = isinstance(owner, (dict, set, frozenset))
     if args and name in (_KEYED if is_keyed else _INDEXED):
         key = items.plain_key(trace, args[0])
@@ -54,7 +56,12 @@ def call_method(
         needs_graph = objects.holds_dynamic((owner, args)) and not any(
             objects.same(first, args[0]) for first in list(owner)[:1] if name != "count"
         )
-    elif name == "extend" and isinstance(owner, list) and isinstance(args[0], Iterator) and not isinstance(args[0], GraphValue):
+    elif (
+        name == "extend"
+        and isinstance(owner, list)
+        and isinstance(args[0], Iterator)
+        and not isinstance(args[0], GraphValue)
+    ):
         return loops.extend(trace, owner, args[0])
     elif name == "sort":
         return items.assign(trace, owner, slice(None), trace.call(sorted, owner, **kwargs))
@@ -89,6 +96,13 @@ def _is_number(trace: Trace, value: Any) -> bool:
     return (trace.kinds.of(value.node) if type(value) is GraphValue else type(value)) is int
 
 
+def _up_to_date(trace: Trace, table: Any) -> Any:
+    """An object's `__dict__` with the graph's values for those attributes that the graph writes."""
+    if id(table) not in trace.tables or not any((id(trace.tables[id(table)]), key) in trace.plan.state for key in table):
+        return table
+    return trace.ages.new(type(table)((key, items.get(trace, table, key)) for key in table))
+
+
 def _filling(trace: Trace, owner: Any, source: Any) -> Any:
     """The items to put in a container (pairs, for a dict), or a graph value."""
     source = trace.resolve(source)
@@ -102,7 +116,7 @@ def _filling(trace: Trace, owner: Any, source: Any) -> Any:
         dict.__iter__,
         collections.OrderedDict.__iter__,
     ):
-        return list(objects.contents(source) or ())
+        return list(objects.contents(_up_to_date(trace, source)) or ())
     if hasattr(type(source), "keys"):
         return [
             (key, items.get(trace, source, key)) for key in loops.collect(trace, trace.stager.method(source, "keys")())

@@ -112,7 +112,9 @@ class Managed(Construct):
             and cls is not Choice
             and (cls is contextlib.suppress or not objects.is_standard(objects.package_of(cls)))
         ):
-            self._protection = Protection(scope, False, vars(self._manager)["_exceptions"] if cls is contextlib.suppress else Exception)
+            self._protection = Protection(
+                scope, False, vars(self._manager)["_exceptions"] if cls is contextlib.suppress else Exception
+            )
             self._passes = self._protection.passes()
             next(self._passes)
         scope.open.append(self)

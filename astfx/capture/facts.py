@@ -7,7 +7,7 @@ assumptions, and only marked ones are guarded.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +22,8 @@ from astfx.torch_private import tracing
 
 _SPLITTERS = frozenset("split unbind tolist tensor_split hsplit vsplit dsplit unsafe_split chunk unsafe_chunk".split())
 _SHAPERS = frozenset("view reshape expand".split())
+_INDIFFERENT = frozenset("to where masked_fill masked_fill_ fill_ dropout batch_norm requires_grad_".split())
+_INDIFFERENT_KEYWORDS = frozenset("training is_causal device requires_grad inplace enable_gqa mode align_corners".split())
 RANK_CHANGERS = frozenset("unsqueeze_ squeeze_ resize_ resize_as_ set_ as_strided_".split())
 
 
@@ -41,7 +43,7 @@ class Assumption(NamedTuple):
     used: set[str]
 
 
-def outline(sample: Any) -> Hashable:
+def outline(sample: Any) -> Any:
     """A sample without its sizes and values."""
     if isinstance(sample, Tensor):
         return sample.dim(), sample.dtype
@@ -197,6 +199,9 @@ class Facts:
         if isinstance(sample, Tensor):
             self.assume_like(node, f"the value {node.name}", sample)
             return Fact(sample)
+        if isinstance(sample, tuple) and hasattr(sample, "_fields"):
+            self.assume(node, f"the value {node.name}", type=type(sample).__qualname__)
+            return Fact(sample, guessed=True)
         return None if sample is None else Fact(sample, not isinstance(sample, (tuple, list)), True, guessed=True)
 
     def _compute(self, node: fx.Node) -> Fact | None:
@@ -221,12 +226,26 @@ class Facts:
         inputs = [self._known[each] for each in node.all_input_nodes]
         if node.op == "placeholder" or any(fact is None for fact in inputs):
             return None
+        if self._has_open_setting(node):
+            return None
         args, kwargs = self._samples(node.args), self._samples(node.kwargs)
         if node in self.leaves:
             sample = samples.run_module(self.leaves[node], args if node.op == "call_module" else args[1:], kwargs)
         else:
             sample = samples.run_node(node, args, kwargs)
         return self._qualified(node, sample, inputs)  # type: ignore[arg-type]
+
+    def _has_open_setting(self, node: fx.Node) -> bool:
+        """Whether something like `keepdim` or `reduction`, which may decide the result's form, is a graph value."""
+        name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+        if name in _INDIFFERENT or getattr(node.target, "__module__", None) in ("_operator", "builtins", ops.__name__):
+            return False
+        given = (*node.args, *(item for key, item in node.kwargs.items() if key not in _INDIFFERENT_KEYWORDS))
+        found = {each: type(self._samples(each)) for each in inputs_of(given)}
+        settings = (bool, str, int) if name == "tensordot" else (bool, str)
+        return any(kind in settings and each.op != "get_attr" for each, kind in found.items()) and (
+            Tensor in found.values()
+        )
 
     def _of_result(self, node: fx.Node) -> Fact | None:
         staged = self._results[node][0]
@@ -255,6 +274,8 @@ class Facts:
             is_size = name in ("size", "numel", "len", "dim", "int", "float", "bool")
             return Fact(sample, (doubtful or is_mixed or guessed) and not is_size)
         others = [fact for fact in inputs if not isinstance(fact.sample, Tensor)]
+        if doubtful and not any(fact.doubtful and type(fact.sample) not in NUMBERS for fact in inputs):
+            doubtful, guessed = False, True  # a number that is sometimes of another type hardly changes a rank
         sizes_vary = any(fact.open_ended and not any(isinstance(i, Tensor) for i in fact.sample) for fact in others)
         switches = any(type(fact.sample) is bool for fact in others) and name in (
             "getitem",
@@ -267,8 +288,9 @@ class Facts:
         if name in _SHAPERS and not others and len(node.args) > 1 and sample.dim() == len(node.args) - 1:
             doubtful = False
         doubtful = doubtful or (sizes_vary and name != "tensor") or switches or (name == "flatten" and bool(others))
+        guessed = guessed or sizes_vary  # an empty list has a lower rank
         if name == "squeeze":
-            dim = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim", 0)
+            dim: Any = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim", 0)
             doubtful, guessed = doubtful or dim == 0 or bool(others), True
         if guessed and not doubtful:
             self.assume_like(node, f"the result of {name}()", sample)
@@ -289,5 +311,6 @@ class Facts:
 
     def _is_usually_fixed(self, node: fx.Node, length: int) -> bool:
         """`chunk` gives fewer pieces of a short dimension, which is likely only of a batch or of an argument's own."""
-        source, count, dim = (*node.args, *node.kwargs.values(), 0)[:3]
+        given: tuple[Any, ...] = (*node.args, *node.kwargs.values(), 0)
+        source, count, dim = given[:3]
         return count == length and dim != 0 and source not in self.objects and isinstance(dim, int)

@@ -29,6 +29,7 @@ def enter_staged(trace: Trace, site: Any) -> None:
         trace.limit(
             "a function calls itself under a condition that depends on the inputs",
             fix="write the recursion as a while loop",
+            sites=[site] if site in trace.open_sites else [],
         )
     trace.open_sites.append(site)
 

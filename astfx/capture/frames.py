@@ -173,7 +173,11 @@ class Frame(Scope):
                     sites=[self.trace.site()],
                 )
             self._overridden = True
-        forks.branch(self.trace, self.running.value, lambda: [self.set(*entry) for entry in pending], lambda: None)
+        forks.branch(self.trace, self.running.value, lambda: self._restore(pending), lambda: None)
+
+    def _restore(self, pending: list[Any]) -> None:
+        for register, value in pending:
+            self.set(register, value)
 
 
 class _Bounded:

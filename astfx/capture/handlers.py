@@ -30,7 +30,7 @@ class Probe(RunTimeError):
 
 
 class _Scratch:
-    """Keeps run-time copies of the variables that a body assigns, so that a handler sees them as the error left them."""
+    """Run-time copies of the variables that a body assigns, so that a handler sees them as the error left them."""
 
     def __init__(self, trace: Trace, slots: list[Slot], moves_objects: bool) -> None:
         self._moves_objects = moves_objects
@@ -101,6 +101,7 @@ class Protection(Construct):
 
     def __init__(self, scope: Scope, can_repeat: bool, reacts_to: Any = Exception) -> None:
         self._reacts_to = reacts_to
+        self._clause = self._done = 0  # the `except` clause that is being matched, and the last one that was traced
         self._scope, self._trace, self._can_repeat = scope, scope.trace, can_repeat
         self._site = self._trace.site()
         self._scratch: _Scratch | None = None
@@ -238,12 +239,15 @@ class Protection(Construct):
         if not self._is_trying_out and self._site not in trace.plan.objects_watched:
             trace.plan.objects_watched.add(self._site)
             trace.signal(Retrace())
-        trace.limit("a handler reads an object that the body may have changed before it failed", fix="assign it in the handler")
+        trace.limit(
+            "a handler reads an object that the body may have changed before it failed", fix="assign it in the handler"
+        )
 
     def _try_out(self, error: BaseException | None) -> Any:
         """Run each error path and throw it away. Gives what the clauses catch, unless none of them shows."""
         scope, trace = self._scope, self._trace
-        clauses, shows, depth = [], False, (len(scope.open), len(scope.loops), len(trace.open_sites))
+        clauses: list[Any] = []
+        shows, depth = False, (len(scope.open), len(scope.loops), len(trace.open_sites))
         is_quiet = error is None and not hazards.may_raise(trace, self._after.nodes)
         is_quiet = is_quiet and not hazards.effects_in(trace, self._after.nodes)
         self._done, self._is_trying_out = 0, True

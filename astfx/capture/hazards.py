@@ -16,7 +16,7 @@ from astfx.capture.trace import Trace
 from astfx.ir import checks, modes, ops
 from astfx.ir.effects import Effects
 
-_GUARDS = (checks.guard, checks.guard_argument)
+_GUARDS = (checks.guard, checks.guard_argument, checks.guard_distinct)
 _RAISERS = {checks.check: 1, checks.check_not: 1, checks.fail: 0}  # the position of the error's class
 _HARMLESS = (*_GUARDS, modes.enter_mode, modes.exit_mode)
 _OF_OPERATIONS = (

@@ -21,7 +21,7 @@ from astfx.ir import checks, ops
 from astfx.torch_private import tracing
 
 _SPELLABLE = (Tensor, int, float, bool, str, type(None), torch.Size, torch.dtype, torch.device, list, tuple, dict)
-_STARS = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}
+_STARS: dict[Any, str] = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}
 
 
 class BadExample(TypeError):
@@ -64,6 +64,8 @@ class Inputs:
         except ValueError as error:
             raise BadExample(f"cannot trace {function!r}: it has no signature") from error
         parameters = self.signature.parameters
+        if isinstance(concrete_args, tuple) and len(concrete_args) > len(parameters):
+            raise BadExample(f"concrete_args has more items than {self.signature} has parameters")
         concrete = (
             dict(zip(parameters, concrete_args)) if isinstance(concrete_args, tuple) else dict(concrete_args or {})
         )

@@ -73,6 +73,12 @@ def get_natively(trace: Trace, container: Any, key: Any, getter: Any) -> Any:
     if type(key) is Choice:
         return forks.over_options(trace, key, lambda option: get_natively(trace, container, option, getter))
     is_mapping = isinstance(container, (dict, *_MODULE_DICTS))
+    if is_mapping and type(missing := objects.class_attribute(type(container), "__missing__")) is types.FunctionType:
+        plain = dict(dict.items(container))
+        is_there = trace.stager.binary("in", key, plain)
+        return forks.branch(
+            trace, is_there, lambda: get(trace, plain, key), lambda: trace.call(missing, container, key)
+        )
     if type(key) not in LITERALS and (is_open(key) or (not is_mapping and objects.holds_dynamic(key))):
         return _by_graph_key(trace, container, key) if is_mapping else _by_graph_index(trace, container, key)
     if isinstance(container, nn.Module):

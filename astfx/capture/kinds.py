@@ -89,17 +89,23 @@ def kind_of_object(value: Any) -> type:
     return Tensor if isinstance(value, Tensor) else type(value)
 
 
+def is_shape(argument: Any) -> bool:
+    """Whether the value is a tensor's shape, or a slice of one."""
+    while isinstance(argument, fx.Node) and argument.target is operator.getitem and type(argument.args[1]) is slice:
+        argument = argument.args[0]
+    if not isinstance(argument, fx.Node):
+        return False
+    is_size_call = argument.target == "size" and len(argument.args) == 1 and not argument.kwargs
+    return is_size_call or (argument.target is getattr and argument.args[1:] == ("shape",))
+
+
 def is_size(argument: Any, depth: int = 8) -> bool:
     """Whether the value is a size, or a sum or product of sizes, and so is never negative."""
     if not isinstance(argument, fx.Node):
         return type(argument) is int and argument >= 0
     target, args = argument.target, argument.args
     if target is operator.getitem:
-        source = args[0]
-        while isinstance(source, fx.Node) and source.target is operator.getitem and type(source.args[1]) is slice:
-            source = source.args[0]
-        is_shape = isinstance(source, fx.Node) and (source.target == "size" or source.args[1:] == ("shape",))
-        return is_shape and type(args[1]) is int
+        return is_shape(args[0]) and type(args[1]) is int
     if target is operator.add or target is operator.mul or target is operator.floordiv:
         return depth > 0 and all(is_size(each, depth - 1) for each in args)
     return target is len or target == "numel" or (target == "size" and len(args) == 2)

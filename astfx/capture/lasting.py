@@ -1,4 +1,4 @@
-"""Writes that outlive a call. The first attempt finds them; the next makes them state that the graph reads and writes."""
+"""Writes that outlive a call. One attempt finds them; the next makes them state that the graph reads and writes."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def _is_memo_value(value: Any) -> bool:
 
 
 def is_memo(trace: Trace, change: Change) -> bool:
-    """Whether the change only fills a registry or cache that lies outside the model, which is no effect of the model."""
+    """Whether the change only fills a registry or cache outside the model, which is no effect of the model."""
     slot, before, after = change
     if isinstance(slot, Global) or (isinstance(slot, Attribute) and isinstance(slot.owner, (type, types.ModuleType))):
         return (before is None or before is UNBOUND) and _is_memo_value(after)
@@ -41,7 +41,10 @@ def is_memo(trace: Trace, change: Change) -> bool:
 
 
 def _belongs_to_model(trace: Trace, container: Any) -> bool:
-    return any(item is container for module in trace.model.modules.values() for item in vars(module).values())
+    def leads_there(value: Any, depth: int) -> bool:
+        return value is container or depth > 0 and any(leads_there(part, depth - 1) for part in objects.parts(value))
+
+    return any(leads_there(item, 4) for module in trace.model.modules.values() for item in vars(module).values())
 
 
 def plan_lasting_writes(trace: Trace) -> None:

@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
+import array
+import concurrent.futures
 import contextvars
 import copy
 import dataclasses
 import functools
+import io
 import itertools
 import operator
+import pickle
 import random
+import sys
+import threading
 import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
 from astfx.capture import attributes, forks, items, lifting, loops, native, objects, recording, settling, walks
 from astfx.capture.builtin_rules import RULES, rule
+from astfx.capture.concrete import generators_restored
 from astfx.capture.journal import ContextVariable
 from astfx.capture.objects import DYNAMIC, LITERALS
 from astfx.capture.trace import Trace
@@ -26,12 +34,18 @@ from astfx.capture.values import UNBOUND, Choice, GraphValue
 from astfx.ir import ops
 
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+_BUFFERS = (io.StringIO, io.BytesIO, bytearray, array.array)  # the journal cannot undo a change to these
+_CHANGE_THEIR_FIRST = frozenset(
+    "heappush heappop heappushpop heapreplace heapify insort_left insort_right".split()
+    + "copyto fill_diagonal place put put_along_axis putmask at".split()
+)
 SHARED_GENERATORS = {id(random.random.__self__): "random", id(np.random.rand.__self__): "numpy.random"}  # type: ignore[attr-defined]
 
 
 def by_arguments(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The default for code that is not entered: run it on plain values, and record it on any others."""
-    if all(type(item) in LITERALS for item in args) and not kwargs:
+    owner = objects.receiver_of(function)
+    if all(type(item) in LITERALS for item in args) and not kwargs and not isinstance(owner, np.ndarray):
         return native.run(function, *args)
     if not recording.has_spread(args, kwargs):
         args = tuple([_without_iterator(trace, item) for item in args])
@@ -44,9 +58,14 @@ def by_arguments(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> A
                 lambda option, at=index: by_arguments(trace, function, *args[:at], option, *args[at + 1 :], **kwargs),
             )  # type: ignore[misc]
     if not objects.holds_dynamic((args, kwargs)):
+        if any(isinstance(each, (types.FunctionType, types.MethodType)) for each in (*args, *kwargs.values())):
+            return _with_callback(trace, function, args, kwargs)
         return at_trace_time(trace, function, *args, **kwargs)
-    owner = getattr(function, "__self__", None)
-    if owner is not None and not isinstance(owner, (types.ModuleType, type)):
+    if getattr(function, "__name__", "") in _CHANGE_THEIR_FIRST and args and objects.is_mutable(args[0]):
+        args = (lifting.move(trace, args[0]), *args[1:])
+    if isinstance(kwargs.get("out"), np.ndarray):
+        kwargs["out"] = lifting.move(trace, kwargs["out"])
+    if owner is not None and not isinstance(owner, type):
         receiver = lifting.move(trace, owner) if isinstance(owner, np.ndarray) else owner
         return lifting.record(trace, "call_method", function.__name__, (receiver, *args), kwargs)
     package = objects.package_of(function) or ("numpy" if isinstance(function, np.ufunc) else "")
@@ -55,6 +74,21 @@ def by_arguments(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> A
     return recording.unseen(
         trace, function, args, kwargs, "" if objects.is_standard(package) else "it is not written in Python"
     )
+
+
+def _with_callback(trace: Trace, function: Any, args: Any, kwargs: Any) -> Any:
+    """The callback runs now and not in the graph, which is sound unless it draws numbers."""
+
+    def states() -> Any:
+        with trace.paused():
+            return random.getstate(), pickle.dumps(np.random.get_state()), torch.get_rng_state().numpy().tobytes()
+
+    before = states()
+    with generators_restored():
+        result, after = at_trace_time(trace, function, *args, **kwargs), states()
+    if after != before:
+        trace.limit(f"a callback of {getattr(function, '__name__', 'a library')}() draws random numbers")
+    return result
 
 
 def _without_iterator(trace: Trace, value: Any) -> Any:
@@ -96,6 +130,7 @@ def _iterator_tool(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) ->
             return (
                 walks.walk(trace, value)
                 if isinstance(value, (*DYNAMIC, types.GeneratorType))
+                or (isinstance(value, Iterator) and trace.ages.is_outside(value))
                 or objects.is_record(value)
                 and not objects.is_container(value)
                 else value
@@ -224,6 +259,8 @@ RULES[warnings.warn] = lambda trace, /, *args, **kwargs: report(trace, warnings.
 
 def memoized(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A function under `lru_cache`. What it gives for plain arguments is a constant to the model too."""
+    args = tuple([settling.plain_if_rank(trace, item) for item in args])
+    kwargs = {name: settling.plain_if_rank(trace, item) for name, item in kwargs.items()}
     if objects.holds_dynamic((args, kwargs)):
         return trace.call(function.__wrapped__, *args, **kwargs)
     result = at_trace_time(trace, function, *args, **kwargs)
@@ -268,11 +305,34 @@ def _draw_positions(trace: Trace, generator: Any, name: str, population: Any, ar
     return items.assign(trace, population, slice(None), picked) if name == "shuffle" else picked
 
 
+def is_output(owner: Any, name: str) -> bool:
+    return name in ("write", "writelines", "flush") and isinstance(owner, io.IOBase)
+
+
+def output(trace: Trace, stream: Any, name: str, /, *args: Any) -> Any:
+    """A write to a stream, which is an effect as `print` is."""
+    standard = [each for each in ("stdout", "stderr") if stream is getattr(sys, each)]
+    receiver = trace.compute(ops.imported, "sys", standard[0]) if standard else trace.constant(stream)
+    return lifting.record(trace, "call_method", name, (receiver, *args))
+
+
+@rule(open)
+def _open(trace: Trace, file: Any, mode: Any = "r", *args: Any, **kwargs: Any) -> Any:
+    if type(mode) is not str or set(mode) & set("wax+"):
+        trace.limit("the model writes to a file that it opens")
+    return by_arguments(trace, open, file, mode, *args, **kwargs)
+
+
+@rule(threading.Thread.start, concurrent.futures.ThreadPoolExecutor.submit)
+def _in_another_thread(trace: Trace, /, *args: Any, **kwargs: Any) -> None:
+    trace.limit("the model runs code in another thread")
+
+
 def _fresh_each_call(function: Callable[..., Any]) -> None:
     RULES[function] = lambda trace, /, *args, **kwargs: recording.function(trace, function, args, kwargs)
 
 
-for _source in (*GENERATORS, np.random.default_rng, random.SystemRandom):
+for _source in (*GENERATORS, np.random.default_rng, random.SystemRandom, *_BUFFERS):
     _fresh_each_call(_source)
 
 

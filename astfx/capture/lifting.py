@@ -10,7 +10,7 @@ import collections
 import enum
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, ItemsView, KeysView, ValuesView
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -310,10 +310,10 @@ def _other(trace: Trace, value: Any) -> fx.Node:
         return trace.emit("call_function", functools.partial, arguments, keywords, spare=True).node
     if isinstance(value, types.FunctionType) and is_rewritten(value.__code__):
         return _closure(trace, value)
-    if isinstance(value, (type({}.keys()), type({}.values()), type({}.items()))):
+    if isinstance(value, (KeysView, ValuesView, ItemsView)):
         return trace.compute(list, [escape(trace, item) for item in value]).node
     if isinstance(value, (objects.Internal, Spread)) or hasattr(type(value), "__next__"):
-        trace.limit("an iterator or a context manager cannot be handed to the graph", fix="make it a list first")
+        trace.limit("an iterator or a context manager cannot be handed to the graph", sites=trace.open_sites)
     return trace.constant(value).node
 
 

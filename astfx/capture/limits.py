@@ -14,7 +14,7 @@ from torch import fx
 import astfx
 from astfx.capture import native
 from astfx.errors import Location
-from astfx.rewriting import is_rewritten
+from astfx.rewriting import is_rewritten, original_code
 
 PACKAGE = os.path.dirname(astfx.__file__) + os.sep
 _RUNTIME = os.path.join(PACKAGE, "runtime", "")
@@ -48,13 +48,22 @@ class Retrace(Signal):
     """The plan has changed, and the trace starts again."""
 
 
+class Callee(NamedTuple):
+    code: types.CodeType
+    package: str
+
+    @classmethod
+    def running_in(cls, frame: types.FrameType) -> Callee:
+        return cls(original_code(frame.f_code), str(frame.f_globals.get("__name__")).partition(".")[0])
+
+
 @dataclass(eq=False)
 class Limit(Signal):
     """The tracer cannot express something. The next attempt specializes `sites`, or keeps one of `callees` opaque."""
 
     error: TraceError
     sites: Sequence[Location] = ()
-    callees: Sequence[types.CodeType] = ()
+    callees: Sequence[Callee] = ()
 
 
 class RunTimeError(BaseException):

@@ -64,7 +64,7 @@ class Merger:
     def __init__(self, trace: Trace, staged: Staged, arms: list[Arm], past: Past) -> None:
         self._trace, self._staged, self._arms, self._past = trace, staged, arms, past
         self._merged: dict[Hashable, tuple[Any, Any]] = {}
-        self._results: dict[Hashable, GraphValue] = {}
+        self._results: dict[Any, GraphValue] = {}
         self._taken: set[int] = set()
         self.to_escape: list[tuple[Arm, Any]] = []
         self.rewrites: list[tuple[Slot, Any]] = []
@@ -146,7 +146,7 @@ class Merger:
         if objects.is_container(united):
             rows = [value if value is UNSET else objects.contents(value) for value in values]
             self.rewrites.append((self._trace.contents(united), tuple(self._columns(rows, name))))
-        states = [value if value is UNSET else objects.attributes(value) for value in values]
+        states: list[Any] = [value if value is UNSET else objects.attributes(value) for value in values]
         for attribute in dict.fromkeys(key for state in states if state is not UNSET for key in state):
             column = [state if state is UNSET else state.get(attribute, UNBOUND) for state in states]
             self.rewrites.append((Attribute(united, attribute), self.merge(column, attribute)))
@@ -193,13 +193,11 @@ class Merger:
         def label(option: Any) -> Any:
             return next(each for each, known in zip(labels, options) if same(option, known))
 
-        selectors = []
+        selectors: list[Any] = []
         for arm, value in zip(self._arms, values):
             if type(value) is Choice:
                 with self._trace.inside(arm.block):
-                    selector = self._trace.compute(
-                        ops.pick, tuple(map(label, value.options)), value.selector.node
-                    )
+                    selector = self._trace.compute(ops.pick, tuple(map(label, value.options)), value.selector.node)
                 self._trace.kinds.set(selector.node, type(labels[0]))
                 selectors.append(selector)
             else:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from torch import Tensor, nn
 
-from astfx.capture import module_calls
+from astfx.capture import module_calls, objects
+from astfx.capture.ages import reach
 from astfx.capture.trace import Trace
 from astfx.torch_private import modules
 
@@ -26,6 +29,15 @@ def hooks_would_run_twice(trace: Trace) -> bool:
     )
 
 
+def _is_live(trace: Trace, value: Any) -> bool:
+    """Whether an attribute is a tensor, or leads to an object that the graph changes."""
+    plan = trace.plan
+    found: dict[Any, Any] = {}
+    if (plan.shared or plan.state) and objects.is_mutable(value):
+        reach([value], found, trace.model.paths, {})
+    return isinstance(value, Tensor) or any(key in found for key in (*plan.shared, *(key for key, _ in plan.state)))
+
+
 def mirror(trace: Trace) -> nn.Module:
     model, made = trace.model, {}
     state: dict[int, set[str]] = {}
@@ -36,7 +48,7 @@ def mirror(trace: Trace) -> nn.Module:
         twin = made[id(module)] = nn.Module()
         own, wanted = vars(twin), state.get(id(module), ())
         for name, value in vars(module).items():
-            if name not in modules.BOOKKEEPING and (is_whole or name in wanted or isinstance(value, Tensor)):
+            if name not in modules.BOOKKEEPING and (is_whole or name in wanted or _is_live(trace, value)):
                 own[name] = value
         own["training"] = module.training
         modules.parameters(twin).update(modules.parameters(module))

@@ -27,7 +27,7 @@ LITERALS = frozenset(
 
 _IMMUTABLE = (numbers.Number, np.generic, np.dtype, enum.Enum, str, bytes, torch.finfo, torch.iinfo)
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.CodeType)
-_HEAP_TYPE = 1 << 9
+_IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
 DYNAMIC = (fx.Proxy, Tensor)
 """What only the graph can compute with."""
 
@@ -77,6 +77,13 @@ def is_standard(package: str) -> bool:
     return file is None or file.startswith((sys.base_prefix, sys.base_exec_prefix))
 
 
+def receiver_of(function: Any) -> Any:
+    """The object that a method is bound to, or None. A function written in C is bound to its module or to a record."""
+    owner = getattr(function, "__self__", None)
+    is_home = isinstance(owner, types.ModuleType) or type(owner).__name__.startswith(("PyCapsule", "pybind11_detail"))
+    return None if is_home else owner
+
+
 def class_attribute(cls: type, name: str) -> Any:
     """What the class or a base defines under this name, with no descriptor applied; else UNBOUND."""
     for base in cls.__mro__:
@@ -100,8 +107,8 @@ def is_record(value: Any) -> bool:
 
 
 def is_python_class(cls: type) -> bool:
-    own = vars(cls)
-    return bool(cls.__flags__ & _HEAP_TYPE) and not isinstance(own.get("__new__"), types.BuiltinFunctionType)
+    is_open = cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+    return is_open and not isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType)
 
 
 def is_mutable(value: Any) -> bool:

@@ -187,6 +187,14 @@ def _identity(trace: Trace, left: Any, right: Any, wanted: bool) -> Any:
 
 
 def _contains(trace: Trace, container: Any, item: Any) -> Any:
+    if (
+        type(container) is GraphValue
+        and type(item) is int
+        and item < 0
+        and trace.kinds.of(container.node) is torch.Size
+    ):
+        if kinds.is_shape(container.node):
+            return False
     if isinstance(container, DYNAMIC):
         return lifting.call(trace, operator.contains, container, item)
     method = _python_method(container, "contains")
@@ -265,11 +273,9 @@ def join(trace: Trace, parts: tuple[Any, ...]) -> Any:
     if not fields:
         return "".join(parts)
     values = [value for part in fields for value in part.values]
-    for index, value in enumerate(values):
-        if type(value) is Choice and all(map(objects.is_atom, value.options)):  # it may be a key or a name next
-            return forks.over_options(
-                trace, value, lambda option, value=value: join(trace, _with(trace, parts, value, option))
-            )  # type: ignore[misc]
+    choice = next((each for each in values if type(each) is Choice and all(map(objects.is_atom, each.options))), None)
+    if choice is not None:  # the text may be a key or a name next
+        return forks.over_options(trace, choice, lambda option: join(trace, _with(trace, parts, choice, option)))
     template = "".join(
         part.template if type(part) is Field else part.replace("{", "{{").replace("}", "}}") for part in parts
     )

@@ -1,4 +1,4 @@
-"""The two ends of a call: variables that outlive it are loaded and stored, arguments written back, the result lifted."""
+"""The two ends of a call: lasting variables are loaded and stored, arguments written back, the result lifted."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from astfx.capture import lifting, objects
 from astfx.capture.journal import Global, Slot
 from astfx.capture.trace import Trace
 from astfx.capture.values import UNBOUND
-from astfx.ir import ops
+from astfx.ir import checks, ops
 
 
 def _place(trace: Trace, slot: Slot) -> tuple[Any, Any, tuple[Any, str]]:
@@ -28,6 +28,9 @@ def begin(trace: Trace) -> dict[Slot, Any]:
     """Put graph values in the places that outlive a call. Gives the variables among them, for `finish`."""
     for container in trace.plan.shared.values():
         trace.homes[id(container)] = trace.constant(container)
+    nodes = [origin.node for origin in trace.origins.values()]
+    if len({trace.kinds.of(node) for node in nodes}) < len(nodes):
+        trace.distinct = trace.compute(checks.guard_distinct, *nodes).node
     loaded = {}
     for slot in trace.plan.variables.values():
         read, _, place = _place(trace, slot)
@@ -43,7 +46,10 @@ def finish(trace: Trace, loaded: dict[Slot, Any], result: Any) -> Any:
             _, write, place = _place(trace, slot)
             trace.emit("call_function", write, (*place, lifting.escape(trace, slot.read())))
     for origin in list(trace.origins.values()):
+        is_changed = trace.resolve(origin.stand_in) is not origin.stand_in
         lifting.escape(trace, origin.stand_in)
+        if is_changed or origin.written:
+            trace.spare.discard(trace.distinct)
     uses: collections.Counter[int] = collections.Counter()
     _count(trace, result, uses)
     return _spelled_out(trace, result, uses)

@@ -25,39 +25,43 @@ class Decision(enum.Enum):
 
 
 _D = Decision
+
+
+def _table(rows: dict[Decision, str]) -> dict[str, Decision]:
+    return {name: decision for decision, names in rows.items() for name in names.split()}
+
+
 # By the module that defines a Python function. The longest prefix wins.
-_MODULES: dict[str, Decision] = {
-    **dict.fromkeys(("torch.nn.functional", "torch.functional", "torch._tensor", "torch.nn.init", "torch.random"), _D.RECORD),
-    **dict.fromkeys(("torch.nn.utils.rnn", "torch.nn.utils.clip_grad", "torch._lowrank", "torch.signal"), _D.RECORD),
-    **dict.fromkeys(("torch.sparse", "torch.nested", "torch.serialization", "torch.cuda.random"), _D.RECORD),
-    **dict.fromkeys(("torch.nn.attention.flex_attention", "torch._higher_order_ops", "torch.utils.dlpack"), _D.RECORD),
-    **dict.fromkeys(("torch.cuda", "torch.xpu", "torch.mps", "torch.backends", "torch.accelerator"), _D.BY_ARGUMENTS),
-    **dict.fromkeys(("torch.distributed", "torch.onnx", "torch.amp", "torch.torch_version", "numpy"), _D.BY_ARGUMENTS),
-    **dict.fromkeys(("torch.compiler", "torch._dynamo", "torch.fx._symbolic_trace", "torch._guards"), _D.AT_TRACE_TIME),
-    "torch.fx.experimental.symbolic_shapes": _D.BY_ARGUMENTS,
-    **dict.fromkeys(("inspect", "typing", "typing_extensions", "importlib", "abc", "traceback", "packaging"), _D.AT_TRACE_TIME),
-    **dict.fromkeys(("contextlib", "collections", "_collections_abc", "functools", "dataclasses"), _D.ENTER),
-    **dict.fromkeys(("logging", "warnings", "_py_warnings"), _D.REPORT),
-    **dict.fromkeys(("secrets", "uuid"), _D.RECORD),
-    **dict.fromkeys(("astfx.capture.prelude", "astfx.runtime.patterns"), _D.ENTER),
-    "astfx.ir": _D.RECORD,
-    "astfx": _D.AS_IS,
-}  # fmt: skip
-_FUNCTIONS = {
-    **dict.fromkeys(("functools.wraps", "functools.update_wrapper"), _D.AT_TRACE_TIME),
-    **dict.fromkeys(("collections.namedtuple", "contextlib.contextmanager", "dataclasses.dataclass"), _D.AT_TRACE_TIME),
-    **dict.fromkeys(("torch.autograd.grad", "torch.autograd.backward", "torch.set_default_dtype"), _D.RECORD),
-    **dict.fromkeys(("torch.set_default_device", "torch.use_deterministic_algorithms", "torch.distributed.distributed_c10d.barrier"), _D.RECORD),
-    **dict.fromkeys(("torch._jit_internal.is_scripting", "torch.jit._trace.is_tracing", "torch.jit.annotate"), _D.AT_TRACE_TIME),
-    **dict.fromkeys(("torch.nn.utils.rnn._packed_sequence_init_args", "torch.nn.utils.rnn.invert_permutation"), _D.ENTER),
-    **dict.fromkeys((f"torch.nn.modules.module.Module.{name}" for name in (
-        "parameters", "named_parameters", "buffers", "named_buffers", "children", "named_children", "modules",
-        "named_modules", "get_submodule", "get_parameter", "get_buffer", "_get_name", "__repr__",
-    )), _D.HOLD),
-}  # fmt: skip
-_IN_CALLERS_FRAME = frozenset(
-    {"super", "locals", "globals", "dir", "eval", "exec", "_getframe", "exc_info", "__build_class__"}
+_MODULES = _table(
+    {
+        _D.RECORD: """torch.nn.functional torch.functional torch._tensor torch.nn.init torch.random torch.nn.utils.rnn
+            torch.nn.utils.clip_grad torch._lowrank torch.signal torch.sparse torch.nested torch.serialization
+            torch.cuda.random torch.nn.attention.flex_attention torch._higher_order_ops torch.utils.dlpack
+            secrets uuid astfx.ir""",
+        _D.BY_ARGUMENTS: """torch.cuda torch.xpu torch.mps torch.backends torch.accelerator torch.distributed torch.onnx
+            torch.amp torch.torch_version torch.fx.experimental.symbolic_shapes numpy""",
+        _D.AT_TRACE_TIME: """torch.compiler torch._dynamo torch.fx._symbolic_trace torch._guards
+            inspect typing typing_extensions importlib abc traceback packaging""",
+        _D.ENTER: """contextlib collections _collections_abc functools dataclasses
+            astfx.capture.prelude astfx.runtime.patterns""",
+        _D.REPORT: "logging warnings _py_warnings",
+        _D.AS_IS: "astfx",
+    }
 )
+_LISTINGS = "parameters buffers children modules".split()
+_MODULE_READERS = [*_LISTINGS, *(f"named_{name}" for name in _LISTINGS), "get_submodule", "_get_name", "__repr__"]
+# The functions that differ from the rest of their module.
+_FUNCTIONS = _table(
+    {
+        _D.AT_TRACE_TIME: """functools.wraps functools.update_wrapper collections.namedtuple contextlib.contextmanager
+            dataclasses.dataclass torch._jit_internal.is_scripting torch.jit._trace.is_tracing torch.jit.annotate""",
+        _D.RECORD: """torch.autograd.grad torch.autograd.backward torch.set_default_dtype torch.set_default_device
+            torch.use_deterministic_algorithms torch.distributed.distributed_c10d.barrier""",
+        _D.ENTER: "torch.nn.utils.rnn._packed_sequence_init_args torch.nn.utils.rnn.invert_permutation",
+        _D.HOLD: " ".join(f"torch.nn.modules.module.Module.{name}" for name in _MODULE_READERS),
+    }
+)
+_IN_CALLERS_FRAME = frozenset({"super", "locals", "globals", "dir", "_getframe", "exc_info", "__build_class__"})
 
 
 def _by_module(module: str) -> Decision | None:
@@ -117,7 +121,7 @@ def _of_builtin(function: Any) -> Decision:
         home == "time" and "time" in name or name in ("perf_counter", "monotonic", "urandom")
     ):
         return _D.RECORD
-    is_setter = name.lstrip("_").startswith(("set_", "manual_seed")) or "_set_" in name
+    is_setter = name.lstrip("_").startswith(("set_", "manual_seed", "push_saved", "pop_saved")) or "_set_" in name
     return _D.RECORD if home.startswith("torch") and is_setter else _D.BY_ARGUMENTS
 
 

@@ -26,6 +26,21 @@ def filtered(keep: Callable[[Any], Any] | None, items: Iterable[Any]) -> Iterato
             yield item
 
 
+def zipped(iterators: tuple[Iterator[Any], ...], strict: bool) -> Iterator[tuple[Any, ...]]:
+    """`zip` where one iterator stands in several places, so that each item has to be taken before the next is asked for."""
+    for first in iterators[0]:
+        row = [first]
+        for iterator in iterators[1:]:
+            for item in iterator:
+                row.append(item)
+                break
+            else:
+                if strict:
+                    raise ValueError("zip() arguments differ in length")
+                return
+        yield tuple(row)
+
+
 def reduced(combine: Callable[[Any, Any], Any], items: list[Any]) -> Any:
     if not items:
         raise TypeError("reduce() of empty iterable with no initial value")

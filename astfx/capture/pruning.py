@@ -152,7 +152,8 @@ class Pruner:
 
     def _filter(self, block: Block) -> None:
         """Leave each block with its live nodes and their guards. Results follow their region, so they go too."""
-        trace, nodes, waiting = self._trace, [], []
+        trace, nodes = self._trace, []
+        waiting: list[fx.Node] = []
         for node in block.nodes:
             if node not in self.live or node in trace.results:
                 continue

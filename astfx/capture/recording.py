@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dis
+import inspect
 import types
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor, nn
 
 from astfx.capture import facts, items, kinds, lasting, lifting, loops, objects, settling, state
@@ -14,8 +16,11 @@ from astfx.capture.limits import Retrace
 from astfx.capture.trace import Trace
 from astfx.capture.values import GraphValue, Spread
 from astfx.ir import ops
+from astfx.rewriting import is_rewritten
 from astfx.rewriting.compiling import all_codes
+from astfx.torch_private import modules
 
+_MUTATORS = frozenset("append appendleft extend insert pop popleft popitem remove clear update setdefault add".split())
 _ADDERS = {"append": 0, "insert": 1}
 
 
@@ -36,12 +41,21 @@ def _collected(trace: Trace, value: Any) -> Any:
     return loops.collect(trace, value) if isinstance(value, Iterator) and not isinstance(value, GraphValue) else value
 
 
+def expect_ranks_to_change(trace: Trace) -> None:
+    if not trace.plan.ranks_change:
+        trace.plan.ranks_change = True
+        trace.signal(Retrace())
+
+
 def function(trace: Trace, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], lift: Any = None) -> GraphValue:
+    if kwargs.get("out") is not None:
+        expect_ranks_to_change(trace)
     if has_spread(args, kwargs):
         return lifting.record(
             trace, "call_function", ops.call_starred, (target, *_packed(trace, args, kwargs)), lift=lift
         )
-    if type(target) is GraphValue or not hasattr(target, "__name__") or isinstance(target, nn.Module):
+    is_closure = type(target) is types.FunctionType and is_rewritten(target.__code__)  # made anew on each call
+    if is_closure or type(target) is GraphValue or not hasattr(target, "__name__") or isinstance(target, nn.Module):
         return lifting.record(trace, "call_function", ops.call, (target, *args), kwargs, lift)
     return lifting.record(trace, "call_function", target, args, kwargs, lift)
 
@@ -55,9 +69,8 @@ def method(trace: Trace, owner: Any, name: str, args: tuple[Any, ...], kwargs: d
         owner = trace.value_of(lifting.tensor(trace, owner))
     if name in ("dim", "ndimension") and (rank := settling.rank_of(trace, owner)) is not None:
         return rank
-    if name in facts.RANK_CHANGERS and not trace.plan.ranks_change:
-        trace.plan.ranks_change = True
-        trace.signal(Retrace())
+    if name in facts.RANK_CHANGERS:
+        expect_ranks_to_change(trace)
     kind = trace.kinds.of(owner.node)
     only_reads = kind in kinds.PLAIN or (kind in (Tensor, None, kinds.SOMETHING) and hasattr(Tensor, name))
     lift = lifting.operand if only_reads else lifting.escape
@@ -86,6 +99,10 @@ def unseen(trace: Trace, target: Any, args: tuple[Any, ...], kwargs: dict[str, A
     for module in objects.leaves((target, args, kwargs)):
         if isinstance(module, nn.Module):
             prepare_module(trace, module, target)
+    if isinstance(target, types.FunctionType):
+        for argument in map(trace.resolve, (*args, *kwargs.values())):
+            if objects.is_mutable(argument) and trace.ages.is_outside(argument):
+                _prepare_object(trace, argument, _writes_of(target, type(argument)))
     args = tuple([_collected(trace, item) for item in args])
     result = function(trace, target, args, kwargs, lifting.escape)
     trace.facts.forget(result.node)
@@ -111,28 +128,42 @@ def prepare_module(trace: Trace, module: nn.Module, entry: Any) -> None:
     """Whatever attribute the untraced code may assign on the module is state, for traced code may read it."""
     state.before_unseen_code(trace, module)
     if id(module) in trace.model.paths and isinstance(entry, types.FunctionType):
-        for name in _assigned_attributes(entry, type(module)):
-            if (
-                name in vars(module)
-                and not state.is_state(trace, module, name)
-                or hasattr(module, name)
-                and isinstance(getattr(module, name, None), Tensor)
-            ):
-                lasting.make_state(trace, module, name)
+        _prepare_object(trace, module, _writes_of(entry, type(module)))
 
 
-def _assigned_attributes(entry: types.FunctionType, cls: type) -> set[str]:
-    """The names after `something.name = `, in the function and in the methods of the class that it names."""
-    pending, assigned = [entry], set()
+class _Writes(NamedTuple):
+    """What the instructions of a function, and of the functions that it names, suggest that it changes."""
+
+    assigned: set[str]
+    named: set[str]
+    changes_contents: bool
+
+
+def _prepare_object(trace: Trace, owner: Any, writes: _Writes) -> None:
+    own = objects.own_dict(owner)
+    for name in writes.assigned:
+        if name in own or (isinstance(owner, nn.Module) and isinstance(getattr(owner, name, None), Tensor)):
+            lasting.make_state(trace, owner, name)
+    if writes.changes_contents:
+        for held in (owner, *(own[name] for name in (writes.named & own.keys()).difference(modules.BOOKKEEPING))):
+            if objects.is_container(held) or isinstance(held, np.ndarray):
+                lifting.move(trace, held)
+
+
+def _writes_of(entry: types.FunctionType, cls: type) -> _Writes:
+    pending, assigned, named, stores_items = [entry], set(), set(), False
     for each in pending:
         for code in all_codes(each.__code__):
-            assigned |= {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_ATTR"}
-            named = [objects.class_attribute(cls, name) for name in code.co_names] + [
-                getattr(each, "__wrapped__", None)
-            ]
+            steps = list(dis.get_instructions(code))
+            assigned |= {step.argval for step in steps if step.opname == "STORE_ATTR"}
+            stores_items |= any(step.opname in ("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE") for step in steps)
+            named.update(code.co_names)
+            callees = [objects.class_attribute(cls, name) for name in code.co_names]
+            helpers = filter(inspect.isfunction, map(each.__globals__.get, code.co_names))
+            callees += [f for f in helpers if f.__globals__ is each.__globals__]
             pending += [
                 f
-                for f in named
-                if isinstance(f, types.FunctionType) and f not in pending and objects.package_of(f) != "torch"
+                for f in dict.fromkeys(f for f in (*callees, vars(each).get("__wrapped__")) if inspect.isfunction(f))
+                if f not in pending and objects.package_of(f) != "torch"
             ]
-    return assigned
+    return _Writes(assigned, named, stores_items or bool(named & _MUTATORS))

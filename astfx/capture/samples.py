@@ -78,6 +78,10 @@ def _unique(tensor: Tensor, *, dim: int | None = None, sorted: bool = True, **wa
     return tuple(found) if len(found) > 1 else found[0]
 
 
+def _bincount(tensor: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    return blank(minlength or MADE_UP, torch.long if weights is None else weights.dtype)
+
+
 def _repeat_interleave(tensor: Tensor, repeats: Any = 1, dim: int | None = None, **_: Any) -> Tensor:
     return tensor.repeat_interleave(1 if isinstance(repeats, Tensor) else repeats, dim)
 
@@ -123,6 +127,17 @@ def _type(tensor: Any, dtype: Any = None, **_: Any) -> Any:
     return blank(tensor.shape, getattr(dtype, "dtype", dtype))
 
 
+def _pad_packed(sequence: Any, *_: Any, **__: Any) -> Any:
+    return blank((MADE_UP, MADE_UP, *sequence.data.shape[1:]), sequence.data.dtype), blank(MADE_UP, torch.long)
+
+
+def _reads_batch_sizes(name: str, args: tuple[Any, ...]) -> bool:
+    """These kernels read a packed sequence's batch sizes unchecked, and crash the process on a meta tensor."""
+    if name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
+        return isinstance(args[1], Tensor) and not args[1].is_floating_point()
+    return name in ("unpack_sequence", "_pad_packed_sequence")
+
+
 _BY_NAME: dict[str, Callable[..., Any]] = {
     "item": _made_up_number,
     "tolist": _to_list,
@@ -134,12 +149,13 @@ _BY_NAME: dict[str, Callable[..., Any]] = {
     "masked_select": lambda tensor, mask: blank(MADE_UP, tensor.dtype),
     "unique": _unique,
     "unique_consecutive": _unique,
-    "bincount": lambda tensor, weights=None, minlength=0: blank(minlength or MADE_UP, (tensor if weights is None else weights).dtype),
+    "bincount": _bincount,
     "repeat_interleave": _repeat_interleave,
     "one_hot": lambda tensor, num_classes=-1: blank((*tensor.shape, max(num_classes, 1)), torch.long),
     "nms": lambda *_: blank(MADE_UP, torch.long),
     "equal": lambda *_: True,
     "allclose": lambda *_, **__: True,
+    "pad_packed_sequence": _pad_packed,
     "split": _split,
     "type": _type,
     **dict.fromkeys(("to", "cpu", "cuda", "pin_memory"), _to),
@@ -199,6 +215,8 @@ def _callable_for(node: fx.Node, args: tuple[Any, ...]) -> Callable[..., Any]:
     if not _is_safe(target):
         raise Unknown
     name = getattr(target, "__name__", "").partition(".")[0]
+    if _reads_batch_sizes(name, args):
+        raise Unknown
     if objects.package_of(target) in ("builtins", "_operator", "math", "numpy"):
         return target
     return _first if is_in_place(name) else _BY_NAME.get(name, target)
@@ -208,7 +226,7 @@ def _first(first: Any, *_: Any, **__: Any) -> Any:
     return first
 
 
-def _signature(value: Any) -> Hashable:
+def _signature(value: Any) -> Any:
     cls = type(value)
     if cls is Tensor:
         return value.shape, value.dtype
@@ -309,13 +327,15 @@ def run_node(node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
         if isinstance(function, tracing.OPERATOR_CLASSES):
             raise Unknown
         return function(*args, **kwargs)
+    if function is getattr and isinstance(args[0], Tensor) and getattr(*args) is None:
+        raise Unknown  # such as `grad`: a stand-in has no history
     if function is getattr or function is _first:
         return sample_of(function(*args, **kwargs)) if function is getattr else args[0]
     key = (function, _signature(args), _signature(kwargs), torch.get_default_dtype())
     return _remember(key, lambda: _tolerantly(function, args, kwargs))
 
 
-def _module_signature(module: nn.Module) -> Hashable:
+def _module_signature(module: nn.Module) -> Any:
     own = vars(module)
     settings = {name: value for name, value in own.items() if name not in modules.BOOKKEEPING and name[0] != "_"}
     tensors = {**modules.parameters(module), **modules.buffers(module)}
@@ -337,6 +357,11 @@ def run_module(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any])
         for each in twin.modules():
             each.training = False
             modules.keep_forward_hooks(each, lambda hook: False)
+        given = (*args, *kwargs.values())
+        if isinstance(twin, nn.RNNBase) and isinstance(given[0], nn.utils.rnn.PackedSequence):
+            # Run it unpacked: see `_reads_batch_sizes`.
+            output, hidden = _tolerantly(twin.forward, (given[0].data[:, None],), {})
+            return objects.like(given[0], (output[:, 0], *given[0][1:])), hidden
         return _tolerantly(twin.forward, args, kwargs)
 
     return _remember((_module_signature(module), _signature(args), _signature(kwargs)), compute)

@@ -157,6 +157,8 @@ class _Evaluation:
     def _of_tensor(self, node: fx.Node, tensor: fx.Node, name: str) -> tuple[Any, Hashable] | None:
         trace, facts = self._trace, self._trace.facts
         if name in _SIZE_READS and tensor.op == "get_attr" and len(node.all_input_nodes) == 1:
+            if trace.plan.ranks_change:
+                raise _Open
             what, fact = f"the size of {tensor.target}", facts.of(node)
         elif (
             name in _DTYPE_READS
@@ -287,6 +289,20 @@ def require(trace: Trace, value: Any, purpose: str) -> Any:
     if isinstance(value, (GraphValue, Tensor)):
         trace.limit(f"{purpose} must be known while tracing", value, sites=[trace.site()])
     return value
+
+
+def plain_if_rank(trace: Trace, value: Any) -> Any:
+    """Code that is memoized by a rank builds a plan for it, which no graph expresses well. So guard the likely rank."""
+    node = value.node if type(value) is GraphValue else None
+    if node is None or not (
+        node.target == "dim" or node.args[1:] == ("ndim",) or (node.target is len and kinds.is_shape(node.args[0]))
+    ):
+        return value
+    fact = trace.facts.of(node)
+    if fact is None:
+        return require(trace, value, "a rank that is the key of a cache")
+    _guard(trace, node, fact.sample, "a rank", "guarded", f"a rank is {fact.sample}")
+    return fact.sample
 
 
 def learn_truth(trace: Trace, node: fx.Node, holds: bool) -> None:

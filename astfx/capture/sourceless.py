@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dis
+import sys
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import nn
 
-from astfx.capture import attributes, construction, lifting, native, objects, recording, walks
+from astfx.capture import attributes, construction, lifting, native, objects, recording, settling, walks
 from astfx.capture.trace import Trace
 from astfx.rewriting.compiling import all_codes
 
@@ -27,7 +28,8 @@ _BLIND_STEPS = (
 )
 _WRITING_STEPS = ("STORE_GLOBAL", "DELETE_GLOBAL", "STORE_DEREF", "STORE_ATTR", "DELETE_ATTR", "YIELD_VALUE")
 _BLIND_NAMES = frozenset(
-    "isinstance hasattr getattr setattr type callable id str repr print super random time set_grad_enabled manual_seed".split()
+    "isinstance hasattr getattr setattr type callable id str repr print super random time "
+    "set_grad_enabled manual_seed __class__ is_tensor".split()
 )
 _SAFE_PACKAGES = ("torch", "math", "operator", "_operator", "builtins")
 
@@ -80,10 +82,8 @@ def _unwatch(value: Any) -> Any:
     return tuple(map(_unwatch, value)) if type(value) is tuple else value
 
 
-def _obstacle(function: types.FunctionType, seen: set[types.CodeType]) -> str:
-    """Something in the function, or in one that it names, that a proxy would answer wrongly or not notice."""
-    seen.add(function.__code__)
-    for code in all_codes(function.__code__):
+def _obstacle_in(outermost: types.CodeType) -> str:
+    for code in all_codes(outermost):
         for step in dis.get_instructions(code):
             is_own_cell = step.opname == "STORE_DEREF" and step.argval in code.co_cellvars
             is_expression = step.opname == "YIELD_VALUE" and code.co_name == "<genexpr>"
@@ -93,6 +93,26 @@ def _obstacle(function: types.FunctionType, seen: set[types.CodeType]) -> str:
                 return "uses `is`, `with`, `try`, `match` or `yield`, or assigns outside itself"
         if names := _BLIND_NAMES.intersection(code.co_names):
             return f"uses `{min(names)}`"
+        if any(isinstance(text, str) and ("%s" in text or "%r" in text) for text in code.co_consts):
+            return "formats with `%`"
+    return ""
+
+
+def evaluate(trace: Trace, run: Any, source: Any, /, *scopes: Any) -> Any:
+    """`eval` or `exec`, whose code has no source to rewrite either."""
+    caller, code = sys._getframe(1), settling.require(trace, source, f"the text given to {run.__name__}()")
+    if isinstance(code, str):
+        code = native.run(compile, code.lstrip(" \t") if run is eval else code, "<string>", run.__name__)
+    if found := _obstacle_in(code):
+        trace.limit(f"the text given to {run.__name__}() {found}", fix="write it as plain code")
+    return native.run(run, code, *(scopes or (caller.f_globals, caller.f_locals)))
+
+
+def _obstacle(function: types.FunctionType, seen: set[types.CodeType]) -> str:
+    """Something in the function, or in one that it names, that a proxy would answer wrongly or not notice."""
+    seen.add(function.__code__)
+    if found := _obstacle_in(function.__code__):
+        return found
     named = [
         function.__globals__[name]
         for code in all_codes(function.__code__)

@@ -157,7 +157,10 @@ class Stager(TorchFunctionMode):
         mark, depth = trace.journal.mark(), len(trace.open_sites)
         try:
             with trace.inside(scratch):
-                found = next((test for test in (forks.truth(trace, each()) for each in operands) if test is not (not outcome)), None)
+                found = next(
+                    (test for test in (forks.truth(trace, each()) for each in operands) if test is not (not outcome)),
+                    None,
+                )
         except Exception:
             found = None
         del trace.open_sites[depth:]

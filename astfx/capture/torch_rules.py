@@ -61,6 +61,7 @@ def _ambient(query: Callable[..., Any], changed_by: str = "") -> None:
         return result
 
 
+_query: Any
 _ambient(torch.is_grad_enabled, "grad")
 _ambient(torch.is_inference_mode_enabled, "grad")
 for _query in (

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import linecache
 import sys
 import types
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -23,11 +25,11 @@ from astfx.capture.options import Options
 from astfx.capture.values import UNBOUND, Choice, GraphValue, Lost, Maybe, Spread
 from astfx.errors import Location
 from astfx.ir import checks
-from astfx.rewriting import original_code
 from astfx.runtime.active import ACTIVE
 from astfx.torch_private import graphs, tracing
 
 _NO_KEYWORDS: dict[str, Any] = {}
+_VIEWS = {type(getattr(cls(), name)()): name for cls in (dict, OrderedDict) for name in ("keys", "values", "items")}
 _RECORDING_HOOKS = ("create_proxy", "create_node", "create_arg", "proxy")
 
 
@@ -58,6 +60,8 @@ class Trace:
         """Where an object lives now, by its id: in the graph, or in the object that it was merged into."""
         self.origins: dict[int, Any] = {}
         """For the stand-in of a mutable argument, by its id: its node and its first state."""
+        self.distinct: Any = None
+        """The guard that no two of them are one object, which is needed only if the model changes any."""
         self.unwritten: dict[int, Any] = {}
         """Those stand-ins that have changed since the last node."""
         self.spare: set[fx.Node] = set()
@@ -139,10 +143,10 @@ class Trace:
             watcher()
 
     def proxies(self, argument: Any) -> Any:
-        return fx.node.map_arg(argument, self.tracer.proxy)
+        return fx.node.map_arg(argument, self.tracer.proxy)  # type: ignore[arg-type]
 
     def value_of(self, argument: Any) -> Any:
-        return fx.node.map_arg(argument, lambda node: GraphValue(node, self.tracer))
+        return fx.node.map_arg(argument, lambda node: GraphValue(node, self.tracer))  # type: ignore
 
     def sweep(self) -> None:
         """Take in the nodes that the tracer's hooks have made."""
@@ -227,7 +231,9 @@ class Trace:
         staged.results.append(result.node)
         options = self.facts.alternatives(result.node)
         if options and all(isinstance(each, fx.Node) and each in self.facts.items for each in options):
-            self.facts.items[result.node] = list(dict.fromkeys(item for each in options for item in self.facts.items[each] if isinstance(item, Hashable)))
+            self.facts.items[result.node] = list(
+                dict.fromkeys(item for each in options for item in self.facts.items[each] if isinstance(item, Hashable))
+            )
         if staged.kind != "transform":
             self.kinds.set(result.node, *self.kinds.common(self.facts.alternatives(result.node)))
         return result
@@ -255,6 +261,8 @@ class Trace:
                 value = self.require_bound(value, "UnboundLocalError", message)
             elif cls is Choice and value.selector.node in self.knowledge:
                 value = value.options[self.knowledge[value.selector.node]]
+            elif cls in _VIEWS and id(viewed := gc.get_referents(value)[0]) in self.homes:
+                value = self.stager.method(viewed, _VIEWS[cls])()
             elif cls is Lost:
                 value.complain()
             else:
@@ -290,7 +298,7 @@ class Trace:
         return Past(self.ages, mark, self.homes)
 
     def rewind(self, mark: Mark, past: Past) -> Changes:
-        """Undo what changed in the objects older than the mark, and say what that was. Younger ones keep their state."""
+        """Undo the changes to objects older than the mark, and say what they were. Younger ones stay as they are."""
         changes = self.journal.rewind(mark)
         young = [key for key, change in changes.items() if not past.has_slot(change.slot)]
         for key in young:
@@ -330,7 +338,7 @@ class Trace:
         """Give up on the running code. Specializing `sites`, or else keeping a callee opaque, may get further."""
         fix = fix or "move this into a function and mark that with @astfx.wrap"
         error = TraceError(reason, self.site(), self.cause(value), fix)
-        callees = [original_code(frame.f_code) for frame in limits.user_frames()]
+        callees = [limits.Callee.running_in(frame) for frame in limits.user_frames()]
         self.signal(Limit(error, [site for site in sites if site], callees))
 
     def refuse(self, reason: str, fix: str = "") -> NoReturn:

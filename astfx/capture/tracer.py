@@ -18,6 +18,7 @@ from astfx.capture.assembly import Assembly
 from astfx.capture.assumptions import Assumptions
 from astfx.capture.attempts import Attempts, traced_call
 from astfx.capture.inputs import Inputs, annotation_of
+from astfx.capture.limits import TraceError
 from astfx.capture.options import MAX_NODES, Options
 from astfx.capture.trace import Trace
 from astfx.ir import ops
@@ -38,6 +39,7 @@ _OF_ONE_TRACE = (
     "num_calls",
     "node_name_to_scope",
 )
+_OF_GRAPH_MODULE = ("graph", "code", "meta", "recompile")
 
 
 class Tracer(fx.Tracer):
@@ -163,9 +165,21 @@ def _run(
         trace, assembly = attempts.run()
     finally:
         tracer.submodule_paths = None
+    _check_names(trace)
     output = tracer.create_node("output", "output", (assembly.result,), {}, type_expr=returns[-1])
     output.meta.pop("stack_trace", None)
     return trace, assembly
+
+
+def _check_names(trace: Trace) -> None:
+    own = vars(trace.model.root)
+    for name in _OF_GRAPH_MODULE:
+        if name in own or name in modules.table_holding(trace.model.root, name):
+            nodes = (node for node in trace.graph.nodes if node.op in ("get_attr", "call_module"))
+            is_named = any(node.target.partition(".")[0] == name for node in nodes)
+            if is_named or (id(trace.model.root), name) in trace.plan.state:
+                reason = f"the model's attribute {name!r} would hide the GraphModule's own"
+                raise TraceError(reason, fix="rename it, or trace nn.Sequential(model)")
 
 
 def additions(trace: Trace) -> dict[str, Any]:

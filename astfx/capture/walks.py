@@ -336,6 +336,8 @@ def cursor(trace: Trace, iterator: Any) -> Walk:
             runs_model = is_rewritten(iterator.gi_code)
         else:
             runs_model = isinstance(objects.class_attribute(type(iterator), "__next__"), types.FunctionType)
+        if not runs_model and trace.ages.is_outside(iterator):
+            trace.limit("an iterator that outlives the call is walked", fix="take its items with next()")
         trace.cursors[id(iterator)] = (GeneratorWalk if runs_model else NativeWalk)(trace, iterator)
     return trace.cursors[id(iterator)]
 

@@ -135,8 +135,16 @@ def guard_argument(argument: Any, name: str, /, **expected: Any) -> None:
             guard(found, wanted, f"the {aspect.replace('_', ' ')} of argument {name}")
 
 
+def guard_distinct(*arguments: Any) -> None:
+    """The model changes some of these arguments, and the graph takes them for different objects."""
+    if len(set(map(id, arguments))) < len(arguments):
+        raise GuardError(
+            "two arguments that were different objects while tracing are now one; trace again for this case"
+        )
+
+
 def handler_for(error: BaseException | None, *kinds: Any) -> int:
-    """Which `except` clause takes the error of a Try region, counted from 1; 0 for no error. No clause takes a guard's."""
+    """Which `except` clause, counted from 1, takes a Try region's error; 0 for no error. None takes a guard's."""
     if error is None:
         return 0
     if not isinstance(error, GuardError):

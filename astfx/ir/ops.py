@@ -6,6 +6,7 @@ Saved graphs name these functions, so their names and arguments are a stable for
 from __future__ import annotations
 
 import importlib
+import threading
 import types
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -94,7 +95,7 @@ def write_state(owner: Any, name: str, value: Any) -> None:
     """A plain store: the class's own `__setattr__`, if it is the user's, has been traced already."""
     if isinstance(owner, torch.nn.Module):
         torch.nn.Module.__setattr__(owner, name, value)
-    elif isinstance(owner, (type, torch.Tensor)):
+    elif isinstance(owner, (type, torch.Tensor, threading.local)):
         setattr(owner, name, value)
     else:
         object.__setattr__(owner, name, value)
@@ -133,7 +134,8 @@ def rebuild(cls: type, contents: Sequence[Any] | None, attributes: Mapping[str, 
     """An object from its class and state. Its constructor has been traced, so it does not run again."""
     made: Any
     if issubclass(cls, (tuple, frozenset)):
-        made = (tuple if issubclass(cls, tuple) else frozenset).__new__(cls, contents)  # type: ignore[call-overload]
+        base: Any = tuple if issubclass(cls, tuple) else frozenset
+        made = base.__new__(cls, contents)
     elif issubclass(cls, BaseException):
         made = cls.__new__(cls)
         made.args = tuple(contents or ())

@@ -62,7 +62,8 @@ def is_generator(function: ast.FunctionDef) -> bool:
 
 def maybe_unbound(function: ast.FunctionDef | ast.Lambda) -> frozenset[str]:
     """The variables, of nested functions too, that are deleted somewhere or first assigned under a condition."""
-    certain, doubtful = {parameter.arg for parameter in parameters(function)}, set()
+    certain = {parameter.arg for parameter in parameters(function)}
+    doubtful: set[str] = set()
     for statement in function.body if isinstance(function.body, list) else (function.body,):
         if isinstance(statement, ast.FunctionDef):
             doubtful |= maybe_unbound(statement)

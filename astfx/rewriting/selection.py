@@ -119,7 +119,9 @@ def _is_beyond_proxies(node: ast.AST) -> bool:
     if isinstance(node, ast.Attribute):
         return not isinstance(node.ctx, ast.Load) or node.attr == "training"
     if isinstance(node, ast.Subscript):  # a buffer is a real tensor, which refuses a Proxy for a bound
-        bounds = [part for each in ast.walk(node.slice) if isinstance(each, ast.Slice) for part in (each.lower, each.upper)]
+        bounds = [
+            part for each in ast.walk(node.slice) if isinstance(each, ast.Slice) for part in (each.lower, each.upper)
+        ]
         is_cut = _dotted(node.value).startswith("self.") and any(isinstance(b, (ast.Name, ast.Call)) for b in bounds)
         return is_cut or not isinstance(node.ctx, ast.Load)
     if isinstance(node, ast.keyword):

@@ -32,7 +32,7 @@ TORCH_FUNCTION_TESTS = (
     torch._C._has_torch_function_unary,
     torch._C._has_torch_function_variadic,
 )
-_TENSOR_FUNCTIONS = torch._C._VariableFunctionsClass
+_TENSOR_FUNCTIONS = torch._C._VariableFunctionsClass  # type: ignore[attr-defined]
 
 
 def fx_wrapped_functions() -> Iterator[Any]:
@@ -92,7 +92,7 @@ def any_autocast() -> bool:
 
 
 def append_node(graph: fx.Graph, op: str, target: Any, args: Any, kwargs: Any, name: str | None) -> fx.Node:
-    """`graph.create_node`, without its search of the arguments for symbolic integers, which costs more than the rest."""
+    """`graph.create_node`, without its costly search of the arguments for symbolic integers."""
     namespace = graph._graph_namespace
     name = namespace.create_name(graph._target_to_str(target) if name is None else name, None)
     node = fx.Node(graph, name, op, target, args, kwargs, None)
