@@ -19,6 +19,8 @@ class Root:
     It is no module, so it adds nothing to `state_dict`, and graphs made from a graph share it.
     """
 
+    view: nn.Module | None = None  # kept, since the model's code may use the model as a key
+
     def __init__(self, module: nn.Module, model_class: type[nn.Module] | None = None) -> None:
         self.module = module
         self.model_class = model_class
@@ -56,6 +58,8 @@ def root_model(root: Root) -> nn.Module:
     """The same state as an instance of the model's own class, for an opaque call of one of its methods."""
     if root.model_class is None or isinstance(root.module, root.model_class):
         return root.module
-    view = object.__new__(root.model_class)
-    object.__setattr__(view, "__dict__", vars(root.module))
-    return view
+    if root.view is None or vars(root.view) is not vars(root.module):
+        view = object.__new__(root.model_class)
+        object.__setattr__(view, "__dict__", vars(root.module))
+        root.view = view
+    return root.view
