@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import fx, nn
 
-from astfx.capture import lasting, mirror, objects, outputs
+from astfx.capture import hooks, lasting, mirror, objects, outputs
 from astfx.capture.assembly import Assembly
 from astfx.capture.concrete import Concrete
 from astfx.capture.inputs import BadExample
@@ -102,7 +102,10 @@ class Attempts:
 
     def _attempt(self, trace: Trace) -> Assembly | None:
         try:
+            hooks.start(trace)
             result = _run_attempt(trace, self._body)
+            if hooks.finish(trace):
+                return None
             lasting.plan_lasting_writes(trace)
         except BaseException as error:
             if trace.failure is not None and isinstance(error, (Exception, Signal, RunTimeError)):

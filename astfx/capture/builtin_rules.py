@@ -148,8 +148,12 @@ def _isinstance(trace: Trace, value: Any, wanted: Any) -> Any:
         if is_known or kind is not Tensor or not special:
             return is_known
     test = lifting.spare(trace, isinstance, value, wanted)
-    if kind is Tensor and all(
-        isinstance(cls, type) and issubclass(cls, Tensor) and cls is not torch.autograd.Variable for cls in special
+    if (
+        kind is Tensor
+        and not trace.has_subclasses
+        and all(
+            isinstance(cls, type) and issubclass(cls, Tensor) and cls is not torch.autograd.Variable for cls in special
+        )
     ):
         trace.facts.objects[test.node] = isinstance(trace.facts.objects.get(value.node), wanted)
         trace.settleable[test.node] = f"whether a tensor is a {special[0].__name__}"
@@ -165,7 +169,12 @@ def _is_tensor(trace: Trace, value: Any) -> Any:
 def _type(trace: Trace, value: Any, *rest: Any, **kwargs: Any) -> Any:
     if rest or type(value) is not GraphValue:
         return native.run(type, value, *rest, **kwargs)
-    return settling.type_of(trace, value) or lifting.spare(trace, type, value)
+    kind = settling.type_of(trace, value)
+    if kind is Tensor and (
+        trace.has_subclasses or type(trace.facts.objects.get(value.node, None)) not in (Tensor, type(None))
+    ):
+        kind = None
+    return kind or lifting.spare(trace, type, value)
 
 
 @rule(callable, distribute=True)
@@ -326,7 +335,10 @@ _test_of_all(all, prelude.all_of)
 def _sum(trace: Trace, iterable: Any, /, start: Any = 0) -> Any:
     collected = loops.collect(trace, iterable)
     if isinstance(collected, GraphValue):
-        return lifting.call(trace, sum, collected, start)
+        total = lifting.call(trace, sum, collected, start)
+        if trace.kinds.of(collected.node) is list and collected.node in trace.facts.items:
+            trace.facts.forget(total.node)  # of no items, it is `start`
+        return total
     if not objects.holds_dynamic((collected, start)) and all(map(objects.is_atom, collected)):
         return native.run(sum, collected, start)
     return functools.reduce(lambda total, item: operators.binary(trace, "add", total, item), collected, start)

@@ -188,7 +188,7 @@ class Calls:
         node = value.node
         if node.target is getattr and node in trace.spare:
             return lambda *args, **kwargs: recording.method(
-                trace, trace.value_of(node.args[0]), node.args[1], args, kwargs
+                trace, trace.value_of(node.args[0]), str(node.args[1]), args, kwargs
             )
         if cls := attributes.python_class(trace, value):
             return types.MethodType(self.callee(cls.__call__), value)
@@ -238,7 +238,7 @@ class Calls:
     def _callable_object(self, function: Any) -> Callable[..., Any]:
         trace = self._trace
         if isinstance(function, objects.Internal):
-            return function
+            return function  # type: ignore[return-value]
         if isinstance(function, _UNBOUND_C_METHODS):
             return _partial(self._method_in_c, function)
         if isinstance(function, functools.partial):
@@ -322,7 +322,7 @@ class Calls:
             ):
                 result = recording.function(trace, function, args, kwargs)
                 if function in (zip, map):
-                    trace.kinds.set(result.node, function)
+                    trace.kinds.set(result.node, zip if function is zip else map)
                 return result
             trace.limit("a call takes an unknown number of arguments", _first_spread(args, kwargs))
         return found(*args, **kwargs)

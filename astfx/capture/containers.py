@@ -98,7 +98,9 @@ def _is_number(trace: Trace, value: Any) -> bool:
 
 def _up_to_date(trace: Trace, table: Any) -> Any:
     """An object's `__dict__` with the graph's values for those attributes that the graph writes."""
-    if id(table) not in trace.tables or not any((id(trace.tables[id(table)]), key) in trace.plan.state for key in table):
+    if id(table) not in trace.tables or not any(
+        (id(trace.tables[id(table)]), key) in trace.plan.state for key in table
+    ):
         return table
     return trace.ages.new(type(table)((key, items.get(trace, table, key)) for key in table))
 

@@ -15,7 +15,7 @@ from torch import Tensor, fx, nn
 
 from astfx.capture import samples
 from astfx.capture.blocks import Staged, inputs_of
-from astfx.capture.kinds import NUMBERS, kind_of_object
+from astfx.capture.kinds import ARITHMETIC, NUMBERS, kind_of_object
 from astfx.capture.values import UNSET
 from astfx.ir import ops
 from astfx.torch_private import tracing
@@ -23,7 +23,9 @@ from astfx.torch_private import tracing
 _SPLITTERS = frozenset("split unbind tolist tensor_split hsplit vsplit dsplit unsafe_split chunk unsafe_chunk".split())
 _SHAPERS = frozenset("view reshape expand".split())
 _INDIFFERENT = frozenset("to where masked_fill masked_fill_ fill_ dropout batch_norm requires_grad_".split())
-_INDIFFERENT_KEYWORDS = frozenset("training is_causal device requires_grad inplace enable_gqa mode align_corners".split())
+_INDIFFERENT_KEYWORDS = frozenset(
+    "training is_causal device requires_grad inplace enable_gqa mode align_corners".split()
+)
 RANK_CHANGERS = frozenset("unsqueeze_ squeeze_ resize_ resize_as_ set_ as_strided_".split())
 
 
@@ -274,7 +276,11 @@ class Facts:
             is_size = name in ("size", "numel", "len", "dim", "int", "float", "bool")
             return Fact(sample, (doubtful or is_mixed or guessed) and not is_size)
         others = [fact for fact in inputs if not isinstance(fact.sample, Tensor)]
-        if doubtful and not any(fact.doubtful and type(fact.sample) not in NUMBERS for fact in inputs):
+        if (
+            doubtful
+            and node.target not in ARITHMETIC
+            and not any(fact.doubtful and type(fact.sample) not in NUMBERS for fact in inputs)
+        ):
             doubtful, guessed = False, True  # a number that is sometimes of another type hardly changes a rank
         sizes_vary = any(fact.open_ended and not any(isinstance(i, Tensor) for i in fact.sample) for fact in others)
         switches = any(type(fact.sample) is bool for fact in others) and name in (

@@ -59,6 +59,12 @@ def writes_in(trace: Trace, nodes: Iterable[fx.Node]) -> list[fx.Node]:
     ]
 
 
+def draws_in(trace: Trace, nodes: Iterable[fx.Node]) -> bool:
+    effects = Effects(trace.model.root)
+    with trace.paused():
+        return any(effects.of(node).ordered for node in writes_in(trace, nodes))
+
+
 def is_size_arithmetic(trace: Trace, node: fx.Node) -> bool:
     """Whether the node only reads or computes sizes, dtypes and the like, and is of no account when unused."""
     target, kind_of = node.target, trace.kinds.of

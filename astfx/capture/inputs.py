@@ -161,6 +161,7 @@ class Inputs:
         if isinstance(given, (Tensor, bool, int, float, str, torch.Size, np.ndarray, np.generic)):
             trace.kinds.set(node, kinds.kind_of_object(given))
             trace.facts.objects[node] = given
+            trace.has_subclasses |= isinstance(given, Tensor) and type(given) not in (Tensor, nn.Parameter)
             assumption = trace.facts.assume_like(node, name, given)
             if isinstance(given, (bool, str)):
                 assumption.aspects["value"] = given

@@ -90,7 +90,10 @@ def get_natively(trace: Trace, container: Any, key: Any, getter: Any) -> Any:
     if isinstance(container, collections.defaultdict) and key not in container and container.default_factory:
         value = trace.call(container.default_factory)
         assign_natively(trace, container, key, value, dict.__setitem__)
-    return native.run(getter, container, key)
+    found = native.run(getter, container, key)
+    if isinstance(found, np.ndarray) and found.base is not None:
+        trace.viewed_arrays.update((id(found), id(found.base)))
+    return found
 
 
 def _one_of(trace: Trace, selector: GraphValue, options: Sequence[Any]) -> Any:

@@ -24,10 +24,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from astfx.capture import attributes, forks, items, lifting, loops, native, objects, recording, settling, walks
+from astfx.capture import attributes, forks, hazards, items, lifting, loops, native, objects, recording, settling, walks
 from astfx.capture.builtin_rules import RULES, rule
 from astfx.capture.concrete import generators_restored
 from astfx.capture.journal import ContextVariable
+from astfx.capture.limits import Retrace
 from astfx.capture.objects import DYNAMIC, LITERALS
 from astfx.capture.trace import Trace
 from astfx.capture.values import UNBOUND, Choice, GraphValue
@@ -50,13 +51,12 @@ def by_arguments(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> A
     if not recording.has_spread(args, kwargs):
         args = tuple([_without_iterator(trace, item) for item in args])
         kwargs = {name: _without_iterator(trace, item) for name, item in kwargs.items()}
-    for index, item in enumerate(args):
-        if type(item) is Choice:
-            return forks.over_options(
-                trace,
-                item,
-                lambda option, at=index: by_arguments(trace, function, *args[:at], option, *args[at + 1 :], **kwargs),
-            )  # type: ignore[misc]
+    at = next((index for index, item in enumerate(args) if type(item) is Choice), None)
+    if at is not None:
+        before, after = args[:at], args[at + 1 :]
+        return forks.over_options(
+            trace, args[at], lambda each: by_arguments(trace, function, *before, each, *after, **kwargs)
+        )
     if not objects.holds_dynamic((args, kwargs)):
         if any(isinstance(each, (types.FunctionType, types.MethodType)) for each in (*args, *kwargs.values())):
             return _with_callback(trace, function, args, kwargs)
@@ -262,7 +262,15 @@ def memoized(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     args = tuple([settling.plain_if_rank(trace, item) for item in args])
     kwargs = {name: settling.plain_if_rank(trace, item) for name, item in kwargs.items()}
     if objects.holds_dynamic((args, kwargs)):
-        return trace.call(function.__wrapped__, *args, **kwargs)
+        code = getattr(function.__wrapped__, "__code__", None)
+        if code in trace.plan.opaque:
+            return recording.unseen(trace, function, args, kwargs, trace.plan.opaque[code])
+        block, start = trace.block, len(trace.block.nodes)
+        result = trace.call(function.__wrapped__, *args, **kwargs)
+        if code is not None and hazards.draws_in(trace, block.nodes[start:]):
+            trace.plan.opaque[code] = "it draws random numbers, which its cache then keeps"
+            trace.signal(Retrace())
+        return result
     result = at_trace_time(trace, function, *args, **kwargs)
     trace.ages.add_root(result)
     return result

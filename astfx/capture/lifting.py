@@ -87,6 +87,8 @@ def escape(trace: Trace, value: Any) -> Any:
 def move(trace: Trace, value: Any) -> GraphValue:
     """The graph value that a mutable object is from now on."""
     value = trace.resolve(value)
+    if isinstance(value, np.ndarray) and id(value) in trace.viewed_arrays:
+        trace.limit("a graph value is written into an array that shares memory with another", sites=[trace.site()])
     if not isinstance(value, GraphValue) and trace.ages.is_outside(value) and id(value) not in trace.plan.shared:
         if id(value) in trace.tables:
             trace.limit("an object's __dict__ is used with a key that depends on the inputs")
@@ -161,6 +163,10 @@ def tensor(trace: Trace, value: Tensor) -> fx.Node:
     if place is None:
         return trace.constant(value).node
     if (id(place.owner), place.name) in trace.plan.state:
+        # Another name for the tensor goes on meaning it when this one is assigned.
+        for other in trace.model.places_of(value):
+            if (id(other.owner), other.name) not in trace.plan.state:
+                return trace.get_attr(other.path, value).node
         return operand(trace, trace.stager.attr(place.owner, place.name))
     return trace.get_attr(place.path, value).node
 
@@ -325,6 +331,7 @@ def _closure(trace: Trace, function: types.FunctionType) -> fx.Node:
         if held is UNBOUND or held is function or objects.assigns_free_variable(function.__code__, name):
             trace.limit(f"a closure that shares the variable {name!r} cannot be handed to the graph")
         cells.append(escape(trace, held))
+        trace.closures.append((cell, held, name))
     bare = types.FunctionType(
         function.__code__, function.__globals__, None, None, tuple(types.CellType() for _ in cells)
     )

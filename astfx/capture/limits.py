@@ -109,6 +109,8 @@ class Plan:
     """The `with` and `try` statements that cannot be run again by themselves, and whose handlers show."""
     objects_watched: set[Location | None] = field(default_factory=set)
     """Those whose handlers read containers or objects that the body assigns, which therefore move into the graph."""
+    set_up: Any = None
+    """The hooks that the model installs at its first call."""
     hooks_stay: bool = False
     no_extra_arguments: bool = False
     observes_facts: bool = False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -45,13 +46,17 @@ class Model:
     @functools.cached_property
     def places(self) -> dict[int, Place]:
         """Where each tensor is, by id. A registered name wins over a plain attribute."""
-        found: dict[int, Place] = {}
+        return {id(value): place for value, place in reversed(list(self._tensors()))}
+
+    def places_of(self, tensor: Tensor) -> list[Place]:
+        return [place for value, place in self._tensors() if value is tensor]
+
+    def _tensors(self) -> Iterator[tuple[Tensor, Place]]:
         for table_of in (modules.parameters, modules.buffers, vars):
             for path, module in self.modules.items():
                 for name, value in table_of(module).items():
-                    if isinstance(value, Tensor) and id(value) not in found and "." not in name:
-                        found[id(value)] = Place(module, name, qualified(path, name))
-        return found
+                    if isinstance(value, Tensor) and "." not in name:
+                        yield value, Place(module, name, qualified(path, name))
 
     def constant(self, value: Any) -> str:
         """The attribute of the graph's root that holds this object."""

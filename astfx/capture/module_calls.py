@@ -9,12 +9,13 @@ from typing import Any
 
 from torch import fx, nn
 
-from astfx.capture import attributes, kinds, lifting, native, objects, prelude, recording, state
+from astfx.capture import attributes, hooks, kinds, lifting, native, objects, prelude, recording, state
 from astfx.capture.concrete import generators_restored
 from astfx.capture.trace import Trace, overrides
 from astfx.capture.values import GraphValue
 from astfx.ir.regions import Region
 from astfx.torch_private import modules
+from astfx.torch_private.modules import Hook
 
 _TORCH_LAYERS = ("torch.nn", "torch.ao.nn")
 
@@ -75,18 +76,27 @@ def call(trace: Trace, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             return _in_scope(
                 trace, module, path, lambda *args, **kwargs: run(trace, module, args, kwargs), args, kwargs
             )
-        if modules.has_forward_hooks(module) and not trace.plan.hooks_stay and not why:
-            before, after = (
-                [hook for hook in hooks(module) if not _is_torch_hook(hook.function)]
-                for hooks in (modules.pre_hooks, modules.post_hooks)
-            )
+        if modules.has_forward_hooks(module) or trace.hooks:
+            before, after = _traced_hooks(trace, module, not trace.plan.hooks_stay and not why)
             if before or after:
-                trace.model.unhooked[id(module)] = module
                 leaf = _Call(lambda *args, **kwargs: _leaf(trace, module, path, why, args, kwargs))
                 return trace.call(prelude.call_with_hooks, module, leaf, before, after, args, kwargs)
         return _leaf(trace, module, path, why, args, kwargs)
     finally:
         trace.callers = outer
+
+
+def _traced_hooks(trace: Trace, leaf: nn.Module, can_unhook: bool) -> tuple[list[Hook], list[Hook]]:
+    before, after = (
+        [hook for hook in listed(leaf) if can_unhook and not _is_torch_hook(hook.function)]
+        for listed in (modules.pre_hooks, modules.post_hooks)
+    )
+    if before or after:
+        trace.model.unhooked[id(leaf)] = leaf
+    hooks.with_registered(trace, leaf, before, after)
+    if trace.hooks and any(trace.hooks.get(id(inner)) for inner in leaf.modules() if inner is not leaf):
+        trace.limit("a hook is registered inside a layer that stays one call")
+    return before, after
 
 
 class _Call(objects.Internal):
@@ -192,11 +202,11 @@ def run(trace: Trace, module: nn.Module, args: Any, kwargs: Any, forward: Any = 
     if trace.reads is not None:
         for table in modules.HOOK_TABLES:
             attributes.get(trace, module, table)
-    if not modules.has_forward_hooks(module):
+    if not modules.has_forward_hooks(module) and id(module) not in trace.hooks:
         return trace.stager.starred(forward)(*args, **kwargs)
-    return trace.call(
-        prelude.call_with_hooks, module, forward, modules.pre_hooks(module), modules.post_hooks(module), args, kwargs
-    )
+    before, after = modules.pre_hooks(module), modules.post_hooks(module)
+    hooks.with_registered(trace, module, before, after)
+    return trace.call(prelude.call_with_hooks, module, forward, before, after, args, kwargs)
 
 
 def _has_tensors(module: nn.Module) -> bool:
@@ -210,7 +220,7 @@ def _has_tensors(module: nn.Module) -> bool:
 
 def _unregistered(trace: Trace, module: nn.Module, args: Any, kwargs: Any) -> Any:
     """A module that is no part of the model: one made on the spot, or kept in a plain list or a global."""
-    if not is_torch_layer(module) or not _has_tensors(module):
+    if not is_torch_layer(module) or not _has_tensors(module) or trace.hooks.get(id(module)):
         return run(trace, module, args, kwargs)
     result = recording.function(trace, module, args, kwargs)
     trace.kinds.set(result.node, kinds.module_kind(module))

@@ -10,7 +10,7 @@ from typing import Any
 from astfx.capture import lifting, objects
 from astfx.capture.journal import Global, Slot
 from astfx.capture.trace import Trace
-from astfx.capture.values import UNBOUND
+from astfx.capture.values import UNBOUND, GraphValue, Maybe
 from astfx.ir import checks, ops
 
 
@@ -50,9 +50,25 @@ def finish(trace: Trace, loaded: dict[Slot, Any], result: Any) -> Any:
         lifting.escape(trace, origin.stand_in)
         if is_changed or origin.written:
             trace.spare.discard(trace.distinct)
+    for cell, held, name in trace.closures:
+        if not any(_is_still(trace, now, held) for now in objects.cell_contents(cell)):
+            trace.refuse(
+                f"the graph keeps a closure over {name!r}, which is assigned again later",
+                "pass it as a default argument",
+            )
     uses: collections.Counter[int] = collections.Counter()
     _count(trace, result, uses)
     return _spelled_out(trace, result, uses)
+
+
+def _is_still(trace: Trace, now: Any, held: Any) -> bool:
+    """Whether a variable has this value wherever it is bound, as one that a single arm assigns does."""
+    now = now.value if type(now) is Maybe else now
+    if objects.same(now, held):
+        return True
+    if type(now) is not GraphValue or now.node not in trace.results or trace.results[now.node][0].kind == "while":
+        return False
+    return all(_is_still(trace, trace.value_of(each), held) for each in trace.facts.alternatives(now.node))
 
 
 def _count(trace: Trace, value: Any, uses: collections.Counter[int]) -> None:

@@ -37,7 +37,7 @@ _MODULES = _table(
         _D.RECORD: """torch.nn.functional torch.functional torch._tensor torch.nn.init torch.random torch.nn.utils.rnn
             torch.nn.utils.clip_grad torch._lowrank torch.signal torch.sparse torch.nested torch.serialization
             torch.cuda.random torch.nn.attention.flex_attention torch._higher_order_ops torch.utils.dlpack
-            secrets uuid astfx.ir""",
+            torch.autograd.forward_ad secrets uuid astfx.ir""",
         _D.BY_ARGUMENTS: """torch.cuda torch.xpu torch.mps torch.backends torch.accelerator torch.distributed torch.onnx
             torch.amp torch.torch_version torch.fx.experimental.symbolic_shapes numpy""",
         _D.AT_TRACE_TIME: """torch.compiler torch._dynamo torch.fx._symbolic_trace torch._guards

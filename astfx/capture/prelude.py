@@ -27,7 +27,7 @@ def filtered(keep: Callable[[Any], Any] | None, items: Iterable[Any]) -> Iterato
 
 
 def zipped(iterators: tuple[Iterator[Any], ...], strict: bool) -> Iterator[tuple[Any, ...]]:
-    """`zip` where one iterator stands in several places, so that each item has to be taken before the next is asked for."""
+    """`zip` with one iterator in several places, so that each item is taken before the next is asked for."""
     for first in iterators[0]:
         row = [first]
         for iterator in iterators[1:]:

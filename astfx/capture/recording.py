@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from astfx.capture import facts, items, kinds, lasting, lifting, loops, objects, settling, state
@@ -50,6 +51,9 @@ def expect_ranks_to_change(trace: Trace) -> None:
 def function(trace: Trace, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], lift: Any = None) -> GraphValue:
     if kwargs.get("out") is not None:
         expect_ranks_to_change(trace)
+    if isinstance(target, type) and issubclass(target, Tensor) and target is not Tensor:
+        trace.has_subclasses = True
+    trace.dtypes_change |= target is torch.set_default_dtype
     if has_spread(args, kwargs):
         return lifting.record(
             trace, "call_function", ops.call_starred, (target, *_packed(trace, args, kwargs)), lift=lift
@@ -72,6 +76,11 @@ def method(trace: Trace, owner: Any, name: str, args: tuple[Any, ...], kwargs: d
     if name in facts.RANK_CHANGERS:
         expect_ranks_to_change(trace)
     kind = trace.kinds.of(owner.node)
+    if name == "extend" and kind is list and isinstance(args[0], Iterator) and not isinstance(args[0], GraphValue):
+        for item in loops.each(trace, args[0]):  # a generator may look at the list
+            method(trace, owner, "append", (item,), {})
+        return None
+    trace.has_subclasses |= name == "as_subclass"
     only_reads = kind in kinds.PLAIN or (kind in (Tensor, None, kinds.SOMETHING) and hasattr(Tensor, name))
     lift = lifting.operand if only_reads else lifting.escape
     if kwargs or not all(type(item) is GraphValue or type(item) is int for item in args):
@@ -104,7 +113,9 @@ def unseen(trace: Trace, target: Any, args: tuple[Any, ...], kwargs: dict[str, A
             if objects.is_mutable(argument) and trace.ages.is_outside(argument):
                 _prepare_object(trace, argument, _writes_of(target, type(argument)))
     args = tuple([_collected(trace, item) for item in args])
+    kept = len(trace.closures)
     result = function(trace, target, args, kwargs, lifting.escape)
+    del trace.closures[kept:]  # a callback has done its work when the call returns
     trace.facts.forget(result.node)
     trace.kinds.types.pop(result.node, None)
     state.after_unseen_code(trace)

@@ -165,7 +165,7 @@ class _Evaluation:
             and trace.kinds.of(tensor) is not torch.dtype
             and (tensor in facts.objects or not trace.uses_autocast)
         ):
-            whole = facts.of(tensor)
+            whole = None if trace.dtypes_change else facts.of(tensor)
             if whole is None or whole.doubtful or not isinstance(whole.sample, Tensor):
                 return None
             what, fact = "a dtype", facts.of(node)

@@ -82,10 +82,11 @@ class _Assigned:
         return _Augmented(trace, attributes.get(trace, owner, name))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        attributes.assign(*object.__getattribute__(self, "target"), name, value)
+        trace, owner = object.__getattribute__(self, "target")
+        attributes.assign(trace, owner, name, value)
 
     def __delattr__(self, name: str) -> None:
-        attributes.assign(*object.__getattribute__(self, "target"), name, UNBOUND)
+        setattr(self, name, UNBOUND)
 
 
 class Stager(TorchFunctionMode):
@@ -327,4 +328,4 @@ class Stager(TorchFunctionMode):
         return settling.require(self.trace, converted, "a value that code which cannot be rewritten tests or converts")
 
 
-_CONVERSIONS = {"__bool__": bool, "__len__": len, "__int__": int, "__index__": int, "__float__": float}
+_CONVERSIONS: dict[str, Any] = {"__bool__": bool, "__len__": len, "__int__": int, "__index__": int, "__float__": float}

@@ -11,7 +11,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
 
-from astfx.capture import attributes, forks, lifting, module_calls, native, objects, recording, state
+from astfx.capture import attributes, forks, hooks, lifting, module_calls, native, objects, recording, state
 from astfx.capture.blocks import Block, Staged
 from astfx.capture.builtin_rules import RULES, rule
 from astfx.capture.contexts import Mode
@@ -51,7 +51,11 @@ def _ambient(query: Callable[..., Any], changed_by: str = "") -> None:
         if query is torch.is_grad_enabled and type(inner) is bool:
             return inner
         plain = [trace.stager.plain(argument) for argument in args]
-        if inner is UNBOUND and not objects.holds_dynamic((plain, kwargs)):
+        if (
+            inner is UNBOUND
+            and not (query is torch.get_default_dtype and trace.dtypes_change)
+            and not objects.holds_dynamic((plain, kwargs))
+        ):
             with trace.paused():
                 value = trace.facts.objects[result.node] = native.run(query, *plain, **kwargs)
             trace.kinds.set(result.node, type(value))
@@ -176,8 +180,15 @@ for _name in ("vmap", "grad", "grad_and_value", "jacrev", "jacfwd", "hessian"):
         trace, _name, *args, **kwargs
     )
 
+for _transform in (torch.func.jvp, torch.func.vjp, torch.func.linearize):
+    RULES[_transform] = lambda trace, /, *args, _transform=_transform, **kwargs: recording.unseen(
+        trace, _transform, args, kwargs, "it transforms a function when the graph runs"
+    )
+
 for _implementation in modules.CALL_IMPLEMENTATIONS:
     RULES[_implementation] = module_calls.call
+RULES[nn.Module.register_forward_hook] = functools.partial(hooks.register, is_pre=False)
+RULES[nn.Module.register_forward_pre_hook] = functools.partial(hooks.register, is_pre=True)
 RULES[nn.Module.__setattr__] = attributes.assign_on_module
 RULES[nn.Module.__delattr__] = lambda trace, module, name: attributes.store(trace, module, name, UNBOUND)
 
@@ -227,6 +238,7 @@ def _changes_tensors(name: str) -> None:
     def change(trace: Trace, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if any(True for _ in module.parameters()) or any(True for _ in module.buffers()):
             state.before_unseen_code(trace, module)
+            trace.dtypes_change |= name not in ("cpu", "cuda", "requires_grad_", "zero_grad")
             lifting.record(trace, "call_method", name, (module, *args), kwargs)
         return None if name == "zero_grad" else module
 

@@ -7,6 +7,7 @@ import gc
 import linecache
 import sys
 import types
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NoReturn
@@ -84,6 +85,12 @@ class Trace:
         """The attributes that have been assigned on each module."""
         self.tensor_attributes: set[str] = set()
         self.parameter_proxies: dict[str, Any] = {}
+        self.hooks: dict[int, Any] = {}
+        """The hooks that this call has registered on each module."""
+        self.closures: list[tuple[types.CellType, Any, str]] = []
+        """The variables of the closures that the graph keeps, with the values that it gave them."""
+        self.viewed_arrays: set[int] = set()
+        self.dtypes_change = self.has_subclasses = False
         self.cursors: dict[int, Any] = {}
         self.context_values: dict[Any, Any] = {}
         self.reads: dict[Hashable, Any] | None = None
@@ -263,6 +270,10 @@ class Trace:
                 value = value.options[self.knowledge[value.selector.node]]
             elif cls in _VIEWS and id(viewed := gc.get_referents(value)[0]) in self.homes:
                 value = self.stager.method(viewed, _VIEWS[cls])()
+            elif cls in weakref.ProxyTypes:
+                value = value.__repr__.__self__
+            elif cls is np.ndarray and id(value.base) in self.homes:
+                self.limit("a view of an array is used after the array was handed to the graph", fix="copy the view")
             elif cls is Lost:
                 value.complain()
             else:
