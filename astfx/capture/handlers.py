@@ -117,6 +117,8 @@ class Protection(Construct):
     def start(self) -> None:
         trace = self._trace
         self._mark, self._parent, self._start = self._scope.mark(), trace.block, len(trace.block.nodes)
+        self._abandoned = len(trace.abandoned)
+        trace.protections.append(self)
         self._body: list[fx.Node] | None = None
         self._after = Block()
         self._error: BaseException | None = None
@@ -125,6 +127,8 @@ class Protection(Construct):
     def end_body(self, error: BaseException | None) -> None:
         """From here the normal path goes on in a block of its own, if there will be other paths."""
         trace = self._trace
+        self._suspended = trace.protections[trace.protections.index(self) + 1 :] if self in trace.protections else []
+        trace.protections = [each for each in trace.protections if each is not self]
         if isinstance(error, RunTimeError) and error.value is not None:
             raising.record_raise(trace, error)
             error.value = None
@@ -137,6 +141,10 @@ class Protection(Construct):
         nodes = self._parent.nodes[self._start :]
         if trace.block is self._parent and nodes and hazards.may_raise(trace, nodes, self._reacts_to):
             self._body, self._touched = nodes, trace.journal.touched_since(self._mark)
+            for changes in trace.abandoned[self._abandoned :]:  # the paths that raise are those that handlers see
+                for key, change in changes.items():
+                    if key not in self._touched or objects.same(*self._touched[key][1:]):
+                        self._touched[key] = change
             trace.block = self._after
             self.is_staged = True
 
@@ -176,6 +184,8 @@ class Protection(Construct):
             trace.block = self._parent
             normal = trace.journal.rewind(self._mark)
             clauses = yield from self._try_out(error)
+            if clauses and self._suspended:
+                trace.limit("a generator is suspended inside `try` while a handler around it has to be staged")
             if not clauses or self._scratch is not None:
                 break
             if not self._can_repeat:
@@ -188,6 +198,8 @@ class Protection(Construct):
             return
         scope.open.pop()
         trace.journal.redo(normal.values())
+        for suspended in self._suspended:  # going back to this mark has undone theirs
+            suspended._mark = suspended._scope.mark()
         trace.block.nodes += self._after.nodes
         if error is not None:
             raise error
@@ -292,7 +304,8 @@ class Protection(Construct):
         caught = trace.add_result(staged, [None])
         trace.kinds.types.pop(caught.node, None)
         trace.facts.forget(caught.node)
-        selector = lifting.call(trace, checks.handler_for, caught, *clauses)
+        selector = lifting.spare(trace, checks.handler_for, caught, *clauses)
+        trace.spare.discard(selector.node)  # only now: an outer scratch must keep what the failing node left in it
         fork = Fork(trace, selector, len(clauses) + 1, scope.touch, self._mark)
         fork.enter(0)
         trace.journal.redo(normal.values())

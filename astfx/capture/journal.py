@@ -146,10 +146,18 @@ class Moved(NamedTuple):
     home: Any
 
 
+class Homes(dict[int, Any]):
+    """Where objects live now, by id. It keeps them alive, or a new object could take over an id and its home."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.kept: list[Any] = []
+
+
 class Contents(Slot):
     """The items of a container or array, as a tuple, or `Moved`. Other objects have only the latter state."""
 
-    def __init__(self, owner: Any, homes: dict[int, Any]) -> None:
+    def __init__(self, owner: Any, homes: Homes) -> None:
         self.key, self.owner, self.homes = (id(owner), "contents"), owner, homes
 
     def read(self) -> Any:
@@ -163,6 +171,7 @@ class Contents(Slot):
         owner = self.owner
         if isinstance(value, Moved):
             self.homes[id(owner)] = value.home
+            self.homes.kept.append(owner)
             if objects.is_container(owner) and isinstance(value.home, GraphValue):
                 # Code that was not rewritten must not see stale items.
                 mark = Spread(value.home)

@@ -19,7 +19,7 @@ from astfx.capture import kinds, limits
 from astfx.capture.ages import Ages, Past
 from astfx.capture.blocks import Block, Staged, inputs_of
 from astfx.capture.facts import Facts
-from astfx.capture.journal import Changes, Contents, Journal, Knowledge, Mark, Memory
+from astfx.capture.journal import Changes, Contents, Homes, Journal, Knowledge, Mark, Memory
 from astfx.capture.limits import PACKAGE, Limit, Note, Plan, Signal, TraceError
 from astfx.capture.model import Model
 from astfx.capture.options import Options
@@ -57,7 +57,7 @@ class Trace:
         self.facts = Facts(self.results, plan.ranks_change)
         self.knowledge: dict[Hashable, Any] = {}
         self.memory: dict[Hashable, Any] = {}
-        self.homes: dict[int, Any] = {}
+        self.homes = Homes()
         """Where an object lives now, by its id: in the graph, or in the object that it was merged into."""
         self.origins: dict[int, Any] = {}
         """For the stand-in of a mutable argument, by its id: its node and its first state."""
@@ -79,6 +79,8 @@ class Trace:
         self.abandoned: list[Changes] = []
         """What paths changed before they raised."""
         self.watchers: list[Callable[[], None]] = []
+        self.protections: list[Any] = []
+        """The `try` and `with` statements whose body is running, perhaps in a suspended generator."""
         self.tables: dict[int, Any] = {}
         """The owners of the `__dict__`s that the model has taken hold of."""
         self.written: dict[int, set[str]] = {}
