@@ -131,7 +131,10 @@ class Frame(Scope):
         return Managed(self, manager)
 
     def try_(self) -> Iterable[None]:
-        return Protection(self, can_repeat=not self._code or not self._code.co_flags & inspect.CO_GENERATOR).passes()
+        assert self._code is not None
+        # contextlib's handlers only pass errors between a `with` and a generator, whose own `try` answers for them.
+        reacts_to = () if self._code.co_filename == contextlib.__file__ else Exception
+        return Protection(self, not self._code.co_flags & inspect.CO_GENERATOR, reacts_to).passes()
 
     def protected(self) -> _Protected:
         return _Protected(self, self.innermost())

@@ -118,7 +118,8 @@ class Protection(Construct):
         trace = self._trace
         self._mark, self._parent, self._start = self._scope.mark(), trace.block, len(trace.block.nodes)
         self._abandoned = len(trace.abandoned)
-        trace.protections.append(self)
+        if self._reacts_to:
+            trace.protections.append(self)
         self._body: list[fx.Node] | None = None
         self._after = Block()
         self._error: BaseException | None = None

@@ -162,7 +162,8 @@ def _prepare_object(trace: Trace, owner: Any, writes: _Writes) -> None:
 
 
 def _writes_of(entry: types.FunctionType, cls: type) -> _Writes:
-    pending, assigned, named, stores_items = [entry], set(), set(), False
+    pending, assigned, stores_items = [entry], set(), False
+    named: set[str] = set()
     for each in pending:
         for code in all_codes(each.__code__):
             steps = list(dis.get_instructions(code))

@@ -58,6 +58,7 @@ _FUNCTIONS: dict[Any, Effect] = {
             *_named(builtins, "getattr hasattr id int isinstance issubclass iter len list max min ord pow range repr"),
             *_named(builtins, "reversed round set slice sorted str sum tuple type zip"),
             *_named(ops, "closure sorting_order choose given_or imported text sequence read_state has_state rebuild"),
+            ops.present,
             *_named(torch, "Size device finfo iinfo is_tensor is_storage typename Tensor LongTensor FloatTensor"),
             *_named(torch, "is_grad_enabled is_autocast_enabled is_inference_mode_enabled get_autocast_dtype"),
             *_named(torch, "get_default_dtype get_default_device sym_int sym_float sym_max sym_min sym_not sym_ite"),
