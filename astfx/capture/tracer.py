@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
-from astfx.capture import lifting, mirror, module_calls, objects
+from astfx.capture import collector, lifting, mirror, module_calls, objects
 from astfx.capture.assembly import Assembly
 from astfx.capture.assumptions import Assumptions
 from astfx.capture.attempts import Attempts, traced_call
@@ -214,6 +214,7 @@ def _on_meta(value: Any, depth: int = 8) -> Any:
     return value if type(value) in objects.LITERALS or isinstance(value, torch.Size) else None
 
 
+@collector.paused()
 def capture(
     root: Any, concrete_args: ConcreteArgs = None, *, options: Options, live: bool = False, forward: Any = None
 ) -> Captured:
