@@ -214,7 +214,6 @@ def _on_meta(value: Any, depth: int = 8) -> Any:
     return value if type(value) in objects.LITERALS or isinstance(value, torch.Size) else None
 
 
-@collector.paused()
 def capture(
     root: Any, concrete_args: ConcreteArgs = None, *, options: Options, live: bool = False, forward: Any = None
 ) -> Captured:
@@ -223,6 +222,11 @@ def capture(
     A `live` graph works on the model's own modules and leaves the root's hooks to its caller. It comes with the
     assumptions under which it holds. `forward` stands in for the method of that name.
     """
+    with collector.paused():  # as a decorator, it would put a frame of contextlib's where warnings look for the caller
+        return _capture(root, concrete_args, options, live, forward)
+
+
+def _capture(root: Any, concrete_args: ConcreteArgs, options: Options, live: bool, forward: Any) -> Captured:
     tracer = Tracer()
     tracer._options = options
     trace, assembly = _run(tracer, root, concrete_args, options, bare=False, live=live, forward=forward)
