@@ -102,6 +102,7 @@ class _Splitter:
             if not self.partitions.is_mode(node):
                 piece.copy(node)
                 self._open_modes += (node.target is modes.enter_mode) - (node.target is modes.exit_mode)
+                self._open_modes += bool(node.meta.get(modes.LEAVES_MODE_OPEN))
             if node.target is operators.set_grad_enabled and not node.all_input_nodes:
                 self._grad_mode = node
         piece.switch_modes(())
