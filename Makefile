@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 # Python:torch pairs for `make versions`.
 VERSIONS ?= 3.10:2.9.1 3.13:2.14.1 3.11:2.13.0
 
-.PHONY: demo test lint bench versions
+.PHONY: demo test lint bench versions installed
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
@@ -32,6 +32,9 @@ versions:
 		$$venv/bin/python -m pip install --quiet -e '.[test]' torch==$$torch; \
 		$$venv/bin/python -m pytest -q -n auto; \
 	done
+
+installed:
+	PYTHON=$(PYTHON) .ci/installed $(PINS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,6 +1,7 @@
 import ast
 
 import pytest
+from hypothesis import HealthCheck, given, settings, strategies
 
 from tests.programs import grammar, harness, modes
 from tests.programs.generator import features_up_to, generate
@@ -21,6 +22,13 @@ def test_every_mode_agrees_with_eager_or_refuses(level, seed):
     assert not failures, f"to shrink it: python -m tests.programs --level {level} --seed {seed} --count 1"
     if level <= 2:
         assert "refused" not in {outcome.verdict for outcome in outcomes}
+
+
+@settings(max_examples=12, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@given(seed=strategies.integers(0, 10**6), level=strategies.integers(1, 4))
+def test_traced_programs_agree_with_eager_for_any_seed(seed, level):
+    outcomes = harness.check(generate(seed, features_up_to(level)), seed, ["rewritten", "blind", "example"])
+    assert not [outcome[:3] for outcome in outcomes if outcome.verdict in harness.FAILURES]
 
 
 def test_a_seed_always_gives_the_same_program():
