@@ -12,6 +12,7 @@ from torch import nn
 
 from astfx.capture import objects
 from astfx.capture.ages import global_names
+from astfx.capture.ledgers import Reads
 from astfx.capture.model import qualified
 from astfx.capture.trace import Trace
 from astfx.capture.values import UNBOUND
@@ -24,13 +25,14 @@ class Assumptions:
     """Make it once the trace's changes are undone. It refers to the model's objects, but not to the trace."""
 
     def __init__(self, trace: Trace, functions: Iterable[types.FunctionType]) -> None:
+        reads = trace.reads or Reads()
         self._entries: list[tuple[Any, Any, Any, str]] = []
         self._containers: list[tuple[Any, Any, str]] = []
         self._queries: list[tuple[Callable[[], Any], Any, str]] = [
-            (query, value, "a mode of torch") for query, value in trace.ambient_reads
+            (query, value, "a mode of torch") for query, value in reads.settings
         ]
         seen: set[Any] = {*trace.plan.state, *trace.plan.variables, *trace.plan.shared}
-        for owner, name in (trace.reads or {}).values():
+        for owner, name in reads.attributes.values():
             if (id(owner), name) not in seen and (
                 isinstance(owner, (type, types.ModuleType)) or trace.ages.is_outside(owner)
             ):

@@ -19,6 +19,7 @@ from astfx.capture.assembly import Assembly
 from astfx.capture.concrete import Concrete
 from astfx.capture.inputs import BadExample
 from astfx.capture.journal import START
+from astfx.capture.ledgers import Reads
 from astfx.capture.limits import (
     PACKAGE,
     Callee,
@@ -77,7 +78,7 @@ class Attempts:
             trace = Trace(tracer, self._root, self._options, self.plan)
             trace.concrete = Concrete(trace)
             trace.facts.observe = trace.concrete.observe if self.plan.observes_facts else None
-            trace.reads = {} if self.notes_reads else None
+            trace.reads = Reads() if self.notes_reads else None
             try:
                 assembly = self._attempt(trace)
             except Limit as limit:
@@ -124,7 +125,7 @@ class Attempts:
             trace.plan.hooks_stay = trace.is_outdated = True
         if trace.is_outdated:
             return None
-        trace.callers = sys._getframe(), ""
+        trace.stack_traces.callers = sys._getframe(), ""
         assembly = Assembly(trace, result)
         if self._options.control_flow == "specialize" and self._specialize(assembly):
             return None
@@ -209,7 +210,7 @@ def _has_stars(function: Any) -> bool:
 
 def _run_attempt(trace: Trace, body: Callable[[Trace], Any]) -> Any:
     """Walks over the stack know this function by its name, and stop at it."""
-    trace.callers = sys._getframe(), ""
+    trace.stack_traces.callers = sys._getframe(), ""
     stager = Stager(trace)
     token = ACTIVE.set(stager)
     try:
@@ -239,7 +240,7 @@ def traced_call(trace: Trace, call: Callable[[], Any]) -> Any:
 
 def _close_generators(trace: Trace) -> None:
     """Their `finally` clauses would otherwise run after the trace, at some collection of garbage."""
-    for cursor in list(trace.cursors.values()):
+    for cursor in list(trace.python.cursors.values()):
         source = getattr(cursor, "source", None)
         if (
             isinstance(source, types.GeneratorType)

@@ -76,7 +76,7 @@ def _lookup_methods(cls: type) -> tuple[Any, Any]:
 
 def _noted(trace: Trace, owner: Any, name: str, value: Any) -> Any:
     if trace.reads is not None:
-        trace.reads.setdefault((id(owner), name), (owner, name))
+        trace.reads.attributes.setdefault((id(owner), name), (owner, name))
     return value
 
 
@@ -90,7 +90,7 @@ def _natively(trace: Trace, owner: Any, name: str) -> Any:
         with trace.paused():  # a lazy module may import half a library here
             value = native.run(getattr, owner, name, UNBOUND)
     if not callable(value) and type(value) not in LITERALS and type(value) is not types.ModuleType:
-        if id(owner) not in trace.written and not isinstance(owner, objects.Internal):
+        if id(owner) not in trace.python.written and not isinstance(owner, objects.Internal):
             trace.ages.add_root(value)
     return _noted(trace, owner, name, value)
 
@@ -122,7 +122,7 @@ def _table(trace: Trace, owner: Any, name: str) -> Any:
         table = object.__getattribute__(owner, name)
     except AttributeError:
         return UNBOUND
-    trace.tables[id(table)] = owner
+    trace.python.tables[id(table)] = owner
     return _noted(trace, owner, name, table)
 
 
@@ -168,11 +168,11 @@ def of_tables(trace: Trace, module: nn.Module, name: str) -> Any:
 
 def _training(trace: Trace, module: nn.Module) -> Any:
     path = trace.model.paths.get(id(module))
-    if path is None or "training" in trace.written.get(id(module), ()):
+    if path is None or "training" in trace.python.written.get(id(module), ()):
         return _noted(trace, module, "training", module.training)
     value = trace.get_attr(qualified(path, "training"), module.training)
     if trace.options.training == "guard":
-        trace.settleable[value.node] = f"`{qualified(path or 'self', 'training')}`"
+        trace.facts.settleable[value.node] = f"`{qualified(path or 'self', 'training')}`"
     return _noted(trace, module, "training", value)
 
 
@@ -249,10 +249,10 @@ def _graph_value_has(trace: Trace, value: GraphValue, name: str) -> Any:
     if kind is not None and (hasattr(kind, name) or not kind.__dictoffset__):
         return hasattr(kind, name)
     test = trace.compute(hasattr, value.node, name)
-    if kind is Tensor and name not in trace.tensor_attributes:
+    if kind is Tensor and name not in trace.tensors.assigned_attributes:
         source = trace.facts.objects.get(value.node)
         trace.facts.objects[test.node] = name in objects.own_dict(source)
-        trace.settleable[test.node] = f"whether a tensor has the attribute {name!r}"
+        trace.facts.settleable[test.node] = f"whether a tensor has the attribute {name!r}"
     return test
 
 
@@ -274,7 +274,7 @@ def assign(trace: Trace, owner: Any, name: str, value: Any) -> None:
     if type(owner) is Choice:
         forks.over_options(trace, owner, lambda option: assign(trace, option, name, value))
     elif isinstance(owner, objects.DYNAMIC):
-        trace.tensor_attributes.add(name)
+        trace.tensors.assigned_attributes.add(name)
         if name == "data" and not trace.plan.ranks_change:
             trace.plan.ranks_change = trace.is_outdated = True
         lifting.record(
@@ -344,7 +344,6 @@ def store(trace: Trace, owner: Any, name: str, value: Any, table: dict[str, Any]
     if isinstance(owner, (type, types.ModuleType, threading.local)):
         trace.ages.add_root(owner)
     if slot.born in (None, -1) and not objects.same(slot.read(), value):
-        trace.written.setdefault(id(owner), set()).add(name)
-    if id(owner) in trace.origins:
-        trace.unwritten[id(owner)] = owner
+        trace.python.written.setdefault(id(owner), set()).add(name)
+    trace.arguments.note_change(owner)
     trace.journal.store(slot, value)

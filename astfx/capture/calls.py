@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextvars
 import functools
-import inspect
 import logging
 import operator
 import types
@@ -21,7 +20,6 @@ from astfx.capture import (
     containers,
     forks,
     items,
-    library_rules,
     lifting,
     module_calls,
     native,
@@ -29,19 +27,19 @@ from astfx.capture import (
     policy,
     recording,
     sourceless,
-    torch_rules,
+    spreads,
+    stateful,
+    unentered,
     wrapping,
-)  # fmt: skip
-from astfx.capture.builtin_rules import RULES
+)
 from astfx.capture.policy import Decision
+from astfx.capture.rules import RULES
 from astfx.capture.trace import Trace
 from astfx.capture.values import UNBOUND, Choice, GraphValue, Spread
 from astfx.ir import replay
 from astfx.rewriting import NotRewritable, is_rewritten, rewritten
-from astfx.runtime.stored import flattened, stored_function
+from astfx.runtime.stored import stored_function
 from astfx.torch_private import modules, tracing
-
-__all__ = ["Calls", "torch_rules"]  # importing the latter fills RULES
 
 _UNBOUND_C_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 _CONTAINERS = (list, dict, set, frozenset, tuple, collections.deque)
@@ -93,12 +91,12 @@ class Calls:
     def _bound(self, method: types.MethodType) -> Callable[..., Any]:
         trace, owner = self._trace, method.__self__
         if not isinstance(owner, nn.Module):
-            if isinstance(owner, library_rules.GENERATORS):
-                return _partial(library_rules.draw, trace, owner, method.__name__)
-            if library_rules.is_output(owner, method.__name__):
-                return _partial(library_rules.output, trace, owner, method.__name__)
+            if isinstance(owner, stateful.GENERATORS):
+                return _partial(stateful.draw, trace, owner, method.__name__)
+            if stateful.is_output(owner, method.__name__):
+                return _partial(stateful.output, trace, owner, method.__name__)
             if isinstance(owner, (logging.Logger, logging.LoggerAdapter)):
-                return _partial(library_rules.report, trace, method)
+                return _partial(unentered.report, trace, method)
             if isinstance(owner, type) and issubclass(owner, torch.autograd.Function) and method.__name__ == "apply":
                 return _partial(self._apply, owner)
         return types.MethodType(self.callee(method.__func__), owner)
@@ -115,15 +113,15 @@ class Calls:
             return _partial(self._apply, owner)
         if name == "__new__":
             return _partial(construction.allocate, trace, method)
-        if isinstance(owner, library_rules.GENERATORS):
-            return _partial(library_rules.draw, trace, owner, name)
-        if library_rules.is_output(owner, name):
-            return _partial(library_rules.output, trace, owner, name)
+        if isinstance(owner, stateful.GENERATORS):
+            return _partial(stateful.draw, trace, owner, name)
+        if stateful.is_output(owner, name):
+            return _partial(stateful.output, trace, owner, name)
         if isinstance(owner, contextvars.ContextVar):
-            return _partial(library_rules.context_variable, trace, owner, name)
+            return _partial(stateful.context_variable, trace, owner, name)
         if isinstance(owner, type) and name not in ("__setattr__", "__getattribute__", "__call__"):
             return (
-                _partial(library_rules.by_arguments, trace, method)
+                _partial(unentered.by_arguments, trace, method)
                 if name != "fromkeys"
                 else _partial(self._from_keys, owner)
             )
@@ -131,7 +129,7 @@ class Calls:
             (base for base in type(owner).__mro__ if isinstance(vars(base).get(name), _UNBOUND_C_METHODS)), None
         )
         if defining is None:
-            return _partial(library_rules.by_arguments, trace, method)
+            return _partial(unentered.by_arguments, trace, method)
         return _partial(self._method_in_c, vars(defining)[name], owner)
 
     def _from_keys(self, cls: type, keys: Any, value: Any = None) -> Any:
@@ -166,7 +164,7 @@ class Calls:
             return native.run(method, owner, *args, **kwargs)
         if isinstance(owner, torch.Generator):
             return lifting.record(trace, "call_method", name, (owner, *args), kwargs)
-        return library_rules.by_arguments(trace, method.__get__(owner, type(owner)), *args, **kwargs)
+        return unentered.by_arguments(trace, method.__get__(owner, type(owner)), *args, **kwargs)
 
     def _module(self, module: nn.Module) -> Callable[..., Any]:
         trace = self._trace
@@ -246,9 +244,9 @@ class Calls:
                 *function.args, *args, **{**function.keywords, **kwargs}
             )
         if isinstance(function, _MEMOIZED):
-            return _partial(library_rules.memoized, trace, function)
+            return _partial(unentered.memoized, trace, function)
         if isinstance(function, (operator.itemgetter, operator.attrgetter)):
-            return _partial(library_rules.getter, trace, function)
+            return _partial(unentered.getter, trace, function)
         if isinstance(function, staticmethod):
             return self.callee(function.__func__)
         decision, method = policy.decide(function), objects.class_attribute(type(function), "__call__")
@@ -270,7 +268,7 @@ class Calls:
             return lambda *args, **kwargs: (
                 self._entered(function)
                 if objects.holds_dynamic((args, kwargs))
-                else _partial(library_rules.by_arguments, trace, function)
+                else _partial(unentered.by_arguments, trace, function)
             )(*args, **kwargs)
         return function if decision is Decision.AS_IS else _partial(_ACTIONS[decision], trace, function)
 
@@ -307,13 +305,13 @@ class Calls:
         while type(found) is types.MethodType and type(function) is not Choice:
             found, args = found.__func__, (found.__self__, *args)
         if type(found) is types.FunctionType and is_rewritten(found.__code__):
-            return self._bind_spread(found, args, kwargs)
+            return spreads.call(trace, found, args, kwargs)
         action = getattr(found, "func", None)
         if action is not None and action not in (
             module_calls.call,
-            library_rules.by_arguments,
+            unentered.by_arguments,
             construction.construct,
-            library_rules.report,
+            unentered.report,
             RULES[print],
         ):
             if isinstance(function, (type, types.BuiltinFunctionType)) and objects.package_of(function) in (
@@ -324,59 +322,8 @@ class Calls:
                 if function in (zip, map):
                     trace.kinds.set(result.node, zip if function is zip else map)
                 return result
-            trace.limit("a call takes an unknown number of arguments", _first_spread(args, kwargs))
+            trace.limit("a call takes an unknown number of arguments", spreads.first(args, kwargs))
         return found(*args, **kwargs)
-
-    def _bind_spread(self, function: types.FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Call a Python function with a Spread: it either fills the parameters that are left, or goes into the star."""
-        trace, code = self._trace, function.__code__
-        spread, position = (
-            _first_spread(args, kwargs),
-            next((i for i, item in enumerate(args) if type(item) is Spread), None),
-        )
-        has_star = code.co_flags & inspect.CO_VARARGS
-        if position is not None and not has_star and not recording.has_spread(args[position + 1 :], kwargs):
-            wanted = [name for name in code.co_varnames[: code.co_argcount] if name not in kwargs]
-            if not set(wanted) & set(
-                code.co_varnames[code.co_argcount - len(function.__defaults__ or ()) : code.co_argcount]
-            ):
-                filled = items.unpack(trace, spread, (None,) * (len(wanted) - len(args) + 1))
-                return function(*args[:position], *filled, *args[position + 1 :], **kwargs)
-        named = {name: item for name, item in kwargs.items() if type(item) is not Spread}
-        bound = (
-            native.run(inspect.signature(function).bind_partial, *args, **named)
-            if position is None or (has_star and position >= code.co_argcount)
-            else None
-        )
-        parameters = inspect.signature(function).parameters.values()
-        is_open = len(named) < len(kwargs)
-        if bound is None or (
-            is_open
-            and (
-                not code.co_flags & inspect.CO_VARKEYWORDS
-                or any(
-                    each.name not in bound.arguments
-                    for each in parameters
-                    if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
-                )
-            )
-        ):
-            trace.limit(
-                f"{function.__name__}() is called with an unknown number of arguments",
-                spread,
-                "give an example, or spell the arguments out",
-            )
-        bound.apply_defaults()
-        values = dict(bound.arguments)
-        for each in parameters:
-            if each.kind is each.VAR_POSITIONAL and position is not None:
-                values[each.name] = containers.display(trace, "tuple", list(values[each.name]))
-            elif each.kind is each.VAR_KEYWORD and is_open:
-                values[each.name] = containers.mapping(
-                    trace, ((values[each.name],), *((item.items,) for item in kwargs.values() if type(item) is Spread))
-                )
-        flat = types.FunctionType(flattened(code), function.__globals__, function.__name__, None, function.__closure__)
-        return flat(*(values[name] for name in code.co_varnames[: len(values)]))
 
 
 def _behind_decorator(function: Any) -> Any:
@@ -390,14 +337,10 @@ def _behind_decorator(function: Any) -> Any:
     )
 
 
-def _first_spread(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return next(item.items for item in (*args, *kwargs.values()) if type(item) is Spread)
-
-
 _ACTIONS: dict[Decision, Callable[..., Any]] = {
-    Decision.BY_ARGUMENTS: library_rules.by_arguments,
-    Decision.AT_TRACE_TIME: library_rules.at_trace_time,
-    Decision.REPORT: library_rules.report,
+    Decision.BY_ARGUMENTS: unentered.by_arguments,
+    Decision.AT_TRACE_TIME: unentered.at_trace_time,
+    Decision.REPORT: unentered.report,
     Decision.CONSTRUCT: construction.construct,
-    Decision.HOLD: library_rules.structural,
+    Decision.HOLD: unentered.structural,
 }

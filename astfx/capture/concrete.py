@@ -19,7 +19,7 @@ from astfx.capture.trace import Trace
 from astfx.capture.values import UNSET
 from astfx.ir import modes, ops
 from astfx.ir.root import ROOT_ATTRIBUTE, Root
-from astfx.torch_private import modules
+from astfx.torch_private import modules, tracing
 
 _SKIPPED = (print, modes.enter_mode, modes.exit_mode, torch.set_grad_enabled, torch.set_default_dtype)
 
@@ -27,11 +27,14 @@ _SKIPPED = (print, modes.enter_mode, modes.exit_mode, torch.set_grad_enabled, to
 @contextlib.contextmanager
 def generators_restored() -> Iterator[None]:
     python, numpy = random.getstate(), np.random.get_state()
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    with tracing.without_torch_function():
+        cpu, cuda = torch.get_rng_state(), torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
     try:
-        with torch.random.fork_rng(devices):
-            yield
+        yield
     finally:
+        with tracing.without_torch_function():
+            torch.set_rng_state(cpu)
+            torch.cuda.set_rng_state_all(cuda)
         random.setstate(python)
         np.random.set_state(numpy)
 
@@ -109,7 +112,7 @@ class Concrete:
     def _run(self, node: fx.Node) -> Any:
         trace = self._trace
         if node.op == "placeholder":
-            return self._copy(trace.example[node])
+            return self._copy(trace.arguments.example[node])
         if node in trace.regions:
             return self._region(trace.regions[node])
         if node in trace.results:

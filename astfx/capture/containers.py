@@ -42,7 +42,7 @@ def call_method(
                 trace, key, lambda option: call_method(trace, owner, name, method, (option, *args[1:]), kwargs)
             )
         args = (key, *args[1:])
-        if name == "get" and (items.is_open(key) or id(owner) in trace.tables):
+        if name == "get" and (items.is_open(key) or id(owner) in trace.python.tables):
             found = operators.contains_natively(trace, owner, key, dict.__contains__)
             return forks.branch(
                 trace, found, lambda: items.get_natively(trace, owner, key, dict.__getitem__), lambda: (*args, None)[1]
@@ -98,8 +98,8 @@ def _is_number(trace: Trace, value: Any) -> bool:
 
 def _up_to_date(trace: Trace, table: Any) -> Any:
     """An object's `__dict__` with the graph's values for those attributes that the graph writes."""
-    if id(table) not in trace.tables or not any(
-        (id(trace.tables[id(table)]), key) in trace.plan.state for key in table
+    if id(table) not in trace.python.tables or not any(
+        (id(trace.python.tables[id(table)]), key) in trace.plan.state for key in table
     ):
         return table
     return trace.ages.new(type(table)((key, items.get(trace, table, key)) for key in table))

@@ -48,7 +48,7 @@ class Mode(objects.Internal):
         trace.facts.forget(entered.node)
         if self._kind == "autocast":
             trace.remember("autocast", True)
-            trace.uses_autocast |= self._kwargs.get("enabled", (*self._args, True, True, True)[2]) is not False
+            trace.tensors.uses_autocast |= self._kwargs.get("enabled", (*self._args, True, True, True)[2]) is not False
         self._entered.append(entered)
 
     def __exit__(self, *_: Any) -> None:

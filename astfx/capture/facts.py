@@ -91,6 +91,9 @@ class Facts:
         """For each run-time list, what has been put in it."""
         self.among: dict[fx.Node, list[Any]] = {}
         """Nodes whose value is one of these node arguments."""
+        self.settleable: dict[fx.Node, str] = {}
+        """Nodes that stay live as values but are folded and guarded in a test, with a description of each."""
+        self.devices: dict[fx.Node, torch.device] = {}
         self.observe: Callable[[fx.Node], Any] | None = None
         """Gives a node's value in the example, for when stand-ins fail."""
         self.any_unknown = False

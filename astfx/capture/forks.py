@@ -49,9 +49,9 @@ class Fork:
         mark: Mark | None = None,
     ) -> None:
         self._trace, self.selector, self._touch = trace, selector.node, touch
-        if trace.unwritten and mark is None:
+        if trace.arguments.unwritten and mark is None:
             lifting.write_through(trace)
-        self._site, self._stack_trace = trace.site(), trace.stack_trace()
+        self._site, self._stack_trace = trace.site(), trace.stack_traces.current()
         enter_staged(trace, self._site)
         self._parent = trace.block
         self._mark = mark or trace.journal.mark()
@@ -84,7 +84,7 @@ class Fork:
     def leave(self, error: BaseException | None = None) -> None:
         trace, arm = self._trace, self.current
         assert arm is not None
-        if trace.unwritten:
+        if trace.arguments.unwritten:
             lifting.write_through(trace)
         if error is not None:
             raising.record_raise(trace, error)
@@ -96,7 +96,7 @@ class Fork:
         arm.changes = {key: change for key, change in changes.items() if not lasting.is_memo(trace, change)}
         arm.error = error
         if error is not None:
-            trace.abandoned.append(arm.changes)
+            trace.errors.abandoned.append(arm.changes)
         trace.block, self.current = self._parent, None
 
     def run(self, index: int, action: Callable[[], Any]) -> None:

@@ -8,89 +8,24 @@ region, and the handlers the arms of a branch on its error.
 from __future__ import annotations
 
 import builtins
-import operator
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from torch import fx
 
-from astfx.capture import hazards, kinds, lifting, objects, raising
+from astfx.capture import arguments, hazards, kinds, lifting, objects, raising
 from astfx.capture.blocks import Block, Staged
 from astfx.capture.forks import RESULT, Fork
 from astfx.capture.journal import Changes, Contents, Flag, Knowledge, Moved, Slot
 from astfx.capture.limits import Limit, Retrace, RunTimeError, Signal, is_models_own
 from astfx.capture.scopes import Construct, Scope
-from astfx.capture.trace import Trace
-from astfx.capture.values import UNBOUND, UNSET, Choice, GraphValue, Lost, join_bound, split_bound
+from astfx.capture.scratch import Scratch
+from astfx.capture.values import UNBOUND, GraphValue, Lost
 from astfx.ir import checks
 
 
 class Probe(RunTimeError):
     """Raised in place of the body, to stand for an error of its nodes."""
-
-
-class _Scratch:
-    """Run-time copies of the variables that a body assigns, so that a handler sees them as the error left them."""
-
-    def __init__(self, trace: Trace, slots: list[Slot], moves_objects: bool) -> None:
-        self._moves_objects = moves_objects
-        self._trace, self._first = trace, [(slot, slot.read()) for slot in slots]
-        self._cells: dict[Hashable, fx.Node] = {}
-        self.prologue = Block()
-        self.spoilt: set[Hashable] = set()
-        self._unbound = {slot.key for slot, first in self._first if split_bound(first)[0] is not True}
-
-    def __call__(self) -> None:
-        trace = self._trace
-        for slot, first in self._first:
-            value, key = slot.read(), (self, slot.key)
-            last = trace.memory.get(key, (first,) if slot.key not in self._cells else ())
-            if slot.key in self.spoilt or (last and objects.same(last[0], value)):
-                continue
-            if not all(self._can_keep(split_bound(each)[1]) for each in (first, value)):
-                self.spoilt.add(slot.key)
-                continue
-            if slot.key not in self._cells:
-                with trace.inside(self.prologue):
-                    self._cells[slot.key] = trace.compute(list, [self._pair(first)], name=f"{slot.name}_so_far").node
-                trace.facts.forget(self._cells[slot.key])
-            if split_bound(value)[0] is not True:
-                self._unbound.add(slot.key)
-            cell = self._cells[slot.key]
-            trace.attached.setdefault(cell, []).append(trace.compute(operator.setitem, cell, 0, self._pair(value)).node)
-            trace.remember(key, (value,))
-
-    def _can_keep(self, value: Any) -> bool:
-        return _can_copy(value) or (self._moves_objects and (objects.is_data(value) or objects.is_record(value)))
-
-    def _pair(self, value: Any) -> tuple[Any, ...]:
-        return tuple(None if part is UNSET else lifting.escape(self._trace, part) for part in split_bound(value))
-
-    def load(self, gone: Lost) -> None:
-        trace = self._trace
-        for slot, first in self._first:
-            if slot.key in self.spoilt:
-                trace.journal.store(slot, gone)
-            elif slot.key in self._cells:
-                pair = trace.compute(operator.getitem, self._cells[slot.key], 0).node
-                is_bound, value = (trace.compute(operator.getitem, pair, index) for index in (0, 1))
-                trace.kinds.set(is_bound.node, bool)
-                trace.journal.store(slot, join_bound(is_bound if slot.key in self._unbound else True, value, slot.name))
-            else:
-                trace.journal.store(slot, first)
-
-
-def _can_copy(value: Any) -> bool:
-    if type(value) is tuple:
-        return all(map(_can_copy, value))
-    if type(value) is Choice:
-        return all(map(_can_copy, value.options))
-    return (
-        value is UNSET
-        or type(value) is GraphValue
-        or objects.is_atom(value)
-        or (isinstance(value, objects.DYNAMIC) and not isinstance(value, fx.Proxy))
-    )
 
 
 class Protection(Construct):
@@ -104,7 +39,7 @@ class Protection(Construct):
         self._clause = self._done = 0  # the `except` clause that is being matched, and the last one that was traced
         self._scope, self._trace, self._can_repeat = scope, scope.trace, can_repeat
         self._site = self._trace.site()
-        self._scratch: _Scratch | None = None
+        self._scratch: Scratch | None = None
         self.probe: Probe | None = None
         self.is_failing = False
         """Whether an exception has left the body on this run."""
@@ -117,9 +52,9 @@ class Protection(Construct):
     def start(self) -> None:
         trace = self._trace
         self._mark, self._parent, self._start = self._scope.mark(), trace.block, len(trace.block.nodes)
-        self._abandoned = len(trace.abandoned)
+        self._abandoned = len(trace.errors.abandoned)
         if self._reacts_to:
-            trace.protections.append(self)
+            trace.errors.protections.append(self)
         self._body: list[fx.Node] | None = None
         self._after = Block()
         self._error: BaseException | None = None
@@ -128,21 +63,27 @@ class Protection(Construct):
     def end_body(self, error: BaseException | None) -> None:
         """From here the normal path goes on in a block of its own, if there will be other paths."""
         trace = self._trace
-        self._suspended = trace.protections[trace.protections.index(self) + 1 :] if self in trace.protections else []
-        trace.protections = [each for each in trace.protections if each is not self]
+        self._suspended = (
+            trace.errors.protections[trace.errors.protections.index(self) + 1 :]
+            if self in trace.errors.protections
+            else []
+        )
+        trace.errors.protections = [each for each in trace.errors.protections if each is not self]
         if isinstance(error, RunTimeError) and error.value is not None:
             raising.record_raise(trace, error)
             error.value = None
         if error is None or is_models_own(error):
             lifting.write_through(trace)
         if self._scratch is not None:
-            trace.watchers.remove(self._scratch)
+            trace.errors.watchers.remove(self._scratch)
         if error is not None and not is_models_own(error):
             return
         nodes = self._parent.nodes[self._start :]
         if trace.block is self._parent and nodes and hazards.may_raise(trace, nodes, self._reacts_to):
             self._body, self._touched = nodes, trace.journal.touched_since(self._mark)
-            for changes in trace.abandoned[self._abandoned :]:  # the paths that raise are those that handlers see
+            for changes in trace.errors.abandoned[
+                self._abandoned :
+            ]:  # the paths that raise are those that handlers see
                 for key, change in changes.items():
                     if key not in self._touched or objects.same(*self._touched[key][1:]):
                         self._touched[key] = change
@@ -226,8 +167,8 @@ class Protection(Construct):
         for slot in slots if moves_objects else ():
             if objects.is_record(slot.read()) and not self._trace.ages.is_outside(slot.read()):
                 lifting.escape(self._trace, slot.read())  # before the body, which may fail before it gets to it
-        self._scratch = _Scratch(self._trace, slots, moves_objects)
-        self._trace.watchers.append(self._scratch)
+        self._scratch = Scratch(self._trace, slots, moves_objects)
+        self._trace.errors.watchers.append(self._scratch)
 
     def _enter_error_path(self, error: GraphValue, past: Any = None) -> None:
         trace = self._trace
@@ -238,8 +179,12 @@ class Protection(Construct):
             elif (
                 not _is_bookkeeping(slot) and not objects.same(before, after) and (past is None or past.has_slot(slot))
             ):
-                if isinstance(slot, Contents) and id(slot.owner) in trace.origins and lifting.is_written_through(after):
-                    trace.journal.store(slot, Moved(trace.value_of(trace.origins[id(slot.owner)].node)))
+                if (
+                    isinstance(slot, Contents)
+                    and id(slot.owner) in trace.arguments.origins
+                    and arguments.is_written_through(after)
+                ):
+                    trace.journal.store(slot, Moved(trace.value_of(trace.arguments.origins[id(slot.owner)].node)))
                 elif not isinstance(slot, Contents) or not trace.ages.is_outside(slot.owner):
                     trace.journal.store(slot, Moved(gone) if isinstance(slot, Contents) else gone)
         if self._scratch is not None:
@@ -264,7 +209,7 @@ class Protection(Construct):
         is_quiet = error is None and not hazards.may_raise(trace, self._after.nodes)
         is_quiet = is_quiet and not hazards.effects_in(trace, self._after.nodes)
         self._done, self._is_trying_out = 0, True
-        watchers, trace.watchers = trace.watchers, []
+        watchers, trace.errors.watchers = trace.errors.watchers, []
         while not self.always_runs or not clauses:
             scope.touch()
             path = trace.block = Block()
@@ -285,8 +230,10 @@ class Protection(Construct):
             else:
                 shows |= not self._passes_error_on(error) or bool(hazards.effects_in(trace, path.nodes))
                 shows |= self.always_runs and hazards.may_raise(trace, path.nodes)
-                trace.abandoned.append({key: change for key, change in changes.items() if not _is_lost(change.after)})
-        self.probe, self._is_trying_out, trace.watchers = None, False, watchers
+                trace.errors.abandoned.append(
+                    {key: change for key, change in changes.items() if not _is_lost(change.after)}
+                )
+        self.probe, self._is_trying_out, trace.errors.watchers = None, False, watchers
         return clauses if shows else []
 
     def _passes_error_on(self, error: BaseException | None) -> bool:

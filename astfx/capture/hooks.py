@@ -34,7 +34,7 @@ class Handle(objects.Internal):
         return (self.hook.function,)
 
     def _leave(self, handles: Iterable[Handle]) -> None:
-        self._trace.journal.store(_Registered(self._trace.hooks, id(self._module)), tuple(handles))
+        self._trace.journal.store(_Registered(self._trace.python.hooks, id(self._module)), tuple(handles))
 
     def add(self) -> Handle:
         self._leave((*_handles(self._trace, self._module), self))
@@ -51,7 +51,7 @@ class Handle(objects.Internal):
 
 
 def _handles(trace: Trace, module: nn.Module) -> tuple[Handle, ...]:
-    handles = trace.hooks.get(id(module), ())
+    handles = trace.python.hooks.get(id(module), ())
     if type(handles) is not tuple or not all(type(each) is Handle for each in handles):
         trace.limit("a hook is registered on some paths only", handles)
     return handles
@@ -79,7 +79,7 @@ class SetUp(NamedTuple):
 def start(trace: Trace) -> None:
     """Begin where the first call ended, if that set up hooks."""
     if trace.plan.set_up is not None:
-        trace.hooks.update(trace.plan.set_up.hooks)
+        trace.python.hooks.update(trace.plan.set_up.hooks)
         for slot, value in trace.plan.set_up.flags:
             trace.journal.store(slot, value)
 
@@ -90,7 +90,7 @@ def _operations(trace: Trace) -> list[Any]:
 
 def finish(trace: Trace) -> bool:
     """Deal with hooks that outlive the call, and say whether this attempt is the first to find any."""
-    left, set_up = {key: handles for key, handles in trace.hooks.items() if handles != ()}, trace.plan.set_up
+    left, set_up = {key: handles for key, handles in trace.python.hooks.items() if handles != ()}, trace.plan.set_up
     if set_up is None and left:
         changes = trace.journal.touched_since(START).values()
         flags = [(slot, after) for slot, _, after in changes if isinstance(slot, Attribute) and type(after) is bool]

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from astfx.capture import kinds, lifting, objects, settling
-from astfx.capture.lifting import Origin
+from astfx.capture.ledgers import Origin
 from astfx.capture.trace import Trace
 from astfx.capture.values import UNBOUND, GraphValue, Spread
 from astfx.ir import checks, ops
@@ -118,13 +118,13 @@ class Inputs:
         trace, node, name = self._trace, value.node, parameter.name
         nothing = {parameter.VAR_POSITIONAL: (), parameter.VAR_KEYWORD: {}}.get(parameter.kind)  # type: ignore[call-overload]
         if name in concrete:
-            trace.example[node] = (example or {}).get(name, concrete[name])
+            trace.arguments.example[node] = (example or {}).get(name, concrete[name])
             return self._concrete(value, name, concrete[name])
         if example is not None and (name in example or nothing is not None):
-            given = trace.example[node] = example.get(name, nothing)
+            given = trace.arguments.example[node] = example.get(name, nothing)
             return self._stand_in(value, name, given, is_star=nothing is not None)
         if example is not None:
-            trace.example[node] = node.args[0]
+            trace.arguments.example[node] = node.args[0]
             self._fix(value, name, value=node.args[0])
             return UNBOUND
         if nothing is not None:
@@ -161,11 +161,11 @@ class Inputs:
         if isinstance(given, (Tensor, bool, int, float, str, torch.Size, np.ndarray, np.generic)):
             trace.kinds.set(node, kinds.kind_of_object(given))
             trace.facts.objects[node] = given
-            trace.has_subclasses |= isinstance(given, Tensor) and type(given) not in (Tensor, nn.Parameter)
+            trace.tensors.has_subclasses |= isinstance(given, Tensor) and type(given) not in (Tensor, nn.Parameter)
             assumption = trace.facts.assume_like(node, name, given)
             if isinstance(given, (bool, str)):
                 assumption.aspects["value"] = given
-                trace.settleable[node] = settling.ARGUMENT
+                trace.facts.settleable[node] = settling.ARGUMENT
             elif isinstance(given, torch.Size):
                 assumption.aspects["length"] = len(given)
             return value
@@ -218,5 +218,7 @@ class Inputs:
         if not is_star:
             trace.kinds.set(node, type(given))
             trace.ages.keep_old(twin)
-            trace.origins[id(twin)] = Origin(node, objects.contents(twin), objects.attributes(twin), twin, set())
+            trace.arguments.origins[id(twin)] = Origin(
+                node, objects.contents(twin), objects.attributes(twin), twin, set()
+            )
         return twin

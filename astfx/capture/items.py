@@ -85,14 +85,18 @@ def get_natively(trace: Trace, container: Any, key: Any, getter: Any) -> Any:
         attributes.get(trace, container, "_modules")
         with trace.paused():
             return native.run(getter, container, key)
-    if id(container) in trace.tables and type(key) is str and state.is_state(trace, trace.tables[id(container)], key):
-        return state.read(trace, trace.tables[id(container)], key)
+    if (
+        id(container) in trace.python.tables
+        and type(key) is str
+        and state.is_state(trace, trace.python.tables[id(container)], key)
+    ):
+        return state.read(trace, trace.python.tables[id(container)], key)
     if isinstance(container, collections.defaultdict) and key not in container and container.default_factory:
         value = trace.call(container.default_factory)
         assign_natively(trace, container, key, value, dict.__setitem__)
     found = native.run(getter, container, key)
     if isinstance(found, np.ndarray) and found.base is not None:
-        trace.viewed_arrays.update((id(found), id(found.base)))
+        trace.python.viewed_arrays.update((id(found), id(found.base)))
     return found
 
 
@@ -167,8 +171,8 @@ def _record_assignment(trace: Trace, container: Any, key: Any, given: tuple[Any,
 
 def assign_natively(trace: Trace, container: Any, key: Any, value: Any, setter: Any) -> None:
     key, given = plain_key(trace, key), () if value is UNBOUND else (value,)
-    if id(container) in trace.tables and type(key) is str:
-        attributes.store(trace, trace.tables[id(container)], key, value, container)
+    if id(container) in trace.python.tables and type(key) is str:
+        attributes.store(trace, trace.python.tables[id(container)], key, value, container)
         return
     if type(key) is slice and given and isinstance(container, list):
         given = (loops.collect(trace, value),)

@@ -51,7 +51,7 @@ def plan_lasting_writes(trace: Trace) -> None:
     """Add to the plan each place that existed before the trace and that some path leaves changed."""
     start = trace.journal.touched_since(START)
     changes = list(start.values())
-    for abandoned in trace.abandoned:
+    for abandoned in trace.errors.abandoned:
         changes += [
             change._replace(before=start[key].before) if key in start else change for key, change in abandoned.items()
         ]
@@ -73,8 +73,8 @@ def _plan(trace: Trace, change: Change) -> None:
     if isinstance(slot, Attribute):
         make_state(trace, slot.owner, slot.name)
     elif isinstance(slot, Contents):
-        if id(slot.owner) in trace.tables or id(slot.owner) in plan.shared:
-            owner = trace.tables.get(id(slot.owner))
+        if id(slot.owner) in trace.python.tables or id(slot.owner) in plan.shared:
+            owner = trace.python.tables.get(id(slot.owner))
             what = (
                 f"the hooks or tables of a {type(owner).__name__}"
                 if isinstance(owner, nn.Module)

@@ -11,13 +11,14 @@ import enum
 import functools
 import types
 from collections.abc import Callable, ItemsView, KeysView, ValuesView
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
 from astfx.capture import objects
+from astfx.capture.arguments import write_back
 from astfx.capture.journal import Moved
 from astfx.capture.objects import LITERALS
 from astfx.capture.trace import Trace, overrides
@@ -27,16 +28,6 @@ from astfx.ir.root import ROOT_ATTRIBUTE, root_model, root_module
 from astfx.rewriting import is_rewritten
 
 Lift = Callable[[Trace, Any], Any]
-
-
-class Origin(NamedTuple):
-    """Where the stand-in for a mutable argument came from, and its state when the call began."""
-
-    node: fx.Node
-    contents: tuple[Any, ...] | None
-    attributes: dict[str, Any]
-    stand_in: Any
-    written: set[str]
 
 
 class Liftable(objects.Internal):
@@ -87,10 +78,10 @@ def escape(trace: Trace, value: Any) -> Any:
 def move(trace: Trace, value: Any) -> GraphValue:
     """The graph value that a mutable object is from now on."""
     value = trace.resolve(value)
-    if isinstance(value, np.ndarray) and id(value) in trace.viewed_arrays:
+    if isinstance(value, np.ndarray) and id(value) in trace.python.viewed_arrays:
         trace.limit("a graph value is written into an array that shares memory with another", sites=[trace.site()])
     if not isinstance(value, GraphValue) and trace.ages.is_outside(value) and id(value) not in trace.plan.shared:
-        if id(value) in trace.tables:
+        if id(value) in trace.python.tables:
             trace.limit("an object's __dict__ is used with a key that depends on the inputs")
         trace.plan.shared[id(value)] = value
         trace.is_outdated = True
@@ -98,7 +89,7 @@ def move(trace: Trace, value: Any) -> GraphValue:
 
 
 def _is_own(trace: Trace, value: Any) -> bool:
-    return id(value) not in trace.origins and not trace.ages.is_outside(value)
+    return id(value) not in trace.arguments.origins and not trace.ages.is_outside(value)
 
 
 def _goes_to_hook(trace: Trace, value: Any) -> bool:
@@ -194,18 +185,17 @@ def module(trace: Trace, value: nn.Module) -> fx.Node:
 
 
 _BUILDING = object()
-_CONTENTS = "the contents"
 
 
 def _mutable(trace: Trace, value: Any) -> fx.Node:
     if trace.ages.is_outside(value):
         return trace.constant(value).node
-    slot, origin = trace.contents(value), trace.origins.get(id(value))
+    slot, origin = trace.contents(value), trace.arguments.origins.get(id(value))
     if origin is not None:
         state = objects.contents(value), objects.attributes(value)
         node = origin.node
         trace.journal.store(slot, Moved(GraphValue(node, trace.tracer)))
-        write_back(trace, origin, *state)
+        write_back(trace, origin, *state, escape)
         return node
     if isinstance(value, np.ndarray):
         node = trace.compute(np.array, trace.constant(value.copy()).node).node
@@ -225,63 +215,19 @@ def _mutable(trace: Trace, value: Any) -> fx.Node:
     return node
 
 
-def write_back(trace: Trace, origin: Origin, contents: Any, attributes: dict[str, Any], early: bool = False) -> None:
-    """Make the real argument what its stand-in has become.
-
-    An `early` write keeps the argument right in case the next node raises. It leaves out whatever would have to move
-    into the graph, since the stand-in is still in use.
-    """
-    key = id(origin.stand_in)
-    ever, first, now = origin.written, {_CONTENTS: origin.contents}, {_CONTENTS: contents}
-    first, now = first | origin.attributes, now | attributes
-    for name in first | now:
-        value = now.get(name, UNBOUND)
-        real = trace.memory.get((key, name), (first.get(name, UNBOUND),) if name not in ever else ())
-        if (real and objects.same(real[0], value)) or (value is UNBOUND and not real and name not in first):
-            if not early:
-                _move_stand_ins(trace, value)
-        elif not early or _is_flat(value):
-            _refuse_maybe(trace, value)
-            ever.add(name)
-            trace.remember((key, name), (value,))
-            if name is _CONTENTS:
-                trace.emit("call_function", ops.refill, (origin.node, [escape(trace, item) for item in value]))
-            elif value is UNBOUND:
-                trace.emit("call_function", ops.delete_state, (origin.node, name))
-            else:
-                trace.emit("call_function", ops.write_state, (origin.node, name, escape(trace, value)))
-
-
 def write_through(trace: Trace) -> None:
     """Bring the real arguments up to date with the stand-ins that have just changed."""
-    changed, trace.unwritten = trace.unwritten, {}
+    changed, trace.arguments.unwritten = trace.arguments.unwritten, {}
     for key, value in changed.items():
         if key not in trace.homes:
-            write_back(trace, trace.origins[key], objects.contents(value), objects.attributes(value), early=True)
-
-
-def is_written_through(contents: Any) -> bool:
-    return isinstance(contents, Moved) or _is_flat(contents)
-
-
-def _is_flat(value: Any) -> bool:
-    if type(value) is tuple:
-        return all(map(_is_flat, value))
-    return type(value) is GraphValue or isinstance(value, Tensor) or objects.is_atom(value) or value is UNBOUND
-
-
-def _move_stand_ins(trace: Trace, value: Any) -> None:
-    if isinstance(value, tuple):
-        for item in value:
-            _move_stand_ins(trace, item)
-    elif id(value) in trace.origins:
-        escape(trace, value)
-
-
-def _refuse_maybe(trace: Trace, value: Any) -> None:
-    if type(value) is Maybe and trace.knowledge.get(value.is_bound.node) is not True:
-        reason = f"an object whose attribute {value.variable!r} is set on some paths only cannot be handed to the graph"
-        trace.limit(reason, value.is_bound, "set the attribute before the branch")
+            write_back(
+                trace,
+                trace.arguments.origins[key],
+                objects.contents(value),
+                objects.attributes(value),
+                escape,
+                early=True,
+            )
 
 
 def _build(trace: Trace, value: Any, lift: Lift) -> fx.Node:
@@ -331,7 +277,7 @@ def _closure(trace: Trace, function: types.FunctionType) -> fx.Node:
         if held is UNBOUND or held is function or objects.assigns_free_variable(function.__code__, name):
             trace.limit(f"a closure that shares the variable {name!r} cannot be handed to the graph")
         cells.append(escape(trace, held))
-        trace.closures.append((cell, held, name))
+        trace.python.closures.append((cell, held, name))
     bare = types.FunctionType(
         function.__code__, function.__globals__, None, None, tuple(types.CellType() for _ in cells)
     )

@@ -70,20 +70,23 @@ def call(trace: Trace, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         path = tracer.path_of_module(module)
     why = ""
     stays_whole = is_leaf(trace, module, path) or bool(why := _why_opaque(trace, module))
-    outer, trace.callers = trace.callers, trace.callers if stays_whole else (sys._getframe(), trace.stack_trace())
+    outer, trace.stack_traces.callers = (
+        trace.stack_traces.callers,
+        trace.stack_traces.callers if stays_whole else (sys._getframe(), trace.stack_traces.current()),
+    )
     try:
         if not stays_whole:
             return _in_scope(
                 trace, module, path, lambda *args, **kwargs: run(trace, module, args, kwargs), args, kwargs
             )
-        if modules.has_forward_hooks(module) or trace.hooks:
+        if modules.has_forward_hooks(module) or trace.python.hooks:
             before, after = _traced_hooks(trace, module, not trace.plan.hooks_stay and not why)
             if before or after:
                 leaf = _Call(lambda *args, **kwargs: _leaf(trace, module, path, why, args, kwargs))
                 return trace.call(prelude.call_with_hooks, module, leaf, before, after, args, kwargs)
         return _leaf(trace, module, path, why, args, kwargs)
     finally:
-        trace.callers = outer
+        trace.stack_traces.callers = outer
 
 
 def _traced_hooks(trace: Trace, leaf: nn.Module, can_unhook: bool) -> tuple[list[Hook], list[Hook]]:
@@ -94,7 +97,7 @@ def _traced_hooks(trace: Trace, leaf: nn.Module, can_unhook: bool) -> tuple[list
     if before or after:
         trace.model.unhooked[id(leaf)] = leaf
     hooks.with_registered(trace, leaf, before, after)
-    if trace.hooks and any(trace.hooks.get(id(inner)) for inner in leaf.modules() if inner is not leaf):
+    if trace.python.hooks and any(trace.python.hooks.get(id(inner)) for inner in leaf.modules() if inner is not leaf):
         trace.limit("a hook is registered inside a layer that stays one call")
     return before, after
 
@@ -202,7 +205,7 @@ def run(trace: Trace, module: nn.Module, args: Any, kwargs: Any, forward: Any = 
     if trace.reads is not None:
         for table in modules.HOOK_TABLES:
             attributes.get(trace, module, table)
-    if not modules.has_forward_hooks(module) and id(module) not in trace.hooks:
+    if not modules.has_forward_hooks(module) and id(module) not in trace.python.hooks:
         return trace.stager.starred(forward)(*args, **kwargs)
     before, after = modules.pre_hooks(module), modules.post_hooks(module)
     hooks.with_registered(trace, module, before, after)
@@ -220,7 +223,7 @@ def _has_tensors(module: nn.Module) -> bool:
 
 def _unregistered(trace: Trace, module: nn.Module, args: Any, kwargs: Any) -> Any:
     """A module that is no part of the model: one made on the spot, or kept in a plain list or a global."""
-    if not is_torch_layer(module) or not _has_tensors(module) or trace.hooks.get(id(module)):
+    if not is_torch_layer(module) or not _has_tensors(module) or trace.python.hooks.get(id(module)):
         return run(trace, module, args, kwargs)
     result = recording.function(trace, module, args, kwargs)
     trace.kinds.set(result.node, kinds.module_kind(module))

@@ -1,4 +1,4 @@
-"""Binary and unary operators, `is` and `in`, and f-strings."""
+"""Binary and unary operators, with `is` and `in`."""
 
 from __future__ import annotations
 
@@ -218,8 +218,8 @@ def contains_natively(trace: Trace, container: Any, item: Any, test: Any) -> Any
             else native.run(test, container, item)
         )
     if is_keyed and not items.is_open(item):
-        if id(container) in trace.tables and (id(trace.tables[id(container)]), item) in trace.plan.state:
-            return trace.call(hasattr, trace.tables[id(container)], item)
+        if id(container) in trace.python.tables and (id(trace.python.tables[id(container)]), item) in trace.plan.state:
+            return trace.call(hasattr, trace.python.tables[id(container)], item)
         return native.run(test, container, item)
     members = tuple(container)
     if not members or not objects.holds_dynamic((item, members)):
@@ -248,43 +248,3 @@ def unary(trace: Trace, name: str, operand: Any) -> Any:
         return lifting.call(trace, function, operand)
     method = _python_method(operand, name)
     return native.run(function, operand) if method is None else trace.call(method, operand)
-
-
-class Field:
-    """One `{...}` of an f-string that only the graph can fill in."""
-
-    def __init__(self, template: str, *values: Any) -> None:
-        self.template, self.values = template, values
-
-
-def field(trace: Trace, value: Any, conversion: str, spec: Any) -> Any:
-    value = trace.resolve(value)
-    if not objects.holds_dynamic((value, spec)):
-        if type(value) in LITERALS:
-            return native.run(format, plain.CONVERSIONS[conversion](value), spec)
-        with trace.paused():
-            return native.run(format, native.run(plain.CONVERSIONS[conversion], value), spec)
-    start = "{!" + conversion if conversion else "{"
-    return Field(start + "}", value) if type(spec) is str and not spec else Field(start + ":{}}", value, spec)
-
-
-def join(trace: Trace, parts: tuple[Any, ...]) -> Any:
-    fields = [part for part in parts if type(part) is Field]
-    if not fields:
-        return "".join(parts)
-    values = [value for part in fields for value in part.values]
-    choice = next((each for each in values if type(each) is Choice and all(map(objects.is_atom, each.options))), None)
-    if choice is not None:  # the text may be a key or a name next
-        return forks.over_options(trace, choice, lambda option: join(trace, _with(trace, parts, choice, option)))
-    template = "".join(
-        part.template if type(part) is Field else part.replace("{", "{{").replace("}", "}}") for part in parts
-    )
-    return lifting.spare(trace, ops.text, template, *values)
-
-
-def _with(trace: Trace, parts: tuple[Any, ...], choice: Choice, option: Any) -> tuple[Any, ...]:
-    def filled(part: Field) -> Any:
-        values = [option if value is choice else value for value in part.values]
-        return Field(part.template, *values) if objects.holds_dynamic(values) else part.template.format(*values)
-
-    return tuple(filled(part) if type(part) is Field else part for part in parts)

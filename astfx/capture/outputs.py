@@ -28,9 +28,9 @@ def begin(trace: Trace) -> dict[Slot, Any]:
     """Put graph values in the places that outlive a call. Gives the variables among them, for `finish`."""
     for container in trace.plan.shared.values():
         trace.homes[id(container)] = trace.constant(container)
-    nodes = [origin.node for origin in trace.origins.values()]
+    nodes = [origin.node for origin in trace.arguments.origins.values()]
     if len({trace.kinds.of(node) for node in nodes}) < len(nodes):
-        trace.distinct = trace.compute(checks.guard_distinct, *nodes).node
+        trace.arguments.distinct = trace.compute(checks.guard_distinct, *nodes).node
     loaded = {}
     for slot in trace.plan.variables.values():
         read, _, place = _place(trace, slot)
@@ -45,12 +45,12 @@ def finish(trace: Trace, loaded: dict[Slot, Any], result: Any) -> Any:
         if slot.read() is not first:
             _, write, place = _place(trace, slot)
             trace.emit("call_function", write, (*place, lifting.escape(trace, slot.read())))
-    for origin in list(trace.origins.values()):
+    for origin in list(trace.arguments.origins.values()):
         is_changed = trace.resolve(origin.stand_in) is not origin.stand_in
         lifting.escape(trace, origin.stand_in)
         if is_changed or origin.written:
-            trace.spare.discard(trace.distinct)
-    for cell, held, name in trace.closures:
+            trace.spare.discard(trace.arguments.distinct)
+    for cell, held, name in trace.python.closures:
         if not any(_is_still(trace, now, held) for now in objects.cell_contents(cell)):
             trace.refuse(
                 f"the graph keeps a closure over {name!r}, which is assigned again later",

@@ -52,8 +52,8 @@ def function(trace: Trace, target: Any, args: tuple[Any, ...], kwargs: dict[str,
     if kwargs.get("out") is not None:
         expect_ranks_to_change(trace)
     if isinstance(target, type) and issubclass(target, Tensor) and target is not Tensor:
-        trace.has_subclasses = True
-    trace.dtypes_change |= target is torch.set_default_dtype
+        trace.tensors.has_subclasses = True
+    trace.tensors.dtypes_change |= target is torch.set_default_dtype
     if has_spread(args, kwargs):
         return lifting.record(
             trace, "call_function", ops.call_starred, (target, *_packed(trace, args, kwargs)), lift=lift
@@ -80,7 +80,7 @@ def method(trace: Trace, owner: Any, name: str, args: tuple[Any, ...], kwargs: d
         for item in loops.each(trace, args[0]):  # a generator may look at the list
             method(trace, owner, "append", (item,), {})
         return None
-    trace.has_subclasses |= name == "as_subclass"
+    trace.tensors.has_subclasses |= name == "as_subclass"
     only_reads = kind in kinds.PLAIN or (kind in (Tensor, None, kinds.SOMETHING) and hasattr(Tensor, name))
     lift = lifting.operand if only_reads else lifting.escape
     if kwargs or not all(type(item) is GraphValue or type(item) is int for item in args):
@@ -113,9 +113,9 @@ def unseen(trace: Trace, target: Any, args: tuple[Any, ...], kwargs: dict[str, A
             if objects.is_mutable(argument) and trace.ages.is_outside(argument):
                 _prepare_object(trace, argument, _writes_of(target, type(argument)))
     args = tuple([_collected(trace, item) for item in args])
-    kept = len(trace.closures)
+    kept = len(trace.python.closures)
     result = function(trace, target, args, kwargs, lifting.escape)
-    del trace.closures[kept:]  # a callback has done its work when the call returns
+    del trace.python.closures[kept:]  # a callback has done its work when the call returns
     trace.facts.forget(result.node)
     trace.kinds.types.pop(result.node, None)
     state.after_unseen_code(trace)

@@ -18,7 +18,7 @@ from astfx.capture.values import Choice, GraphValue
 from astfx.ir import checks, ops
 
 ARGUMENT = ""
-"""In `Trace.settleable`, marks an argument, whose guard stands at the start of the graph."""
+"""In `Facts.settleable`, marks an argument, whose guard stands at the start of the graph."""
 
 _SCALAR_FUNCTIONS = frozenset(
     {*kinds.ARITHMETIC, *kinds.COMPARISONS, operator.not_, operator.is_, operator.is_not, operator.contains}
@@ -120,8 +120,8 @@ class _Evaluation:
         trace = self._trace
         if node in trace.knowledge:
             return trace.knowledge[node], node
-        if node in trace.settleable:
-            described = trace.settleable[node]
+        if node in trace.facts.settleable:
+            described = trace.facts.settleable[node]
             self.unguarded.append(described) if described is not ARGUMENT else self.arguments.append(node)
             return trace.facts.objects[node], node
         if node.op == "get_attr" and node.target in trace.model.additions:
@@ -163,9 +163,9 @@ class _Evaluation:
         elif (
             name in _DTYPE_READS
             and trace.kinds.of(tensor) is not torch.dtype
-            and (tensor in facts.objects or not trace.uses_autocast)
+            and (tensor in facts.objects or not trace.tensors.uses_autocast)
         ):
-            whole = None if trace.dtypes_change else facts.of(tensor)
+            whole = None if trace.tensors.dtypes_change else facts.of(tensor)
             if whole is None or whole.doubtful or not isinstance(whole.sample, Tensor):
                 return None
             what, fact = "a dtype", facts.of(node)
@@ -184,7 +184,7 @@ class _Evaluation:
     def _device(self, tensor: fx.Node) -> torch.device:
         """Follow first operands back to a real tensor or to an operation that names its device."""
         trace, trail = self._trace, []
-        while tensor not in trace.devices:
+        while tensor not in trace.facts.devices:
             trail.append(tensor)
             named = tensor.kwargs.get("device") or {"cpu": "cpu", "cuda": "cuda:0"}.get(tensor.target)  # type: ignore
             if tensor.target == "to" and tensor.args[1:] and trace.kinds.of(tensor.args[1]) in (str, torch.device):
@@ -196,17 +196,17 @@ class _Evaluation:
             ]
             if isinstance(trace.facts.objects.get(tensor), Tensor):
                 with trace.paused():
-                    trace.devices[tensor] = trace.facts.objects[tensor].device
+                    trace.facts.devices[tensor] = trace.facts.objects[tensor].device
             elif named is not None:
-                trace.devices[tensor] = torch.device(_Evaluation(trace).run(named)[0])
+                trace.facts.devices[tensor] = torch.device(_Evaluation(trace).run(named)[0])
             elif sources:
                 tensor = sources[0]
             elif tensor.op == "call_function" and trace.kinds.sure(tensor) is Tensor:
-                trace.devices[tensor] = torch.get_default_device()
+                trace.facts.devices[tensor] = torch.get_default_device()
             else:
                 raise _Open
-        trace.devices.update(dict.fromkeys(trail, trace.devices[tensor]))
-        return trace.devices[tensor]
+        trace.facts.devices.update(dict.fromkeys(trail, trace.facts.devices[tensor]))
+        return trace.facts.devices[tensor]
 
 
 def _guard(trace: Trace, node: fx.Node, expected: Any, what: str, kind: str, detail: str) -> None:
@@ -237,7 +237,7 @@ def settle(trace: Trace, value: Any) -> Any:
         trace.facts.assumptions[argument].used.add("value")
     if evaluation.unguarded and ("guarded", key) not in trace.knowledge:
         subject = " and ".join(dict.fromkeys(evaluation.unguarded))
-        what = subject if node in trace.settleable else f"a value that depends on {subject}"
+        what = subject if node in trace.facts.settleable else f"a value that depends on {subject}"
         _guard(trace, node, plain, what, "guarded", f"{what} is {plain!r}")
         trace.learn(("guarded", key), True)
         trace.learn(node, plain)
@@ -246,7 +246,9 @@ def settle(trace: Trace, value: Any) -> Any:
 
 def needs_guard(trace: Trace, value: Any) -> bool:
     """Whether this is a mode that has not been tested on this path yet."""
-    return type(value) is GraphValue and bool(trace.settleable.get(value.node)) and value.node not in trace.knowledge
+    return (
+        type(value) is GraphValue and bool(trace.facts.settleable.get(value.node)) and value.node not in trace.knowledge
+    )
 
 
 def decide(trace: Trace, value: Any) -> Any:

@@ -14,6 +14,7 @@ from astfx.capture import (
     attributes,
     containers,
     forks,
+    fstrings,
     items,
     lifting,
     loops,
@@ -272,10 +273,10 @@ class Stager(TorchFunctionMode):
         return operators.unary(self.trace, name, operand)
 
     def field(self, value: Any, conversion: str, spec: Any) -> Any:
-        return operators.field(self.trace, value, conversion, spec)
+        return fstrings.field(self.trace, value, conversion, spec)
 
     def join(self, *parts: Any) -> Any:
-        return operators.join(self.trace, parts)
+        return fstrings.join(self.trace, parts)
 
     def display(self, kind: str, given: list[Any]) -> Any:
         return containers.display(self.trace, kind, given)
@@ -296,8 +297,8 @@ class Stager(TorchFunctionMode):
             forks.over_options(trace, error, lambda option: native.throw(self.exception(option)))
         if isinstance(error, GraphValue):
             return RunTimeError(error)
-        trace.raised = trace.call(error) if isinstance(error, type) else error
-        return trace.raised
+        trace.errors.raised = trace.call(error) if isinstance(error, type) else error
+        return trace.errors.raised
 
     def write_through(self) -> None:
         lifting.write_through(self.trace)

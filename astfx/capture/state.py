@@ -61,8 +61,8 @@ def write(trace: Trace, owner: Any, name: str, value: Any) -> None:
 
 def before_unseen_code(trace: Trace, module: nn.Module) -> None:
     """Code that is not traced will look at the module, so whatever the model has assigned on it has to be there."""
-    for each in module.modules() if trace.written else ():
-        for name in trace.written.get(id(each), ()):
+    for each in module.modules() if trace.python.written else ():
+        for name in trace.python.written.get(id(each), ()):
             lasting.make_state(trace, each, name)
 
 

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import gc
-import linecache
 import sys
-import types
+import gc
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -15,20 +13,26 @@ from typing import Any, NoReturn
 import numpy as np
 from torch import fx, nn
 
-from astfx.capture import kinds, limits
+from astfx.capture import kinds, ledgers, limits
 from astfx.capture.ages import Ages, Past
 from astfx.capture.blocks import Block, Staged, inputs_of
 from astfx.capture.facts import Facts
 from astfx.capture.journal import Changes, Contents, Homes, Journal, Knowledge, Mark, Memory
-from astfx.capture.limits import PACKAGE, Limit, Note, Plan, Signal, TraceError
+from astfx.capture.limits import Limit, Note, Plan, Signal, TraceError
 from astfx.capture.model import Model
 from astfx.capture.options import Options
+from astfx.capture.stack_traces import StackTraces
 from astfx.capture.values import UNBOUND, Choice, GraphValue, Lost, Maybe, Spread
 from astfx.errors import Location
 from astfx.ir import checks
 from astfx.runtime.active import ACTIVE
 from astfx.torch_private import graphs, tracing
 
+_UNBOUND_LOCAL = (
+    "cannot access local variable {!r} where it is not associated with a value"
+    if sys.version_info >= (3, 11)
+    else "local variable {!r} referenced before assignment"
+)
 _NO_KEYWORDS: dict[str, Any] = {}
 _VIEWS = {type(getattr(cls(), name)()): name for cls in (dict, OrderedDict) for name in ("keys", "values", "items")}
 _RECORDING_HOOKS = ("create_proxy", "create_node", "create_arg", "proxy")
@@ -41,78 +45,55 @@ def overrides(tracer: fx.Tracer, hook: str) -> bool:
 
 
 class Trace:
-    stager: Any  # set by the attempt. Lower layers reach the call policy through it, so that imports go one way.
+    # Set by the attempt. Lower layers reach higher ones through these, so that imports go one way.
+    stager: Any
+    concrete: Any
 
     def __init__(self, tracer: fx.Tracer, root: nn.Module, options: Options, plan: Plan) -> None:
         self.tracer, self.graph, self.options, self.plan = tracer, tracer.graph, options, plan
         self.model = Model(root)
-        self.journal = Journal()
-        self.ages = Ages(self.journal, root)
+        self.failure: Signal | None = None
+        self.is_outdated = False
+        """Whether the plan has grown, so that this attempt is only good for finding more."""
+        self.notes: dict[fx.Node | Note, Note] = {}
+        """What `explain` will list. A note under a node counts only if the node stays."""
+
+        # The graph so far
         self.block = self.root_block = Block()
         self.open_sites: list[Location | None] = []
         """The staged constructs that the running code is inside."""
         self.regions: dict[fx.Node, Staged] = {}
         self.results: dict[fx.Node, tuple[Staged, int]] = {}
-        self.kinds = kinds.Kinds()
-        self.facts = Facts(self.results, plan.ranks_change)
-        self.knowledge: dict[Hashable, Any] = {}
-        self.memory: dict[Hashable, Any] = {}
-        self.homes = Homes()
-        """Where an object lives now, by its id: in the graph, or in the object that it was merged into."""
-        self.origins: dict[int, Any] = {}
-        """For the stand-in of a mutable argument, by its id: its node and its first state."""
-        self.distinct: Any = None
-        """The guard that no two of them are one object, which is needed only if the model changes any."""
-        self.unwritten: dict[int, Any] = {}
-        """Those stand-ins that have changed since the last node."""
         self.spare: set[fx.Node] = set()
         """The tracer's own nodes, which stay only if something uses them."""
         self.attached: dict[fx.Node, list[fx.Node]] = {}
         """Spare nodes that stay as long as another does."""
         self.attributes: dict[str, GraphValue] = {}
-        self.settleable: dict[fx.Node, str] = {}
-        """Nodes that stay live as values but are folded and guarded in a test, with a description of each."""
-        self.implied: dict[fx.Node, Any] = {}
         self.variable_names: dict[fx.Node, str] = {}
-        self.notes: dict[fx.Node | Note, Note] = {}
-        """What `explain` will list. A note under a node counts only if the node stays."""
-        self.abandoned: list[Changes] = []
-        """What paths changed before they raised."""
-        self.watchers: list[Callable[[], None]] = []
-        self.protections: list[Any] = []
-        """The `try` and `with` statements whose body is running, perhaps in a suspended generator."""
-        self.tables: dict[int, Any] = {}
-        """The owners of the `__dict__`s that the model has taken hold of."""
-        self.written: dict[int, set[str]] = {}
-        """The attributes that have been assigned on each module."""
-        self.tensor_attributes: set[str] = set()
+        self.stack_traces = StackTraces()
         self.parameter_proxies: dict[str, Any] = {}
-        self.hooks: dict[int, Any] = {}
-        """The hooks that this call has registered on each module."""
-        self.closures: list[tuple[types.CellType, Any, str]] = []
-        """The variables of the closures that the graph keeps, with the values that it gave them."""
-        self.viewed_arrays: set[int] = set()
-        self.dtypes_change = self.has_subclasses = False
-        self.cursors: dict[int, Any] = {}
-        self.context_values: dict[Any, Any] = {}
-        self.reads: dict[Hashable, Any] | None = None
-        """Every attribute read, if the caller wants to know when the graph goes stale."""
-        self.ambient_reads: list[tuple[Callable[[], Any], Any]] = []
-        self.concrete: Any = None
-        self.example: dict[fx.Node, Any] = {}
-        self.failure: Signal | None = None
-        self.is_outdated = False
-        """Whether the plan has grown, so that this attempt is only good for finding more."""
-        self.uses_autocast = tracing.any_autocast()
-        self.raised: BaseException | None = None
-        """The exception of the latest `raise` or `assert`."""
-        self.devices: dict[fx.Node, Any] = {}
-        self.is_direct = not any(overrides(tracer, hook) for hook in _RECORDING_HOOKS)
-        self.callers: tuple[types.FrameType | None, str] = (None, "")
-        """A frame on the stack, and the stack trace of all outside it."""
-        self._lines: dict[tuple[int, int], tuple[str, types.CodeType]] = {}
+        """The cache that `Tracer.getattr` takes."""
         self.start = self._last = graphs.last_node(self.graph)
+        self._is_direct = not any(overrides(tracer, hook) for hook in _RECORDING_HOOKS)
         self._count = 0
+
+        # What is known of its values
+        self.kinds = kinds.Kinds()
+        self.facts = Facts(self.results, plan.ranks_change)
+        self.knowledge: dict[Hashable, Any] = {}
+        self.memory: dict[Hashable, Any] = {}
+        self.implied: dict[fx.Node, Any] = {}
+        self.tensors = ledgers.Tensors()
+
+        # The model's Python
+        self.journal = Journal()
+        self.ages = Ages(self.journal, root)
+        self.homes = Homes()
+        """Where an object lives now, by its id: in the graph, or in the object that it was merged into."""
+        self.arguments = ledgers.Arguments()
+        self.errors = ledgers.Errors()
+        self.python = ledgers.PythonObjects()
+        self.reads: ledgers.Reads | None = None
 
     def emit(
         self,
@@ -125,10 +106,10 @@ class Trace:
         spare: bool = False,
     ) -> GraphValue:
         """Add a node whose arguments are node arguments already."""
-        if (self.watchers or self.unwritten) and not spare:
+        if (self.errors.watchers or self.arguments.unwritten) and not spare:
             self.notify_watchers()
         tracer = self.tracer
-        if self.is_direct:
+        if self._is_direct:
             node = tracing.append_node(self.graph, op, target, args, kwargs, name)
             tracer.node_name_to_scope[node.name] = (tracer.scope.module_path, tracer.scope.module_type)
             if tracer.module_stack:
@@ -146,9 +127,9 @@ class Trace:
         return self.emit("call_function", function, args, name=name, spare=True)
 
     def notify_watchers(self) -> None:
-        if self.unwritten:
+        if self.arguments.unwritten:
             self.stager.write_through()
-        for watcher in self.watchers:
+        for watcher in self.errors.watchers:
             watcher()
 
     def proxies(self, argument: Any) -> Any:
@@ -181,7 +162,7 @@ class Trace:
         self._last = node
 
     def rename(self, node: fx.Node, name: str) -> None:
-        if self.is_direct:  # other tracers know their nodes by name
+        if self._is_direct:  # other tracers know their nodes by name
             scope = self.tracer.node_name_to_scope.pop(node.name)
             tracing.rename_node(node, name)
             self.tracer.node_name_to_scope[node.name] = scope
@@ -190,28 +171,13 @@ class Trace:
         self._last = node
         self.block.nodes.append(node)
         self.kinds.infer(node)
-        if node.op != "placeholder" and (text := self.stack_trace()):
+        if node.op != "placeholder" and (text := self.stack_traces.current()):
             node.meta["stack_trace"] = text
         self._count += 1
         if self._count > self.options.max_nodes:
             self.refuse(
                 f"the graph has grown past {self.options.max_nodes} nodes", "if that is intended, raise max_nodes"
             )
-
-    def stack_trace(self) -> str:
-        (stop, outer), text, lines = self.callers, "", self._lines
-        frame: types.FrameType | None = sys._getframe(2)
-        while frame is not stop and frame is not None:
-            code = frame.f_code
-            if not code.co_filename.startswith(PACKAGE):
-                key = (id(code), frame.f_lasti)
-                if key not in lines:
-                    file, line = code.co_filename, frame.f_lineno or code.co_firstlineno
-                    source = linecache.getline(file, line).strip()
-                    lines[key] = (f'  File "{file}", line {line}, in {code.co_name}\n    {source}\n', code)
-                text = lines[key][0] + text
-            frame = frame.f_back
-        return outer + text
 
     def get_attr(self, path: str, value: Any) -> GraphValue:
         """The one node that reads this attribute of the graph's root. It ends up outside all regions."""
@@ -266,8 +232,7 @@ class Trace:
             elif cls is list and len(value) == 1 and type(value[0]) is Spread:  # as a starred target has it
                 return value[0].items
             elif cls is Maybe:
-                message = f"cannot access local variable {value.variable!r} where it is not associated with a value"
-                value = self.require_bound(value, "UnboundLocalError", message)
+                value = self.require_bound(value, "UnboundLocalError", _UNBOUND_LOCAL.format(value.variable))
             elif cls is Choice and value.selector.node in self.knowledge:
                 value = value.options[self.knowledge[value.selector.node]]
             elif cls in _VIEWS and id(viewed := gc.get_referents(value)[0]) in self.homes:
@@ -303,8 +268,7 @@ class Trace:
     def will_change(self, container: Any) -> None:
         while isinstance(container, np.ndarray) and isinstance(container.base, np.ndarray):
             container = container.base
-        if id(container) in self.origins:
-            self.unwritten[id(container)] = container
+        self.arguments.note_change(container)
         self.journal.touch(self.contents(container))
 
     def past(self, mark: Mark) -> Past:

@@ -331,15 +331,15 @@ def walk(trace: Trace, iterable: Any) -> Walk:
 
 def cursor(trace: Trace, iterator: Any) -> Walk:
     """The one walk of an iterator."""
-    if id(iterator) not in trace.cursors:
+    if id(iterator) not in trace.python.cursors:
         if isinstance(iterator, types.GeneratorType):
             runs_model = is_rewritten(iterator.gi_code)
         else:
             runs_model = isinstance(objects.class_attribute(type(iterator), "__next__"), types.FunctionType)
         if not runs_model and trace.ages.is_outside(iterator):
             trace.limit("an iterator that outlives the call is walked", fix="take its items with next()")
-        trace.cursors[id(iterator)] = (GeneratorWalk if runs_model else NativeWalk)(trace, iterator)
-    return trace.cursors[id(iterator)]
+        trace.python.cursors[id(iterator)] = (GeneratorWalk if runs_model else NativeWalk)(trace, iterator)
+    return trace.python.cursors[id(iterator)]
 
 
 def _of_graph_value(trace: Trace, value: GraphValue) -> Walk:

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from astfx.capture import attributes, forks, hooks, lifting, module_calls, native, objects, recording, state
 from astfx.capture.blocks import Block, Staged
-from astfx.capture.builtin_rules import RULES, rule
 from astfx.capture.contexts import Mode
 from astfx.capture.lasting import make_state
+from astfx.capture.rules.registry import RULES, rule
 from astfx.capture.trace import Trace
 from astfx.capture.values import UNBOUND, GraphValue
 from astfx.ir import modes
@@ -53,15 +53,15 @@ def _ambient(query: Callable[..., Any], changed_by: str = "") -> None:
         plain = [trace.stager.plain(argument) for argument in args]
         if (
             inner is UNBOUND
-            and not (query is torch.get_default_dtype and trace.dtypes_change)
+            and not (query is torch.get_default_dtype and trace.tensors.dtypes_change)
             and not objects.holds_dynamic((plain, kwargs))
         ):
             with trace.paused():
                 value = trace.facts.objects[result.node] = native.run(query, *plain, **kwargs)
             trace.kinds.set(result.node, type(value))
-            trace.settleable[result.node] = f"`torch.{query.__name__}()`"
+            trace.facts.settleable[result.node] = f"`torch.{query.__name__}()`"
             if trace.reads is not None:
-                trace.ambient_reads.append((functools.partial(query, *plain, **kwargs), value))
+                trace.reads.settings.append((functools.partial(query, *plain, **kwargs), value))
         return result
 
 
@@ -238,7 +238,7 @@ def _changes_tensors(name: str) -> None:
     def change(trace: Trace, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if any(True for _ in module.parameters()) or any(True for _ in module.buffers()):
             state.before_unseen_code(trace, module)
-            trace.dtypes_change |= name not in ("cpu", "cuda", "requires_grad_", "zero_grad")
+            trace.tensors.dtypes_change |= name not in ("cpu", "cuda", "requires_grad_", "zero_grad")
             lifting.record(trace, "call_method", name, (module, *args), kwargs)
         return None if name == "zero_grad" else module
 

@@ -1,4 +1,4 @@
-"""What Python's builtins do while tracing. A rule takes the trace, then the builtin's own arguments."""
+"""What Python's builtins do while tracing."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import functools
 import operator
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -30,31 +30,14 @@ from astfx.capture import (
     walks,
 )
 from astfx.capture.objects import DYNAMIC, LITERALS
+from astfx.capture.rules.registry import RULES, Rule, rule
 from astfx.capture.trace import Trace
 from astfx.capture.values import UNBOUND, Choice, GraphValue
 from astfx.ir import checks, ops
 from astfx.rewriting import is_rewritten
 from astfx.runtime import plain
 
-Rule = Callable[..., Any]
-RULES: dict[Any, Rule] = {}
 _MISSING: Any = object()
-
-
-def rule(*functions: Any, distribute: bool = False) -> Callable[[Rule], Rule]:
-    """Register a rule. With `distribute`, its first argument arrives resolved, and never as a Choice."""
-
-    def register(apply: Rule) -> Rule:
-        def distributed(trace: Trace, /, *args: Any, **kwargs: Any) -> Any:
-            first = trace.resolve(args[0]) if args else None
-            if type(first) is Choice:
-                return forks.over_options(trace, first, lambda option: distributed(trace, option, *args[1:], **kwargs))
-            return apply(trace, first, *args[1:], **kwargs) if args else apply(trace, **kwargs)
-
-        RULES.update(dict.fromkeys(functions, distributed if distribute else apply))
-        return apply
-
-    return register
 
 
 def _python_method(value: Any, *names: str) -> Any:
@@ -150,13 +133,13 @@ def _isinstance(trace: Trace, value: Any, wanted: Any) -> Any:
     test = lifting.spare(trace, isinstance, value, wanted)
     if (
         kind is Tensor
-        and not trace.has_subclasses
+        and not trace.tensors.has_subclasses
         and all(
             isinstance(cls, type) and issubclass(cls, Tensor) and cls is not torch.autograd.Variable for cls in special
         )
     ):
         trace.facts.objects[test.node] = isinstance(trace.facts.objects.get(value.node), wanted)
-        trace.settleable[test.node] = f"whether a tensor is a {special[0].__name__}"
+        trace.facts.settleable[test.node] = f"whether a tensor is a {special[0].__name__}"
     return test
 
 
@@ -171,7 +154,7 @@ def _type(trace: Trace, value: Any, *rest: Any, **kwargs: Any) -> Any:
         return native.run(type, value, *rest, **kwargs)
     kind = settling.type_of(trace, value)
     if kind is Tensor and (
-        trace.has_subclasses or type(trace.facts.objects.get(value.node, None)) not in (Tensor, type(None))
+        trace.tensors.has_subclasses or type(trace.facts.objects.get(value.node, None)) not in (Tensor, type(None))
     ):
         kind = None
     return kind or lifting.spare(trace, type, value)
@@ -263,7 +246,7 @@ def _next(trace: Trace, iterator: Any, *default: Any) -> Any:
         return lifting.call(trace, next, iterator, *default)
     if not isinstance(iterator, Iterator):
         native.throw(TypeError(f"{type(iterator).__name__!r} object is not an iterator"))
-    is_new = isinstance(iterator, walks.Walk) or id(iterator) in trace.cursors
+    is_new = isinstance(iterator, walks.Walk) or id(iterator) in trace.python.cursors
     if (
         not is_new
         and not (isinstance(iterator, types.GeneratorType) and is_rewritten(iterator.gi_code))

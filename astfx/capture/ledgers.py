@@ -1,0 +1,93 @@
+"""The tables that one attempt keeps, by concern. `Trace` has one of each."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+from torch import fx
+
+from astfx.capture.journal import Changes
+from astfx.torch_private import tracing
+
+
+class Origin(NamedTuple):
+    """Where the stand-in for a mutable argument came from, and its state when the call began."""
+
+    node: fx.Node
+    contents: tuple[Any, ...] | None
+    attributes: dict[str, Any]
+    stand_in: Any
+    written: set[str]
+
+
+class Arguments:
+    """The arguments of the traced function."""
+
+    def __init__(self) -> None:
+        self.example: dict[fx.Node, Any] = {}
+        """The example's value for each placeholder."""
+        self.origins: dict[int, Origin] = {}
+        """The stand-ins of mutable arguments, by id."""
+        self.unwritten: dict[int, Any] = {}
+        """Those stand-ins that have changed since the last node."""
+        self.distinct: Any = None
+        """The guard that no two of them are one object, which is needed only if the model changes any."""
+
+    def note_change(self, value: Any) -> None:
+        if id(value) in self.origins:
+            self.unwritten[id(value)] = value
+
+
+class Errors:
+    """The paths that raise, and the handlers that may see them."""
+
+    def __init__(self) -> None:
+        self.raised: BaseException | None = None
+        """The exception of the latest `raise` or `assert`."""
+        self.abandoned: list[Changes] = []
+        """What paths changed before they raised."""
+        self.protections: list[Any] = []
+        """The `try` and `with` statements whose body is running, perhaps in a suspended generator."""
+        self.watchers: list[Callable[[], None]] = []
+        """Called before each node that may raise, to save what a handler would read."""
+
+
+class PythonObjects:
+    """What the model has done with plain Python objects. The integers are their ids."""
+
+    def __init__(self) -> None:
+        self.tables: dict[int, Any] = {}
+        """The owners of the `__dict__`s that the model has taken hold of."""
+        self.written: dict[int, set[str]] = {}
+        """The attributes that have been assigned on each module."""
+        self.hooks: dict[int, Any] = {}
+        """The hooks that this call has registered on each module."""
+        self.cursors: dict[int, Any] = {}
+        """The one walk of each iterator."""
+        self.viewed_arrays: set[int] = set()
+        """The arrays that share memory with another."""
+        self.closures: list[tuple[types.CellType, Any, str]] = []
+        """The variables of the closures that the graph keeps, with the values that it gave them."""
+        self.context_values: dict[Any, Any] = {}
+        """The context variables that the model has set."""
+
+
+class Tensors:
+    """What the model does that keeps an answer about a tensor from being folded."""
+
+    def __init__(self) -> None:
+        self.assigned_attributes: set[str] = set()
+        self.dtypes_change = False
+        self.has_subclasses = False
+        self.uses_autocast = tracing.any_autocast()
+
+
+class Reads:
+    """What the trace has read from Python, for a caller that wants to know when the graph goes stale."""
+
+    def __init__(self) -> None:
+        self.attributes: dict[Hashable, tuple[Any, str]] = {}
+        self.settings: list[tuple[Callable[[], Any], Any]] = []
+        """For each setting of the thread, how to ask for it and what it was."""
