@@ -16,7 +16,7 @@ from torch import fx, nn
 
 from astfx.capture import objects
 from astfx.capture.journal import START, Attribute, Contents, Global, Journal, Mark, Moved, Slot, Variable
-from astfx.capture.limits import PACKAGE
+from astfx.capture.limits import ATTEMPT_FRAME, PACKAGE
 from astfx.capture.objects import DYNAMIC, LITERALS
 from astfx.capture.values import Choice, Maybe
 from astfx.rewriting import is_rewritten
@@ -142,7 +142,7 @@ class Ages:
         """What the running code can reach, apart from what is outside."""
         roots: list[Any] = [home for home in homes.values() if not isinstance(home, DYNAMIC)]
         frame: types.FrameType | None = sys._getframe(1)
-        while frame is not None and frame.f_code.co_name != "_run_attempt":
+        while frame is not None and frame.f_code.co_name != ATTEMPT_FRAME:
             if is_rewritten(frame.f_code) or not frame.f_code.co_filename.startswith(PACKAGE):
                 roots += frame.f_locals.values()
             frame = frame.f_back

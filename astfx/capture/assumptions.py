@@ -33,32 +33,17 @@ class Assumptions:
         ]
         seen: set[Any] = {*trace.plan.state, *trace.plan.variables, *trace.plan.shared}
         for owner, name in reads.attributes.values():
-            if (id(owner), name) not in seen and (
-                isinstance(owner, (type, types.ModuleType)) or trace.ages.is_outside(owner)
-            ):
-                prefix = trace.model.paths.get(
-                    id(owner),
-                    getattr(owner, "__name__", "")
-                    if isinstance(owner, (type, types.ModuleType))
-                    else type(owner).__name__,
-                )
+            is_definition = isinstance(owner, (type, types.ModuleType))
+            if (id(owner), name) not in seen and (is_definition or trace.ages.is_outside(owner)):
+                described = getattr(owner, "__name__", "") if is_definition else type(owner).__name__
+                prefix = trace.model.paths.get(id(owner), described)
                 self._attribute(owner, name, f"`{qualified(prefix or 'self', name)}`", seen)
         for function in functions:
             for name in global_names(function):
                 self._entry(function.__globals__, name, f"the global `{name}`", seen)
             for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-                if id(cell) not in seen and name != "__class__":
-                    seen.add(id(cell))
-                    self._queries.append(
-                        (
-                            functools.partial(objects.cell_contents, cell),
-                            objects.cell_contents(cell),
-                            f"the closure variable `{name}`",
-                        )
-                    )  # type: ignore[misc]
-                    self._inside(
-                        objects.cell_contents(cell), f"the closure variable `{name}`", seen, _DEEPEST_CONTAINER
-                    )
+                if name != "__class__":
+                    self._cell(cell, f"the closure variable `{name}`", seen)
         self._tensors = []
         if any(
             note.kind == "guarded" and note.location and "training`" not in note.detail for note in trace.notes.values()
@@ -83,6 +68,13 @@ class Assumptions:
                     self._entries.append((vars(base), name, vars(base)[name], label))
                     self._inside(vars(base)[name], label, seen, _DEEPEST_CONTAINER)
                 break
+
+    def _cell(self, cell: types.CellType, label: str, seen: set[Any]) -> None:
+        if id(cell) not in seen:
+            seen.add(id(cell))
+            held = objects.cell_contents(cell)
+            self._queries.append((functools.partial(objects.cell_contents, cell), held, label))
+            self._inside(held, label, seen, _DEEPEST_CONTAINER)
 
     def _entry(self, table: dict[str, Any], name: str, label: str, seen: set[Any]) -> None:
         if (id(table), name) not in seen:

@@ -95,7 +95,10 @@ class Attempts:
             for name, value in before.items():  # a tracer's subclass may keep tables of the nodes it has seen
                 table = getattr(tracer, name)
                 table.clear()
-                table.update(value) if isinstance(table, dict) else table.extend(value)
+                if isinstance(table, dict):
+                    table.update(value)
+                else:
+                    table.extend(value)
         raise TraceError(
             f"tracing did not settle after {_MOST_ATTEMPTS} attempts",
             fix="look for state that the model creates anew on each call",
@@ -209,7 +212,7 @@ def _has_stars(function: Any) -> bool:
 
 
 def _run_attempt(trace: Trace, body: Callable[[Trace], Any]) -> Any:
-    """Walks over the stack know this function by its name, and stop at it."""
+    """Walks over the stack know this function by its name, `limits.ATTEMPT_FRAME`, and stop at it."""
     trace.stack_traces.callers = sys._getframe(), ""
     stager = Stager(trace)
     token = ACTIVE.set(stager)

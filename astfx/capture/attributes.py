@@ -24,8 +24,16 @@ _TABLES = frozenset({"__dict__", *modules.TABLES, *modules.HOOK_TABLES})
 _C_DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 
 
-def _missing(owner: Any, name: str) -> NoReturn:
+def throw_missing(owner: Any, name: str) -> NoReturn:
     native.throw(AttributeError(f"{type(owner).__name__!r} object has no attribute {name!r}"))
+
+
+def _is_data_descriptor(defined: Any) -> bool:
+    return hasattr(type(defined), "__set__")
+
+
+def _is_slot(defined: Any) -> bool:
+    return isinstance(defined, types.MemberDescriptorType) and hasattr(defined.__objclass__, "__slots__")
 
 
 def get(trace: Trace, owner: Any, name: str) -> Any:
@@ -42,7 +50,7 @@ def get(trace: Trace, owner: Any, name: str) -> Any:
         return _of_tensor(trace, owner, name)
     value = find(trace, owner, name)
     if value is UNBOUND:
-        _missing(owner, name)
+        throw_missing(owner, name)
     if type(value) is Maybe:
         return trace.require_bound(value, "AttributeError", f"{cls.__name__!r} object has no attribute {name!r}")
     return value
@@ -69,9 +77,8 @@ def find(trace: Trace, owner: Any, name: str) -> Any:
 
 def _lookup_methods(cls: type) -> tuple[Any, Any]:
     custom = cls.__getattribute__
-    return (custom if type(custom) is types.FunctionType else None), getattr(cls, "__getattr__", UNBOUND) if type(
-        cls
-    ) is type else class_attribute(cls, "__getattr__")
+    fallback = getattr(cls, "__getattr__", UNBOUND) if type(cls) is type else class_attribute(cls, "__getattr__")
+    return (custom if type(custom) is types.FunctionType else None), fallback
 
 
 def _noted(trace: Trace, owner: Any, name: str, value: Any) -> Any:
@@ -103,7 +110,7 @@ def generic(trace: Trace, owner: Any, name: str) -> Any:
     if name in _TABLES:
         return _table(trace, owner, name)
     defined, own = class_attribute(cls, name), objects.own_dict(owner)
-    if name in own and not hasattr(type(defined), "__set__"):
+    if name in own and not _is_data_descriptor(defined):
         if name == "training" and isinstance(owner, nn.Module):
             return _training(trace, owner)
         return _noted(trace, owner, name, own[name])
@@ -140,11 +147,7 @@ def _described(trace: Trace, descriptor: Any, owner: Any, name: str) -> Any:
     if isinstance(descriptor, property) and descriptor.fget is not None:
         return trace.call(descriptor.fget, owner)
     if isinstance(descriptor, types.MemberDescriptorType):
-        return (
-            Attribute(owner, name).read()
-            if hasattr(descriptor.__objclass__, "__slots__")
-            else getattr(owner, name, UNBOUND)
-        )
+        return Attribute(owner, name).read() if _is_slot(descriptor) else getattr(owner, name, UNBOUND)
     return native.run(getter, descriptor, owner, type(owner))
 
 
@@ -296,32 +299,25 @@ def assign_generic(trace: Trace, owner: Any, name: str, value: Any) -> None:
         trace.call(accessor, owner, *given)
     elif type(setter) is types.FunctionType:
         trace.call(setter, defined, owner, *given)
-    elif setter is not None and not (
-        isinstance(defined, types.MemberDescriptorType) and hasattr(defined.__objclass__, "__slots__")
-    ):
+    elif setter is not None and not _is_slot(defined):
         if trace.ages.is_outside(owner) and isinstance(defined, _C_DESCRIPTORS):
             trace.limit(f"the built-in attribute {name!r} of a {type(owner).__name__} is assigned")
         native.run(setter, defined, owner, *given)
     elif setter is None and not isinstance(owner, threading.local) and not type(owner).__dictoffset__:
-        _missing(owner, name)
+        throw_missing(owner, name)
     else:
         store(trace, owner, name, value)
 
 
 def assign_on_module(trace: Trace, module: nn.Module, name: str, value: Any) -> None:
     """What `nn.Module.__setattr__` does."""
-    if hasattr(type(class_attribute(type(module), name)), "__set__"):
+    if _is_data_descriptor(class_attribute(type(module), name)):
         assign_generic(trace, module, name, value)
     elif isinstance(value, (nn.Module, nn.Parameter)) and not state.is_state(trace, module, name):
         if modules.table_holding(module, name) is vars(module):
             store(trace, module, name, UNBOUND, vars(module))
-        store(
-            trace,
-            module,
-            name,
-            value,
-            (modules.children if isinstance(value, nn.Module) else modules.parameters)(module),
-        )
+        table = modules.children(module) if isinstance(value, nn.Module) else modules.parameters(module)
+        store(trace, module, name, value, table)
     else:
         store(trace, module, name, value)
 
@@ -336,7 +332,7 @@ def store(trace: Trace, owner: Any, name: str, value: Any, table: dict[str, Any]
     elif (
         table is None
         and not isinstance(owner, (type, nn.Module))
-        and not hasattr(type(class_attribute(type(owner), name)), "__set__")
+        and not _is_data_descriptor(class_attribute(type(owner), name))
     ):
         table = objects.own_dict(owner)
     slot = Global(vars(owner), name) if type(owner) is types.ModuleType else Attribute(owner, name, table)

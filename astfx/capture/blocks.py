@@ -50,7 +50,7 @@ def inputs_of(argument: Any) -> list[fx.Node]:
     if isinstance(argument, fx.Node):
         return [argument]
     found: list[fx.Node] = []
-    fx.node.map_arg(argument, found.append)  # type: ignore[type-var]
+    fx.node.map_arg(argument, found.append)
     return found
 
 

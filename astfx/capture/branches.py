@@ -8,7 +8,7 @@ from typing import Any
 from astfx.capture import forks
 from astfx.capture.forks import Fork
 from astfx.capture.journal import Flag
-from astfx.capture.limits import RunTimeError, is_models_own
+from astfx.capture.limits import is_models_own
 from astfx.capture.scopes import MOST_DEFERRED, Construct, Scope
 
 
@@ -94,11 +94,6 @@ class Branch(Construct):
                 fork.enter(going_on[0].index)
                 scope.open.append(fork)
                 return
-            try:
-                fork.join()
-            except RunTimeError as raised:
-                error = raised
-            else:
-                error = None
+            error = fork.try_join()
         if error is not None:
             raise error

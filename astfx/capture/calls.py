@@ -44,6 +44,15 @@ from astfx.torch_private import modules, tracing
 _UNBOUND_C_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 _CONTAINERS = (list, dict, set, frozenset, tuple, collections.deque)
 _MEMOIZED = type(functools.cache(len))
+_ACTIONS: dict[Decision, Callable[..., Any]] = {
+    Decision.BY_ARGUMENTS: unentered.by_arguments,
+    Decision.AT_TRACE_TIME: unentered.at_trace_time,
+    Decision.REPORT: unentered.report,
+    Decision.CONSTRUCT: construction.construct,
+    Decision.HOLD: unentered.structural,
+}
+_TAKE_SPREADS = (module_calls.call, unentered.by_arguments, construction.construct, unentered.report, RULES[print])
+_ORDINARY_METACLASSES = ("enum", "typing", "torch")  # the packages whose metaclasses are not entered
 _partial = functools.partial
 
 
@@ -75,13 +84,9 @@ class Calls:
             return self._module(function)
         if isinstance(function, objects.DYNAMIC):
             return self._value(function)
-        owner = (
-            objects.receiver_of(function)
-            if isinstance(function, (types.BuiltinMethodType, types.MethodWrapperType))
-            else None
-        )
-        if owner is not None:
-            if not str(getattr(function, "__module__", None)).startswith("torch"):
+        if isinstance(function, (types.BuiltinMethodType, types.MethodWrapperType)):
+            owner = objects.receiver_of(function)
+            if owner is not None and not str(getattr(function, "__module__", None)).startswith("torch"):
                 return self._bound_in_c(function, owner)
         found = self._unbound(function)
         if isinstance(function, (type, types.FunctionType, types.BuiltinFunctionType)):
@@ -91,15 +96,21 @@ class Calls:
     def _bound(self, method: types.MethodType) -> Callable[..., Any]:
         trace, owner = self._trace, method.__self__
         if not isinstance(owner, nn.Module):
-            if isinstance(owner, stateful.GENERATORS):
-                return _partial(stateful.draw, trace, owner, method.__name__)
-            if stateful.is_output(owner, method.__name__):
-                return _partial(stateful.output, trace, owner, method.__name__)
+            if special := self._special_method(owner, method.__name__):
+                return special
             if isinstance(owner, (logging.Logger, logging.LoggerAdapter)):
                 return _partial(unentered.report, trace, method)
-            if isinstance(owner, type) and issubclass(owner, torch.autograd.Function) and method.__name__ == "apply":
-                return _partial(self._apply, owner)
         return types.MethodType(self.callee(method.__func__), owner)
+
+    def _special_method(self, owner: Any, name: str) -> Callable[..., Any] | None:
+        """What stands in for a method that becomes a node, whether it is written in Python or in C."""
+        if isinstance(owner, stateful.GENERATORS):
+            return _partial(stateful.draw, self._trace, owner, name)
+        if stateful.is_output(owner, name):
+            return _partial(stateful.output, self._trace, owner, name)
+        if name == "apply" and isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
+            return _partial(self._apply, owner)
+        return None
 
     def _apply(self, function: type, /, *args: Any, **kwargs: Any) -> Any:
         trace = self._trace
@@ -109,22 +120,16 @@ class Calls:
 
     def _bound_in_c(self, method: Any, owner: Any) -> Callable[..., Any]:
         trace, name = self._trace, method.__name__
-        if name == "apply" and isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
-            return _partial(self._apply, owner)
         if name == "__new__":
             return _partial(construction.allocate, trace, method)
-        if isinstance(owner, stateful.GENERATORS):
-            return _partial(stateful.draw, trace, owner, name)
-        if stateful.is_output(owner, name):
-            return _partial(stateful.output, trace, owner, name)
+        if special := self._special_method(owner, name):
+            return special
         if isinstance(owner, contextvars.ContextVar):
             return _partial(stateful.context_variable, trace, owner, name)
+        if isinstance(owner, type) and name == "fromkeys":
+            return _partial(self._from_keys, owner)
         if isinstance(owner, type) and name not in ("__setattr__", "__getattribute__", "__call__"):
-            return (
-                _partial(unentered.by_arguments, trace, method)
-                if name != "fromkeys"
-                else _partial(self._from_keys, owner)
-            )
+            return _partial(unentered.by_arguments, trace, method)
         defining = getattr(method, "__objclass__", None) or next(
             (base for base in type(owner).__mro__ if isinstance(vars(base).get(name), _UNBOUND_C_METHODS)), None
         )
@@ -146,11 +151,9 @@ class Calls:
             return attributes.assign_generic(trace, owner, args[0], (*args, UNBOUND)[1])
         if name == "__getattribute__" and not isinstance(owner, (type, types.ModuleType)):
             found = attributes.generic(trace, owner, *args)
-            return (
-                native.throw(AttributeError(f"{type(owner).__name__!r} object has no attribute {args[0]!r}"))
-                if found is UNBOUND
-                else found
-            )
+            if found is UNBOUND:
+                attributes.throw_missing(owner, args[0])
+            return found
         if name == "__call__" and isinstance(owner, type):
             return construction.construct(trace, owner, *args, **kwargs)
         if name in ("__next__", "send") and trace.ages.is_outside(owner):  # it outlives the call
@@ -223,12 +226,7 @@ class Calls:
                 trace, function, args, kwargs, trace.plan.opaque[function.__code__]
             )
         if is_python or isinstance(function, (type, types.BuiltinFunctionType)):
-            metaclass_call = type(function).__call__ if isinstance(function, type) else None
-            if type(metaclass_call) is types.FunctionType and objects.package_of(metaclass_call) not in (
-                "enum",
-                "typing",
-                "torch",
-            ):
+            if metaclass_call := _custom_metaclass_call(function):
                 return types.MethodType(self.callee(metaclass_call), function)
             return self._decided(function, policy.decide(function))
         return self._callable_object(function)
@@ -307,23 +305,21 @@ class Calls:
         if type(found) is types.FunctionType and is_rewritten(found.__code__):
             return spreads.call(trace, found, args, kwargs)
         action = getattr(found, "func", None)
-        if action is not None and action not in (
-            module_calls.call,
-            unentered.by_arguments,
-            construction.construct,
-            unentered.report,
-            RULES[print],
-        ):
-            if isinstance(function, (type, types.BuiltinFunctionType)) and objects.package_of(function) in (
-                "builtins",
-                "torch",
-            ):
+        if action is not None and action not in _TAKE_SPREADS:
+            is_native = isinstance(function, (type, types.BuiltinFunctionType))
+            if is_native and objects.package_of(function) in ("builtins", "torch"):
                 result = recording.function(trace, function, args, kwargs)
                 if function in (zip, map):
-                    trace.kinds.set(result.node, zip if function is zip else map)
+                    trace.kinds.set(result.node, function)
                 return result
             trace.limit("a call takes an unknown number of arguments", spreads.first(args, kwargs))
         return found(*args, **kwargs)
+
+
+def _custom_metaclass_call(callee: Any) -> Any:
+    method = type(callee).__call__ if isinstance(callee, type) else None
+    is_custom = type(method) is types.FunctionType and objects.package_of(method) not in _ORDINARY_METACLASSES
+    return method if is_custom else None
 
 
 def _behind_decorator(function: Any) -> Any:
@@ -335,12 +331,3 @@ def _behind_decorator(function: Any) -> Any:
         if objects.package_of(function) == "astfx"
         else stored_function(function)
     )
-
-
-_ACTIONS: dict[Decision, Callable[..., Any]] = {
-    Decision.BY_ARGUMENTS: unentered.by_arguments,
-    Decision.AT_TRACE_TIME: unentered.at_trace_time,
-    Decision.REPORT: unentered.report,
-    Decision.CONSTRUCT: construction.construct,
-    Decision.HOLD: unentered.structural,
-}

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from astfx.capture import kinds, objects
@@ -67,10 +66,6 @@ def _can_carry(value: Any) -> bool:
     return objects.is_data(value) or (objects.is_record(value) and not isinstance(value, BaseException))
 
 
-def _is_plain_tuple(value: Any) -> bool:
-    return isinstance(value, tuple) and type(value) is not torch.Size
-
-
 def carried_like(trace: Trace, value: Any) -> Carried:
     return Carried(*_kind(trace, value))
 
@@ -91,12 +86,12 @@ def widen(trace: Trace, template: Template, value: Any) -> Template:
     if type(value) is Lost or type(trace.homes.get(id(value))) is Lost:
         return GONE
     if template is NOTHING:
-        if _is_plain_tuple(value):
+        if objects.is_plain_tuple(value):
             return Items(value, tuple(widen(trace, NOTHING, item) for item in value))
         return carried_like(trace, value) if _can_carry(value) and objects.holds_dynamic(value) else Fixed(value)
     if isinstance(template, Fixed):
         first = template.value
-        if _is_plain_tuple(first) and type(first) is type(value) and len(first) == len(value):
+        if objects.is_plain_tuple(first) and type(first) is type(value) and len(first) == len(value):
             return widen(trace, Items(first, tuple(map(Fixed, first))), value)
         return widen(trace, carried_like(trace, first), value) if _can_carry(first) else GONE
     if isinstance(template, Items):

@@ -19,7 +19,7 @@ from astfx.capture.trace import Trace
 from astfx.capture.values import UNSET
 from astfx.ir import modes, ops
 from astfx.ir.root import ROOT_ATTRIBUTE, Root
-from astfx.torch_private import modules, tracing
+from astfx.torch_private import modules
 
 _SKIPPED = (print, modes.enter_mode, modes.exit_mode, torch.set_grad_enabled, torch.set_default_dtype)
 
@@ -27,14 +27,11 @@ _SKIPPED = (print, modes.enter_mode, modes.exit_mode, torch.set_grad_enabled, to
 @contextlib.contextmanager
 def generators_restored() -> Iterator[None]:
     python, numpy = random.getstate(), np.random.get_state()
-    with tracing.without_torch_function():
-        cpu, cuda = torch.get_rng_state(), torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     try:
-        yield
+        with torch.random.fork_rng(devices):
+            yield
     finally:
-        with tracing.without_torch_function():
-            torch.set_rng_state(cpu)
-            torch.cuda.set_rng_state_all(cuda)
         random.setstate(python)
         np.random.set_state(numpy)
 

@@ -31,7 +31,7 @@ def construct(trace: Trace, cls: type, /, *args: Any, **kwargs: Any) -> Any:
         and not issubclass(cls, (nn.Sequential, nn.ModuleList, nn.ModuleDict))
     ):
         return module_calls.build_layer(trace, cls, args, kwargs)
-    initializer = cls.__init__  # type: ignore[misc]
+    initializer = cls.__init__
     if type(cls.__new__) is types.FunctionType:
         made = trace.stager.starred(cls.__new__)(cls, *args, **kwargs)
     elif type(initializer) is not types.FunctionType and issubclass(cls, (list, dict, set)):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from astfx.capture import forks, items, lifting, loops, native, objects, operators
@@ -56,29 +56,13 @@ def call_method(
         needs_graph = objects.holds_dynamic((owner, args)) and not any(
             objects.same(first, args[0]) for first in list(owner)[:1] if name != "count"
         )
-    elif (
-        name == "extend"
-        and isinstance(owner, list)
-        and isinstance(args[0], Iterator)
-        and not isinstance(args[0], GraphValue)
-    ):
+    elif name == "extend" and isinstance(owner, list) and objects.is_plain_iterator(args[0]):
         return loops.extend(trace, owner, args[0])
     elif name == "sort":
         return items.assign(trace, owner, slice(None), trace.call(sorted, owner, **kwargs))
-    elif (
-        args
-        and (name in _FILLERS or isinstance(owner, (set, frozenset)))
-        and not isinstance(owner, collections.defaultdict if name == "__init__" else ())
-    ):
+    elif args and _takes_items(owner, name):
         args = (_filling(trace, owner, args[0]), *args[1:])
-        keys = (
-            [key for key, _ in args[0]]
-            if isinstance(owner, dict) and isinstance(args[0], list)
-            else args[0]
-            if is_keyed and not isinstance(owner, dict)
-            else ()
-        )
-        needs_graph = isinstance(args[0], GraphValue) or items.is_open(keys)
+        needs_graph = isinstance(args[0], GraphValue) or items.is_open(_keys_among(owner, args[0]))
     else:
         needs_graph = False
     if needs_graph and name in _READERS:
@@ -90,6 +74,20 @@ def call_method(
         trace.will_change(owner)
     result = native.run(method, owner, *args, **kwargs)
     return trace.ages.new(result) if name == "copy" else result
+
+
+def _takes_items(owner: Any, name: str) -> bool:
+    """Whether the method's first argument is an iterable. That of `defaultdict()` is a factory."""
+    if name == "__init__" and isinstance(owner, collections.defaultdict):
+        return False
+    return name in _FILLERS or isinstance(owner, (set, frozenset))
+
+
+def _keys_among(owner: Any, filling: Any) -> Any:
+    """The parts of a filling that the container will hash."""
+    if isinstance(owner, dict):
+        return [key for key, _ in filling]
+    return filling if isinstance(owner, (set, frozenset)) else ()
 
 
 def _is_number(trace: Trace, value: Any) -> bool:
@@ -144,7 +142,7 @@ def construct(trace: Trace, cls: type, args: tuple[Any, ...], kwargs: dict[str, 
         call_method(trace, made, "update", dict.update, args[1:], kwargs)
     else:
         made = trace.ages.new(native.run(cls))
-        call_method(trace, made, "__init__", cls.__init__, args, kwargs)  # type: ignore[misc]
+        call_method(trace, made, "__init__", cls.__init__, args, kwargs)
     return made
 
 

@@ -21,6 +21,7 @@ from astfx.ir import ops
 from astfx.torch_private import tracing
 
 _SPLITTERS = frozenset("split unbind tolist tensor_split hsplit vsplit dsplit unsafe_split chunk unsafe_chunk".split())
+_SWITCHED_BY_BOOL = frozenset("getitem sum mean max min norm".split())  # a bool operand may decide their rank
 _SHAPERS = frozenset("view reshape expand".split())
 _INDIFFERENT = frozenset("to where masked_fill masked_fill_ fill_ dropout batch_norm requires_grad_".split())
 _INDIFFERENT_KEYWORDS = frozenset(
@@ -43,6 +44,10 @@ class Assumption(NamedTuple):
     name: str
     aspects: dict[str, Any]
     used: set[str]
+
+
+def _name_of(node: fx.Node) -> str:
+    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
 
 
 def outline(sample: Any) -> Any:
@@ -242,7 +247,7 @@ class Facts:
 
     def _has_open_setting(self, node: fx.Node) -> bool:
         """Whether something like `keepdim` or `reduction`, which may decide the result's form, is a graph value."""
-        name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+        name = _name_of(node)
         if name in _INDIFFERENT or getattr(node.target, "__module__", None) in ("_operator", "builtins", ops.__name__):
             return False
         given = (*node.args, *(item for key, item in node.kwargs.items() if key not in _INDIFFERENT_KEYWORDS))
@@ -263,7 +268,7 @@ class Facts:
 
     def _qualified(self, node: fx.Node, sample: Any, inputs: list[Fact]) -> Fact:
         """Work out what about a result might be otherwise for other sizes and values."""
-        name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+        name = _name_of(node)
         doubtful, guessed = any(fact.doubtful for fact in inputs), any(fact.guessed for fact in inputs)
         if isinstance(sample, (tuple, list, range, str)):
             open_ended = self._is_open_ended(node, name, sample, inputs)
@@ -286,14 +291,7 @@ class Facts:
         ):
             doubtful, guessed = False, True  # a number that is sometimes of another type hardly changes a rank
         sizes_vary = any(fact.open_ended and not any(isinstance(i, Tensor) for i in fact.sample) for fact in others)
-        switches = any(type(fact.sample) is bool for fact in others) and name in (
-            "getitem",
-            "sum",
-            "mean",
-            "max",
-            "min",
-            "norm",
-        )
+        switches = any(type(fact.sample) is bool for fact in others) and name in _SWITCHED_BY_BOOL
         if name in _SHAPERS and not others and len(node.args) > 1 and sample.dim() == len(node.args) - 1:
             doubtful = False
         doubtful = doubtful or (sizes_vary and name != "tensor") or switches or (name == "flatten" and bool(others))

@@ -124,6 +124,14 @@ class Fork:
         if not survivors:
             raise RunTimeError(None)
 
+    def try_join(self) -> RunTimeError | None:
+        """Like `join`, but give the error instead of raising it."""
+        try:
+            self.join()
+        except RunTimeError as error:
+            return error
+        return None
+
     def _region(self) -> Staged:
         kind = "if" if len(self.arms) == 2 else "switch"
         staged = Staged(kind, [arm.block for arm in self.arms], self._site, self.selector)

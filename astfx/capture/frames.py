@@ -105,10 +105,10 @@ class Frame(Scope):
         self.innermost().end()
 
     def for_(self, iterable: Any, orelse: bool = False) -> Iterable[Any]:
-        return self._rounds(Loop(self, walk(self.trace, iterable), orelse))
+        return self._rounds(Loop(self, walk(self.trace, iterable)))
 
     def while_(self, test: Callable[[], Any], orelse: bool = False) -> Iterable[Any]:
-        return self._rounds(Loop(self, While(test), orelse))
+        return self._rounds(Loop(self, While(test)))
 
     def _rounds(self, loop: Loop) -> Iterator[Any]:
         yield from loop.rounds()
@@ -159,7 +159,8 @@ class Frame(Scope):
     @contextlib.contextmanager
     def cleanup(self) -> Iterator[None]:
         in_flight, protection = sys.exc_info()[1], self._protection()
-        if is_signal_or_fault(in_flight) and not is_models_own(in_flight) or protection is None:  # type: ignore[arg-type]
+        is_tracers_own = in_flight is not None and is_signal_or_fault(in_flight) and not is_models_own(in_flight)
+        if is_tracers_own or protection is None:
             self.running.value = True
             yield
             return

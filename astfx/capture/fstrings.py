@@ -37,14 +37,14 @@ def join(trace: Trace, parts: tuple[Any, ...]) -> Any:
     values = [value for part in fields for value in part.values]
     choice = next((each for each in values if type(each) is Choice and all(map(objects.is_atom, each.options))), None)
     if choice is not None:  # the text may be a key or a name next
-        return forks.over_options(trace, choice, lambda option: join(trace, _with(trace, parts, choice, option)))
+        return forks.over_options(trace, choice, lambda option: join(trace, _with(parts, choice, option)))
     template = "".join(
         part.template if type(part) is Field else part.replace("{", "{{").replace("}", "}}") for part in parts
     )
     return lifting.spare(trace, ops.text, template, *values)
 
 
-def _with(trace: Trace, parts: tuple[Any, ...], choice: Choice, option: Any) -> tuple[Any, ...]:
+def _with(parts: tuple[Any, ...], choice: Choice, option: Any) -> tuple[Any, ...]:
     def filled(part: Field) -> Any:
         values = [option if value is choice else value for value in part.values]
         return Field(part.template, *values) if objects.holds_dynamic(values) else part.template.format(*values)

@@ -133,7 +133,7 @@ class Protection(Construct):
             if not self._can_repeat:
                 trace.plan.watched.add(self._site)
                 trace.signal(Retrace())
-            self._repeat(normal)
+            self._repeat()
         scope.touch()
         if clauses:
             yield from self._stage(clauses, normal, error)
@@ -146,7 +146,7 @@ class Protection(Construct):
         if error is not None:
             raise error
 
-    def _repeat(self, normal: Changes) -> None:
+    def _repeat(self) -> None:
         """Start again, in such a way that handlers can read what the body assigns."""
         trace, past = self._trace, self._trace.past(self._mark)
         del trace.block.nodes[self._start :]

@@ -28,7 +28,21 @@ _OF_CHECKS = {
     checks.check_index: (IndexError, TypeError),
     checks.check_key: (KeyError, TypeError),
 }
-_NEVER_RAISE = (operator.is_, operator.is_not, isinstance, type, ops.has_state, ops.write_state, *_HARMLESS)
+_INSPECTIONS = (operator.is_, operator.is_not, isinstance, type)
+_NEVER_RAISE = (*_INSPECTIONS, ops.has_state, ops.write_state, *_HARMLESS)
+_PURE_ON_PLAIN = (
+    operator.getitem,
+    operator.not_,
+    operator.contains,
+    min,
+    max,
+    bool,
+    int,
+    float,
+    torch.Size,
+    torch.finfo,
+    ops.choose,
+)
 _READS_OF_SIZE = ("size", "dim", "numel", "ndimension", "nelement")
 
 
@@ -74,7 +88,7 @@ def is_size_arithmetic(trace: Trace, node: fx.Node) -> bool:
         return target in _READS_OF_SIZE or target == "is_floating_point"
     if node.op != "call_function":
         return False
-    if _is_among(target, (getattr, len, *_NEVER_RAISE[:4])):
+    if _is_among(target, (getattr, len, *_INSPECTIONS)):
         return True
     if _is_among(target, kinds.DIVISIONS) and (isinstance(node.args[1], fx.Node) or not node.args[1]):
         return False
@@ -82,25 +96,10 @@ def is_size_arithmetic(trace: Trace, node: fx.Node) -> bool:
     return is_pure and all(kind_of(each) in kinds.PLAIN for each in node.all_input_nodes)
 
 
-_PURE_ON_PLAIN = (
-    operator.getitem,
-    operator.not_,
-    operator.contains,
-    min,
-    max,
-    bool,
-    int,
-    float,
-    torch.Size,
-    torch.finfo,
-    ops.choose,
-)
-
-
 def is_total(trace: Trace, node: fx.Node) -> bool:
     """Whether the node is cheap and can neither raise nor have an effect, so that it may run on any path."""
     target, args, kind_of = node.target, node.args, trace.kinds.of
-    if node.op == "get_attr" or _is_among(target, _NEVER_RAISE[:4]):
+    if node.op == "get_attr" or _is_among(target, _INSPECTIONS):
         return True
     if target is ops.choose or target is ops.pick:
         return target is ops.pick or kind_of(args[0]) in kinds.PLAIN

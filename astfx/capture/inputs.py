@@ -84,8 +84,10 @@ class Inputs:
             else:
                 is_named = name in (trace.options.example_kwargs or ()) or parameter.kind is parameter.KEYWORD_ONLY
                 by_position = by_position and not is_named and value is not UNBOUND
-                if value is not UNBOUND:
-                    self.args.append(value) if by_position else self.kwargs.update({name: value})
+                if by_position:
+                    self.args.append(value)
+                elif value is not UNBOUND:
+                    self.kwargs[name] = value
 
     def _bound_example(self, concrete: dict[str, Any]) -> Mapping[str, Any] | None:
         options = self._trace.options

@@ -178,12 +178,10 @@ def assign_natively(trace: Trace, container: Any, key: Any, value: Any, setter: 
         given = (loops.collect(trace, value),)
     stays_plain = not is_open(key) and (isinstance(container, dict) or not objects.holds_dynamic(key))
     _refuse_registry(trace, container, key)
-    if isinstance(container, np.ndarray) or type(key) is slice:
-        stays_plain = stays_plain and not (
-            objects.holds_dynamic(given)
-            if isinstance(container, np.ndarray)
-            else any(isinstance(each, GraphValue) for each in given)
-        )
+    if isinstance(container, np.ndarray):
+        stays_plain = stays_plain and not objects.holds_dynamic(given)
+    elif type(key) is slice:
+        stays_plain = stays_plain and not any(isinstance(each, GraphValue) for each in given)
     if stays_plain or not objects.is_mutable(container):
         trace.will_change(container)
         native.run(setter, container, key, *given)
@@ -234,9 +232,10 @@ def unpack(trace: Trace, value: Any, shape: Shape) -> Sequence[Any]:
         items = value if type(value) in (tuple, list) else loops.collect(trace, value)
         if isinstance(items, GraphValue):
             items = _of_unknown_length(trace, items, len(shape), starred)
-    if not any(type(part) is tuple for part in shape) or (
-        len(items) < len(shape) - 1 if starred is not None else len(items) != len(shape)
-    ):
+    if not any(type(part) is tuple for part in shape):
+        return items
+    fits = len(items) == len(shape) if starred is None else len(items) >= len(shape) - 1
+    if not fits:  # the assignment itself will raise
         return items
     items = list(items)
     for index, part in enumerate(shape):

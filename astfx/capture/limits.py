@@ -17,6 +17,8 @@ from astfx.errors import Location
 from astfx.rewriting import is_rewritten, original_code
 
 PACKAGE = os.path.dirname(astfx.__file__) + os.sep
+_STAND_INS = ("GraphValue", "'Choice'", "'Maybe'", "'Spread'", "'Lost'", "'Proxy'", "Walk'", "'Mode'", "'Watched'")
+ATTEMPT_FRAME = "_run_attempt"  # the function of attempts.py at which walks over the stack stop
 _RUNTIME = os.path.join(PACKAGE, "runtime", "")
 
 
@@ -122,7 +124,7 @@ class Plan:
 def user_frames(frame: types.FrameType | None = None) -> Iterator[types.FrameType]:
     """The frames of the model's own code, innermost first, up to where the trace began."""
     frame = frame or sys._getframe(1)
-    while frame is not None and frame.f_code.co_name != "_run_attempt":
+    while frame is not None and frame.f_code.co_name != ATTEMPT_FRAME:
         if not frame.f_code.co_filename.startswith(PACKAGE):
             yield frame
         frame = frame.f_back
@@ -155,6 +157,3 @@ def is_models_own(error: BaseException) -> bool:
         if code.co_filename.startswith(PACKAGE):
             return False
     return True
-
-
-_STAND_INS = ("GraphValue", "'Choice'", "'Maybe'", "'Spread'", "'Lost'", "'Proxy'", "Walk'", "'Mode'", "'Watched'")

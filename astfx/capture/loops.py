@@ -31,8 +31,8 @@ class While(Walk):
 
 
 class Loop(Construct, objects.Internal):
-    def __init__(self, scope: Scope, source: Walk, orelse: bool = False) -> None:
-        self.scope, self.source, self.orelse = scope, source, orelse
+    def __init__(self, scope: Scope, source: Walk) -> None:
+        self.scope, self.source = scope, source
         clock = scope.trace.journal.clock
         self.going = Flag(True, "going", clock)
         self.unbroken = Flag(True, "unbroken", clock)

@@ -104,11 +104,7 @@ class Merger:
         if gone := [value for value in given if type(value) is Lost]:
             return gone[0]
         if all(type(value) is type(first) for value in given):
-            if (
-                isinstance(first, tuple)
-                and type(first) is not torch.Size
-                and all(len(value) == len(first) for value in given)
-            ):
+            if objects.is_plain_tuple(first) and all(len(value) == len(first) for value in given):
                 return objects.like(first, self._columns(values, name))
             if objects.is_record(first) and self._can_unite(given):
                 return self._unite(values, given, name)

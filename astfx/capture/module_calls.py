@@ -197,9 +197,9 @@ def _leaf(trace: Trace, module: nn.Module, path: str, why: str, args: Any, kwarg
     return result
 
 
-def run(trace: Trace, module: nn.Module, args: Any, kwargs: Any, forward: Any = None) -> Any:
+def run(trace: Trace, module: nn.Module, args: Any, kwargs: Any) -> Any:
     """Trace the module's hooks and its `forward`."""
-    forward = forward or attributes.get(trace, module, "forward")
+    forward = attributes.get(trace, module, "forward")
     if modules.has_global_hooks():
         trace.refuse("a forward hook is registered for all modules", "remove it while tracing")
     if trace.reads is not None:
@@ -212,18 +212,17 @@ def run(trace: Trace, module: nn.Module, args: Any, kwargs: Any, forward: Any = 
     return trace.call(prelude.call_with_hooks, module, forward, before, after, args, kwargs)
 
 
-def _has_tensors(module: nn.Module) -> bool:
-    return any(
-        item is not None
-        for each in module.modules()
-        for table in (modules.parameters, modules.buffers)
-        for item in table(each).values()
-    )
+def _has_own_tensors(module: nn.Module) -> bool:
+    return any(item is not None for table in (modules.parameters, modules.buffers) for item in table(module).values())
 
 
 def _unregistered(trace: Trace, module: nn.Module, args: Any, kwargs: Any) -> Any:
     """A module that is no part of the model: one made on the spot, or kept in a plain list or a global."""
-    if not is_torch_layer(module) or not _has_tensors(module) or trace.python.hooks.get(id(module)):
+    if (
+        not is_torch_layer(module)
+        or not any(map(_has_own_tensors, module.modules()))
+        or trace.python.hooks.get(id(module))
+    ):
         return run(trace, module, args, kwargs)
     result = recording.function(trace, module, args, kwargs)
     trace.kinds.set(result.node, kinds.module_kind(module))
@@ -242,13 +241,7 @@ def build_layer(trace: Trace, cls: type[nn.Module], args: Any, kwargs: Any) -> A
             if isinstance(leaf, nn.Module)
             for each in leaf.modules()
         }
-        if not any(
-            id(each) not in given
-            and any(
-                item is not None for table in (modules.parameters, modules.buffers) for item in table(each).values()
-            )
-            for each in module.modules()
-        ):
+        if not any(id(each) not in given and _has_own_tensors(each) for each in module.modules()):
             return trace.ages.new(module)
     built = lifting.record(trace, "call_function", cls, args, kwargs, lifting.escape)
     trace.kinds.set(built.node, cls)

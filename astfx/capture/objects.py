@@ -92,6 +92,14 @@ def class_attribute(cls: type, name: str) -> Any:
     return UNBOUND
 
 
+def is_plain_tuple(value: Any) -> bool:
+    return isinstance(value, tuple) and type(value) is not torch.Size
+
+
+def is_plain_iterator(value: Any) -> bool:
+    return isinstance(value, Iterator) and not isinstance(value, GraphValue)
+
+
 def is_container(value: Any) -> bool:
     return isinstance(value, (list, dict, set, collections.deque))
 

@@ -110,7 +110,7 @@ def _record(trace: Trace, name: str, left: Any, right: Any) -> Any:
         for side in (left, right)
     ]
     result = trace.emit("call_function", plain.BINARY[name], tuple(lifted))
-    if lifted[0] in trace.facts.items if type(left) is GraphValue else False:
+    if type(left) is GraphValue and lifted[0] in trace.facts.items:
         trace.facts.items[lifted[0]] += lifted[1] if isinstance(lifted[1], (list, tuple)) else [None]
     return result
 
@@ -148,13 +148,12 @@ def _joined(trace: Trace, left: Any, right: Any) -> Any:
 def _of_containers(trace: Trace, name: str, left: Any, right: Any) -> Any:
     """A comparison of, or `%` on, plain objects that hold graph values."""
     if name in ("eq", "ne"):
-        if not any(
+        go_by_items = any(
             isinstance(left, base) and isinstance(right, base) and len(left) == len(right)
             for base in (tuple, list, dict, set)
-        ):
-            is_same = left is right
-            if not isinstance(left, np.ndarray) and not isinstance(right, np.ndarray):
-                return is_same == (name == "eq")
+        )
+        if not go_by_items and not isinstance(left, np.ndarray) and not isinstance(right, np.ndarray):
+            return (left is right) == (name == "eq")
     return lifting.call(trace, plain.BINARY[name], left, right)
 
 
@@ -187,13 +186,8 @@ def _identity(trace: Trace, left: Any, right: Any, wanted: bool) -> Any:
 
 
 def _contains(trace: Trace, container: Any, item: Any) -> Any:
-    if (
-        type(container) is GraphValue
-        and type(item) is int
-        and item < 0
-        and trace.kinds.of(container.node) is torch.Size
-    ):
-        if kinds.is_shape(container.node):
+    if type(container) is GraphValue and type(item) is int and item < 0:
+        if trace.kinds.of(container.node) is torch.Size and kinds.is_shape(container.node):
             return False
     if isinstance(container, DYNAMIC):
         return lifting.call(trace, operator.contains, container, item)

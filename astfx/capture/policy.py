@@ -72,6 +72,14 @@ def _by_module(module: str) -> Decision | None:
     return None
 
 
+def _is_helper(function: types.FunctionType, module: str) -> bool:
+    """Whether a function in one of torch's modules of operations is no operation itself."""
+    name, qualified = function.__name__, function.__qualname__
+    is_private = name.startswith("_") and not name.startswith("__")
+    is_nested = "." in qualified and module != "torch._tensor"
+    return (is_private or is_nested) and "boolean_dispatch" not in qualified
+
+
 def _of_python_function(function: types.FunctionType) -> Decision:
     written_in, claimed = str(function.__globals__.get("__name__")), str(function.__module__)
     package = written_in.partition(".")[0]
@@ -81,13 +89,7 @@ def _of_python_function(function: types.FunctionType) -> Decision:
     module = claimed if is_own else written_in
     if package in ("torch", "numpy", "astfx", "packaging", "typing_extensions") or objects.is_standard(package):
         found = _FUNCTIONS.get(f"{module}.{function.__qualname__}") or (_by_module(module) if is_own else _D.ENTER)
-        is_helper = (
-            function.__name__.startswith("_")
-            and not function.__name__.startswith("__")
-            or "." in function.__qualname__
-            and module != "torch._tensor"
-        )
-        if found is _D.RECORD and package == "torch" and is_helper and "boolean_dispatch" not in function.__qualname__:
+        if found is _D.RECORD and package == "torch" and _is_helper(function, module):
             return _D.ENTER
         return found or (_D.ENTER if package == "torch" else _D.ENTER_IF_NEEDED)
     return _D.ENTER
@@ -117,9 +119,8 @@ def _of_builtin(function: Any) -> Decision:
     name, home = function.__name__, function.__module__ or ""
     if home in ("builtins", "sys") and name in _IN_CALLERS_FRAME:
         return _D.AS_IS
-    if tracing.is_tensor_function(function) or (
-        home == "time" and "time" in name or name in ("perf_counter", "monotonic", "urandom")
-    ):
+    is_volatile = (home == "time" and "time" in name) or name in ("perf_counter", "monotonic", "urandom")
+    if is_volatile or tracing.is_tensor_function(function):
         return _D.RECORD
     is_setter = name.lstrip("_").startswith(("set_", "manual_seed", "push_saved", "pop_saved")) or "_set_" in name
     return _D.RECORD if home.startswith("torch") and is_setter else _D.BY_ARGUMENTS

@@ -75,10 +75,10 @@ class Pruner:
                 pending += inputs_of([staged.test, staged.again, [] if staged.kind == "while" else staged.initial])
             elif node in trace.results:
                 pending += (trace.results[node][0].node, *inputs_of(trace.facts.alternatives(node)))
-            elif node in self._parameters and (place := self._parameters[node])[0].kind == "while" and place[0].results:
-                pending.append(place[0].results[place[1]])
             elif node in self._parameters:
-                pending += inputs_of(place[0].initial[place[1]])
+                staged, index = self._parameters[node]
+                is_carried = staged.kind == "while" and staged.results
+                pending += [staged.results[index]] if is_carried else inputs_of(staged.initial[index])
 
     def _add_guards(self) -> None:
         trace = self._trace
@@ -122,19 +122,13 @@ class Pruner:
         ):
             return False
         results = [result for result in staged.results if result in self.live]
-        return (
-            trace.kinds.of(staged.test) in kinds.PLAIN
-            or all(trace.kinds.of(result) in kinds.PLAIN for result in results)
-            and not inside
-        )
+        only_picks_plain_values = not inside and all(trace.kinds.of(result) in kinds.PLAIN for result in results)
+        return only_picks_plain_values or trace.kinds.of(staged.test) in kinds.PLAIN
 
     def _as_choices(self, staged: Staged, block: Block) -> list[fx.Node]:
         """The arms' nodes, which now run on both paths. The region's results, further on in the block, choose."""
-        trace, test, nodes = (
-            self._trace,
-            staged.test,
-            [node for arm in staged.blocks[::-1] for node in arm.nodes if node in self.live],
-        )
+        trace, test = self._trace, staged.test
+        nodes = [node for arm in staged.blocks[::-1] for node in arm.nodes if node in self.live]
         self.live.discard(staged.node)
         for result, if_false, if_true in zip(staged.results, staged.blocks[0].results, staged.blocks[1].results):
             del trace.results[result]

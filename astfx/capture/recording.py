@@ -5,7 +5,6 @@ from __future__ import annotations
 import dis
 import inspect
 import types
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,7 +38,7 @@ def _packed(trace: Trace, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tupl
 
 
 def _collected(trace: Trace, value: Any) -> Any:
-    return loops.collect(trace, value) if isinstance(value, Iterator) and not isinstance(value, GraphValue) else value
+    return loops.collect(trace, value) if objects.is_plain_iterator(value) else value
 
 
 def expect_ranks_to_change(trace: Trace) -> None:
@@ -76,7 +75,7 @@ def method(trace: Trace, owner: Any, name: str, args: tuple[Any, ...], kwargs: d
     if name in facts.RANK_CHANGERS:
         expect_ranks_to_change(trace)
     kind = trace.kinds.of(owner.node)
-    if name == "extend" and kind is list and isinstance(args[0], Iterator) and not isinstance(args[0], GraphValue):
+    if name == "extend" and kind is list and objects.is_plain_iterator(args[0]):
         for item in loops.each(trace, args[0]):  # a generator may look at the list
             method(trace, owner, "append", (item,), {})
         return None
@@ -98,8 +97,11 @@ def method(trace: Trace, owner: Any, name: str, args: tuple[Any, ...], kwargs: d
             args = (tuple(trace.resolve(args[0])), *args[1:])  # the list itself is only read
     result = lifting.record(trace, "call_method", name, (owner, *args), kwargs, lift)
     known, given = trace.facts.items.get(owner.node), result.node.args[1:]
-    if known is not None and given and name in ("append", "insert", "extend"):
-        known += (given[0] if isinstance(given[0], tuple) else [None]) if name == "extend" else [given[_ADDERS[name]]]
+    if known is not None and given:
+        if name in _ADDERS:
+            known.append(given[_ADDERS[name]])
+        elif name == "extend":
+            known += given[0] if isinstance(given[0], tuple) else [None]
     return result
 
 

@@ -97,7 +97,7 @@ def _index(owner: Any, key: Any) -> Any:
             return without_data(
                 blank(
                     np.shape(part),
-                    torch.bool if part and part[0] in (True, False) and type(part[0]) is bool else torch.long,
+                    torch.bool if part and type(part[0]) is bool else torch.long,
                 )
             )
         return (0,) if type(part) is int or (isinstance(part, Tensor) and not part.dim()) else (part,)
@@ -327,10 +327,12 @@ def run_node(node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
         if isinstance(function, tracing.OPERATOR_CLASSES):
             raise Unknown
         return function(*args, **kwargs)
-    if function is getattr and isinstance(args[0], Tensor) and getattr(*args) is None:
-        raise Unknown  # such as `grad`: a stand-in has no history
-    if function is getattr or function is _first:
-        return sample_of(function(*args, **kwargs)) if function is getattr else args[0]
+    if function is getattr:
+        if isinstance(args[0], Tensor) and getattr(*args) is None:
+            raise Unknown  # such as `grad`: a stand-in has no history
+        return sample_of(function(*args, **kwargs))
+    if function is _first:
+        return args[0]
     key = (function, _signature(args), _signature(kwargs), torch.get_default_dtype())
     return _remember(key, lambda: _tolerantly(function, args, kwargs))
 

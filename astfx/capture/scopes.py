@@ -14,7 +14,7 @@ from typing import Any
 from astfx.capture import forks, objects
 from astfx.capture.forks import RESULT, Fork
 from astfx.capture.journal import Flag, Global, Mark, Register, Slot, Variable
-from astfx.capture.limits import RunTimeError, is_models_own
+from astfx.capture.limits import is_models_own
 from astfx.capture.trace import Trace
 from astfx.capture.values import UNSET, GraphValue
 
@@ -121,12 +121,7 @@ class Scope(objects.Internal):
         while len(self.open) > floor and type(self.open[-1]) is Fork:
             fork = self.open.pop()
             fork.leave(error)
-            try:
-                fork.join()
-            except RunTimeError as raised:
-                error = raised
-            else:
-                error = None
+            error = fork.try_join()
         return error
 
     def unwind(self, error: BaseException | None, depth: int) -> BaseException | None:

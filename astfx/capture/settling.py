@@ -122,7 +122,10 @@ class _Evaluation:
             return trace.knowledge[node], node
         if node in trace.facts.settleable:
             described = trace.facts.settleable[node]
-            self.unguarded.append(described) if described is not ARGUMENT else self.arguments.append(node)
+            if described is ARGUMENT:
+                self.arguments.append(node)
+            else:
+                self.unguarded.append(described)
             return trace.facts.objects[node], node
         if node.op == "get_attr" and node.target in trace.model.additions:
             constant = trace.model.additions[node.target]
@@ -131,13 +134,9 @@ class _Evaluation:
         if node.op not in ("call_function", "call_method") or node in trace.results or not node.args:
             raise _Open
         first, target = node.args[0], node.target
-        name = (
-            node.args[1]
-            if target is getattr
-            else target
-            if node.op == "call_method"
-            else getattr(target, "__name__", "")
-        )
+        name: Any = target if node.op == "call_method" else getattr(target, "__name__", "")
+        if target is getattr:
+            name = node.args[1]
         if isinstance(first, fx.Node) and isinstance(name, str):
             found = self._of_tensor(node, first, name)
             if found is not None:

@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from astfx.capture import attributes, construction, lifting, native, objects, recording, settling, walks
+from astfx.capture.ages import global_names
 from astfx.capture.trace import Trace
 from astfx.rewriting.compiling import all_codes
 
@@ -113,12 +114,7 @@ def _obstacle(function: types.FunctionType, seen: set[types.CodeType]) -> str:
     seen.add(function.__code__)
     if found := _obstacle_in(function.__code__):
         return found
-    named = [
-        function.__globals__[name]
-        for code in all_codes(function.__code__)
-        for name in code.co_names
-        if name in function.__globals__
-    ]
+    named = [function.__globals__[name] for name in global_names(function)]
     for value in (*named, *(item for cell in function.__closure__ or () for item in objects.cell_contents(cell))):
         package = value.__name__.partition(".")[0] if isinstance(value, types.ModuleType) else objects.package_of(value)
         if isinstance(value, types.FunctionType) and package != "torch":

@@ -38,6 +38,7 @@ from astfx.runtime import plain
 from astfx.runtime.protocol import Shape, Thunk
 
 _DEEPEST_OPERANDS = 4
+_CONVERSIONS: dict[str, Any] = {"__bool__": bool, "__len__": len, "__int__": int, "__index__": int, "__float__": float}
 _OPERATOR_METHODS = {f"__{name.rstrip('_')}__": name for name in plain.BINARY}
 
 
@@ -155,12 +156,12 @@ class Stager(TorchFunctionMode):
 
     def _gives_anyway(self, outcome: bool, operands: tuple[Thunk, ...]) -> bool:
         """Whether the later operands decide by themselves, as a setting that is off does after `self.training and`."""
-        trace, scratch = self.trace, Block()
+        trace, scratch, goes_on = self.trace, Block(), not outcome
         mark, depth = trace.journal.mark(), len(trace.open_sites)
         try:
             with trace.inside(scratch):
                 found = next(
-                    (test for test in (forks.truth(trace, each()) for each in operands) if test is not (not outcome)),
+                    (test for test in (forks.truth(trace, each()) for each in operands) if test is not goes_on),
                     None,
                 )
         except Exception:
@@ -208,7 +209,10 @@ class Stager(TorchFunctionMode):
         made, depth = trace.ages.new({} if kind == "dict" else []), len(trace.open_sites)
         try:
             for item in generator:
-                items.assign(trace, made, *item) if kind == "dict" else loops.append(trace, made, item)
+                if kind == "dict":
+                    items.assign(trace, made, *item)
+                else:
+                    loops.append(trace, made, item)
         except Exception:
             walks.check_no_arm_is_open(trace, depth)
             raise
@@ -327,6 +331,3 @@ class Stager(TorchFunctionMode):
     def native_conversion(self, value: Any, convert: Callable[[Any], Any] | None) -> Any:
         converted = value if convert is None else self.trace.call(convert, value)
         return settling.require(self.trace, converted, "a value that code which cannot be rewritten tests or converts")
-
-
-_CONVERSIONS: dict[str, Any] = {"__bool__": bool, "__len__": len, "__int__": int, "__index__": int, "__float__": float}

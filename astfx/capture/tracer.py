@@ -155,9 +155,8 @@ def _run(
         trace.ages.add_root(function)
         inputs = Inputs(trace, function, concrete_args)
         returns.append(annotation_of(inputs.signature.return_annotation, function))
-        if not with_hooks:
-            return traced_call(trace, lambda: trace.stager.starred(function)(*inputs.args, **inputs.kwargs))
-        return traced_call(trace, lambda: trace.stager.starred(module)(*inputs.args, **inputs.kwargs))
+        entry = module if with_hooks else function
+        return traced_call(trace, lambda: trace.stager.starred(entry)(*inputs.args, **inputs.kwargs))
 
     attempts = Attempts(tracer, module, options, function, body, Graph)
     attempts.plan.hooks_stay, attempts.notes_reads = bare or live, live

@@ -37,6 +37,7 @@ from astfx.ir import checks, ops
 from astfx.rewriting import is_rewritten
 from astfx.runtime import plain
 
+_LEGACY_TENSOR_TYPE = type(torch.FloatTensor)
 _MISSING: Any = object()
 
 
@@ -108,6 +109,10 @@ def _classes(wanted: Any) -> list[Any]:
     return [wanted]
 
 
+def _is_tensor_subclass(cls: Any) -> bool:
+    return isinstance(cls, type) and issubclass(cls, Tensor) and cls is not Tensor
+
+
 @rule(isinstance, distribute=True)
 def _isinstance(trace: Trace, value: Any, wanted: Any) -> Any:
     wanted = trace.resolve(wanted)
@@ -120,24 +125,14 @@ def _isinstance(trace: Trace, value: Any, wanted: Any) -> Any:
     if any(cls is fx.Proxy or cls is object for cls in classes):
         return True
     kind = settling.type_of(trace, value) if classes else None
-    special = [
-        cls
-        for cls in classes
-        if cls is not Tensor
-        and (isinstance(cls, type(torch.FloatTensor)) or isinstance(cls, type) and issubclass(cls, Tensor))
-    ]
+    special = [cls for cls in classes if _is_tensor_subclass(cls) or isinstance(cls, _LEGACY_TENSOR_TYPE)]
     if kind is not None:
         is_known = native.run(issubclass, kind, tuple(cls for cls in classes if cls not in special))
         if is_known or kind is not Tensor or not special:
             return is_known
     test = lifting.spare(trace, isinstance, value, wanted)
-    if (
-        kind is Tensor
-        and not trace.tensors.has_subclasses
-        and all(
-            isinstance(cls, type) and issubclass(cls, Tensor) and cls is not torch.autograd.Variable for cls in special
-        )
-    ):
+    are_subclasses = all(_is_tensor_subclass(cls) and cls is not torch.autograd.Variable for cls in special)
+    if kind is Tensor and are_subclasses and not trace.tensors.has_subclasses:
         trace.facts.objects[test.node] = isinstance(trace.facts.objects.get(value.node), wanted)
         trace.facts.settleable[test.node] = f"whether a tensor is a {special[0].__name__}"
     return test

@@ -32,27 +32,24 @@ from astfx.ir import ops
 _BUFFERS = (io.StringIO, io.BytesIO, bytearray, array.array)  # the journal cannot undo a change to these
 
 
+def _needs_walk(trace: Trace, iterable: Any) -> bool:
+    """Whether iterating over it natively would bypass the tracer."""
+    if isinstance(iterable, (*DYNAMIC, types.GeneratorType)):
+        return True
+    if isinstance(iterable, Iterator) and trace.ages.is_outside(iterable):
+        return True
+    return objects.is_record(iterable) and not objects.is_container(iterable)
+
+
 def _iterator_tool(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     def prepared(value: Any) -> Any:
         value = trace.resolve(value)
-        if (
-            isinstance(value, nn.Module)
-            and hasattr(value, "__iter__")
-            or not callable(value)
-            or isinstance(value, GraphValue)
-        ):
-            is_number = type(value) is GraphValue and trace.kinds.of(value.node) is int
-            if is_number or type(value) in LITERALS:
-                return settling.require(trace, value, f"a count given to {function.__name__}()")
-            return (
-                walks.walk(trace, value)
-                if isinstance(value, (*DYNAMIC, types.GeneratorType))
-                or (isinstance(value, Iterator) and trace.ages.is_outside(value))
-                or objects.is_record(value)
-                and not objects.is_container(value)
-                else value
-            )
-        return trace.stager.callee(value)
+        is_iterable_module = isinstance(value, nn.Module) and hasattr(value, "__iter__")
+        if callable(value) and not is_iterable_module and not isinstance(value, GraphValue):
+            return trace.stager.callee(value)
+        if type(value) in LITERALS or (type(value) is GraphValue and trace.kinds.of(value.node) is int):
+            return settling.require(trace, value, f"a count given to {function.__name__}()")
+        return walks.walk(trace, value) if _needs_walk(trace, value) else value
 
     return native.run(
         function,

@@ -100,13 +100,8 @@ def _assert(trace: Trace, condition: Any, message: Any) -> Any:
 
 def _check(trace: Trace, error: type[Exception], cond: Any, message: Any = None) -> None:
     def fail() -> None:
-        text = (
-            "Expected cond to be True, but got False"
-            if message is None
-            else trace.call(message)
-            if callable(message)
-            else message
-        )
+        text = "Expected cond to be True, but got False" if message is None else message
+        text = trace.call(text) if callable(text) else text
         native.throw(trace.stager.exception(error(text)))
 
     forks.branch(trace, cond, lambda: None, fail)
@@ -196,11 +191,9 @@ RULES[nn.Module.__delattr__] = lambda trace, module, name: attributes.store(trac
 @rule(nn.Module.__getattr__)
 def _module_attribute(trace: Trace, module: nn.Module, name: str) -> Any:
     value = attributes.of_tables(trace, module, name)
-    return (
-        native.throw(AttributeError(f"{type(module).__name__!r} object has no attribute {name!r}"))
-        if value is UNBOUND
-        else value
-    )
+    if value is UNBOUND:
+        attributes.throw_missing(module, name)
+    return value
 
 
 @rule(nn.Module.__init__)
