@@ -20,7 +20,10 @@ from astfx.rewriting import is_rewritten
 from astfx.rewriting.compiling import all_codes
 from astfx.torch_private import modules
 
-_MUTATORS = frozenset("append appendleft extend insert pop popleft popitem remove clear update setdefault add".split())
+_MUTATORS = frozenset(
+    "append appendleft extend extendleft insert pop popleft popitem remove discard clear update setdefault add "
+    "sort reverse rotate move_to_end difference_update intersection_update symmetric_difference_update".split()
+)
 _ADDERS = {"append": 0, "insert": 1}
 
 

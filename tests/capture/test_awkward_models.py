@@ -45,6 +45,22 @@ def _bump_by_helper(owner):
     _bump(owner)
 
 
+@astfx.wrap
+def _reverse(owner):
+    owner.order.reverse()
+
+
+@case
+class WrappedFunctionReordersTheModulesList(Base):
+    def __init__(self):
+        super().__init__()
+        self.order = [1, 2]
+
+    def forward(self, x):
+        _reverse(self)
+        return x * self.order[0]
+
+
 @case
 class WrappedFunctionChangesAList(Base):
     def forward(self, x):
