@@ -45,9 +45,7 @@ class Assumptions:
                 if name != "__class__":
                     self._cell(cell, f"the closure variable `{name}`", seen)
         self._tensors = []
-        if any(
-            note.kind == "guarded" and note.location and "training`" not in note.detail for note in trace.notes.values()
-        ):
+        if trace.tensors.are_guarded:
             tensors = (*trace.model.root.parameters(), *trace.model.root.buffers())
             self._tensors = [(tensor, tensor.dtype, tensor.device, tensor.shape) for tensor in tensors]
 

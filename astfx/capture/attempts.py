@@ -88,7 +88,7 @@ class Attempts:
                 pass
             else:
                 if assembly is not None:
-                    _warn(assembly.notes())
+                    _warn(assembly.notes(), self._options)
                     return trace, assembly
             if self._new_graph is None:
                 trace.discard()
@@ -266,10 +266,11 @@ def _fault(error: Exception) -> Limit:
     return Limit(refusal, (), [Callee.running_in(frame) for frame, _ in models])
 
 
-def _warn(notes: list[Note]) -> None:
+def _warn(notes: list[Note], options: Options) -> None:
     for kind, consequence in _WARNINGS.items():
-        found = [note for note in notes if note.kind == kind and not note.detail.startswith("the example gives")]
-        if found:
+        found = [note for note in notes if note.kind == kind]
+        was_asked_for = kind == "specialized" and options.control_flow == "specialize"
+        if found and not was_asked_for:
             listed = "".join(f"\n  {note.location or 'the root'}: {note.detail}" for note in found[:5])
             more = f"\n  and {len(found) - 5} more, which astfx.explain lists" if len(found) > 5 else ""
             warnings.warn(

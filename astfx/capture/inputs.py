@@ -53,6 +53,10 @@ def _is_literal(value: Any) -> bool:
     )
 
 
+def _is_optional(parameter: inspect.Parameter) -> bool:
+    return parameter.kind is parameter.POSITIONAL_OR_KEYWORD and parameter.default is not parameter.empty
+
+
 class Inputs:
     def __init__(self, trace: Trace, function: Callable[..., Any], concrete_args: Any) -> None:
         self._trace, self._function = trace, function
@@ -74,7 +78,9 @@ class Inputs:
             raise BadExample(f"concrete_args names {min(unknown)!r}, which is not a parameter of {self.signature}")
         example = self._bound_example(concrete)
         placeholders = {name: self._placeholder(parameter) for name, parameter in parameters.items()}
-        by_position = True
+        # A decorator may fill in an optional argument by keyword unless it was given by keyword.
+        has_star = any(each.kind is each.VAR_POSITIONAL for each in parameters.values())
+        by_position, prefers_keywords = True, example is None and hasattr(function, "__wrapped__") and not has_star
         for name, parameter in parameters.items():
             value = self._value(parameter, placeholders[name], concrete, example)
             if parameter.kind is parameter.VAR_POSITIONAL:
@@ -83,6 +89,7 @@ class Inputs:
                 self.kwargs.update({"**": Spread(value)} if isinstance(value, GraphValue) else value)
             else:
                 is_named = name in (trace.options.example_kwargs or ()) or parameter.kind is parameter.KEYWORD_ONLY
+                is_named = is_named or (prefers_keywords and _is_optional(parameter))
                 by_position = by_position and not is_named and value is not UNBOUND
                 if by_position:
                     self.args.append(value)

@@ -79,6 +79,8 @@ class Tensors:
 
     def __init__(self) -> None:
         self.assigned_attributes: set[str] = set()
+        self.are_guarded = False
+        """Whether the dtype, device or size of any tensor may be under a guard."""
         self.dtypes_change = False
         self.has_subclasses = False
         self.uses_autocast = tracing.any_autocast()

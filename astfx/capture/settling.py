@@ -178,6 +178,7 @@ class _Evaluation:
         if fact is None:
             raise _Open
         self.unguarded.append(what)
+        trace.tensors.are_guarded = True
         return fact.sample, (name, tensor, repr(node.args[1:]))
 
     def _device(self, tensor: fx.Node) -> torch.device:

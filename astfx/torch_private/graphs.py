@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import linecache
+import weakref
 from collections.abc import Iterable
 from types import FrameType
 from typing import Any, TypeVar
@@ -79,7 +81,7 @@ def recompile_quickly(module: fx.GraphModule) -> PythonCode | None:
         return None
     code = PythonCode(*generator.write(graph.nodes, "self"))
     vars(module).update(_code=code.src, _lineno_map=code._lineno_map, _prologue_start=4)
-    type(module).forward = fx.graph_module._forward_from_src(code.src, code.globals)  # type: ignore[method-assign]
+    type(module).forward = compile_function(code.src, code.globals)  # type: ignore[method-assign]
     for child in module._modules.values():
         if isinstance(child, fx.GraphModule):
             child.recompile()
@@ -130,7 +132,15 @@ def is_fx_tracing() -> bool:
 
 def compile_function(source: str, names: dict[str, Any]) -> Any:
     """The `forward` that the source defines, with the source registered so that TorchScript can read it."""
-    return fx.graph_module._forward_from_src(source, names)
+    forward = fx.graph_module._forward_from_src(source, names)
+    weakref.finalize(forward.__code__, _forget_source, forward.__code__.co_filename).atexit = False
+    return forward
+
+
+def _forget_source(key: str) -> None:
+    """torch would keep the text of every graph until the process ends."""
+    fx.graph_module._loader.eval_cache.pop(key, None)
+    linecache.cache.pop(key, None)
 
 
 def is_exporting() -> bool:

@@ -410,3 +410,70 @@ def test_dead_tensor_operations_stay():
         return x
 
     assert operations(agree(model)) == ["exp"]
+
+
+class _Tapped(nn.Module):
+    """Installs a hook at its first call; with `once` off, at every call."""
+
+    def __init__(self, once=True):
+        super().__init__()
+        self.linear, self.once, self.is_tapped = nn.Linear(4, 4), once, False
+
+    def forward(self, x):
+        if not self.is_tapped:
+            self.linear.register_forward_hook(lambda module, args, output: output * 2)
+            self.is_tapped = self.once
+        return self.linear(x)
+
+
+def test_hooks_installed_at_the_first_call_are_traced_and_not_left_behind():
+    model, x = _Tapped(), torch.ones(2, 4)
+    graph = astfx.symbolic_trace(model)
+    expected = model.linear(x) * 2
+    assert not model.is_tapped
+    assert torch.equal(graph(x), expected) and torch.equal(graph(x), expected)
+
+
+def test_hooks_that_pile_up_are_refused():
+    with pytest.raises(astfx.TraceError, match="registers hooks that it does not remove"):
+        astfx.symbolic_trace(_Tapped(once=False))
+
+
+def _logs_around_an_error(x, n, log):
+    with _bracketed(log):
+        log.append(n // 2)
+        assert x.sum() > 0, "negative"
+
+
+@contextlib.contextmanager
+def _bracketed(log):
+    log.append("in")
+    try:
+        yield
+    finally:
+        log.append("out")
+
+
+def test_an_argument_is_up_to_date_when_the_graph_raises():
+    graph, log = astfx.symbolic_trace(_logs_around_an_error, example_args=(torch.ones(2), 3, [])), []
+    with pytest.raises(AssertionError, match="negative"):
+        graph(-torch.ones(2), 8, log)
+    assert log == ["in", 4, "out"]
+
+
+def _passes_an_inner_handler(x, y):
+    kept = x
+    try:
+        try:
+            kept = y
+            kept.reshape(7)
+        except KeyError:
+            kept = -x
+    except RuntimeError:
+        pass
+    return kept
+
+
+def test_an_outer_handler_sees_what_an_inner_body_assigned():
+    x, y = torch.zeros(2), torch.ones(2)
+    assert astfx.symbolic_trace(_passes_an_inner_handler)(x, y) is y

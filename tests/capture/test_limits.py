@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import copy
-import functools
 import gc
 import pickle
 import py_compile
@@ -10,7 +9,6 @@ import runpy
 import subprocess
 import sys
 import threading
-import types
 import weakref
 
 import pytest
@@ -207,11 +205,11 @@ def test_repeated_traces_do_not_pile_up_objects():
         for _ in range(traces):
             symbolic_trace(lambda x: x.sin() if x.sum() > 0 else x, example_args=(POSITIVE,))
         gc.collect()
-        # torch.fx keeps the text of all the code that it generates, in a few tuples and partials.
-        return sum(type(each) not in (tuple, functools.partial, types.MethodType) for each in gc.get_objects())
+        gc.collect()  # the first pass lets go of the graphs' source
+        return len(gc.get_objects())
 
-    before = count_after(5)
-    assert count_after(100) - before < 100
+    before = count_after(20)
+    assert count_after(1000) - before < 500
 
 
 HOSTILE = ["it's", 'a "b"', "line\nbreak", "class", "0", "a b", "back\\slash", "{x}", "é", '"); raise SystemExit #']

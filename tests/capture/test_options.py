@@ -1,5 +1,6 @@
 """The options of `symbolic_trace`, their guards, and the steps from folding down to refusing."""
 
+import functools
 import inspect
 import pickle
 import warnings
@@ -308,3 +309,18 @@ def test_a_model_that_always_raises_raises_at_its_own_line():
     with pytest.raises(KeyError) as caught:
         symbolic_trace(model)
     assert (__file__, model.__code__.co_firstlineno) in [(str(entry.path), entry.lineno) for entry in caught.traceback]
+
+
+def test_without_an_example_a_decorator_gets_optional_arguments_by_keyword():
+    def with_default_scale(function):
+        @functools.wraps(function)
+        def wrapper(*args, **kwargs):
+            return function(*args, **{"scale": 3, **kwargs})
+
+        return wrapper
+
+    @with_default_scale
+    def scaled(x, scale=1):
+        return x * scale
+
+    assert astfx.symbolic_trace(scaled)(torch.ones(1), scale=5).item() == 5

@@ -28,6 +28,14 @@ def mutation_through_an_alias_or_helper(x):
 
 
 @case
+def arm_fails_before_it_raises(x):
+    if len(x) > 2:
+        x = x[100]
+        raise KeyError("never reached")
+    return x
+
+
+@case
 def constants_are_made_anew(x):
     total, literal = torch.zeros(4), torch.tensor([1.0, 2.0])
     total += x[0]
