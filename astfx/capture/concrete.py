@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import random
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -15,6 +13,7 @@ from torch import Tensor, fx, nn
 
 from astfx.capture import objects
 from astfx.capture.blocks import Block, Staged
+from astfx.capture.randomness import Generators, generators_restored
 from astfx.capture.trace import Trace
 from astfx.capture.values import UNSET
 from astfx.ir import modes, ops
@@ -24,32 +23,24 @@ from astfx.torch_private import modules
 _SKIPPED = (print, modes.enter_mode, modes.exit_mode, torch.set_grad_enabled, torch.set_default_dtype)
 
 
-@contextlib.contextmanager
-def generators_restored() -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    try:
-        with torch.random.fork_rng(devices):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-
-
 class Concrete:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         self._values: dict[fx.Node, Any] = {}
         self._copies: dict[int, Any] = {}
         self._root: nn.Module | None = None
+        self._generators: Generators | None = None  # as the nodes run so far have left them
 
     def value_of(self, node: fx.Node) -> Any:
         trace = self._trace
         with trace.paused(), generators_restored(), torch.no_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
+            if self._generators is not None:
+                self._generators.restore()
             for each in trace.root_block.nodes:
                 if each not in self._values and each.op != "get_attr":
                     self._values[each] = self._run(each)
+            self._generators = Generators()
             return self._argument(node)
 
     def observe(self, node: fx.Node) -> Any:

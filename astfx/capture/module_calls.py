@@ -10,7 +10,7 @@ from typing import Any
 from torch import fx, nn
 
 from astfx.capture import attributes, hooks, kinds, lifting, native, objects, prelude, recording, state
-from astfx.capture.concrete import generators_restored
+from astfx.capture.randomness import generators_restored
 from astfx.capture.trace import Trace, overrides
 from astfx.capture.values import GraphValue
 from astfx.ir.regions import Region

@@ -71,12 +71,21 @@ def _inline(step: Any, inlined: frozenset[fx.Node]) -> Any:
     )
 
 
+def _ancestors(node: fx.Node, among: frozenset[fx.Node]) -> set[fx.Node]:
+    found = [node]
+    for each in found:
+        found += [source for source in each.all_input_nodes if source in among and source not in found]
+    return set(found)
+
+
 def record_as_check(trace: Trace, test: fx.Node, raises_if: bool, arm: Block) -> bool:
     """Stand a check in for an arm that only raises, and say whether that was possible."""
     if not arm.nodes or arm.nodes[-1].target is not checks.fail or hazards.effects_in(trace, arm.nodes[:-1]):
         return False
     *before, fail = arm.nodes
     inlined = frozenset(node for node in before if node.op != "get_attr")
+    if hazards.may_raise(trace, inlined - _ancestors(fail, inlined)):  # its error would come first
+        return False
     try:
         arguments = [_inline(step, inlined) for step in fail.args[1:]]
     except _NotDeferrable:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -27,6 +28,11 @@ from astfx.ir import checks
 from astfx.runtime.active import ACTIVE
 from astfx.torch_private import graphs, tracing
 
+_UNBOUND_LOCAL = (
+    "cannot access local variable {!r} where it is not associated with a value"
+    if sys.version_info >= (3, 11)
+    else "local variable {!r} referenced before assignment"
+)
 _NO_KEYWORDS: dict[str, Any] = {}
 _VIEWS = {type(getattr(cls(), name)()): name for cls in (dict, OrderedDict) for name in ("keys", "values", "items")}
 _RECORDING_HOOKS = ("create_proxy", "create_node", "create_arg", "proxy")
@@ -226,8 +232,7 @@ class Trace:
             elif cls is list and len(value) == 1 and type(value[0]) is Spread:  # as a starred target has it
                 return value[0].items
             elif cls is Maybe:
-                message = f"cannot access local variable {value.variable!r} where it is not associated with a value"
-                value = self.require_bound(value, "UnboundLocalError", message)
+                value = self.require_bound(value, "UnboundLocalError", _UNBOUND_LOCAL.format(value.variable))
             elif cls is Choice and value.selector.node in self.knowledge:
                 value = value.options[self.knowledge[value.selector.node]]
             elif cls in _VIEWS and id(viewed := gc.get_referents(value)[0]) in self.homes:

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import functools
 import operator
-import pickle
-import random
 import types
 from typing import Any
 
 import numpy as np
-import torch
 
 from astfx.capture import attributes, forks, hazards, items, lifting, loops, native, objects, recording, settling, walks
-from astfx.capture.concrete import generators_restored
 from astfx.capture.limits import Retrace
 from astfx.capture.objects import LITERALS
+from astfx.capture.randomness import generators_restored
 from astfx.capture.trace import Trace
 from astfx.capture.values import Choice, GraphValue
 
@@ -60,15 +57,9 @@ def by_arguments(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> A
 
 def _with_callback(trace: Trace, function: Any, args: Any, kwargs: Any) -> Any:
     """The callback runs now and not in the graph, which is sound unless it draws numbers."""
-
-    def states() -> Any:
-        with trace.paused():
-            return random.getstate(), pickle.dumps(np.random.get_state()), torch.get_rng_state().numpy().tobytes()
-
-    before = states()
-    with generators_restored():
-        result, after = at_trace_time(trace, function, *args, **kwargs), states()
-    if after != before:
+    with generators_restored() as before:
+        result, has_drawn = at_trace_time(trace, function, *args, **kwargs), before.have_advanced()
+    if has_drawn:
         trace.limit(f"a callback of {getattr(function, '__name__', 'a library')}() draws random numbers")
     return result
 

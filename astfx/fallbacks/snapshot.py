@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import functools
 import operator
-import random
 import sys
 import types
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
+from astfx.capture.randomness import Generators
 from astfx.ir import ops
 
 _EMPTY = object()
@@ -25,20 +24,6 @@ def is_foreign(module_name: str | None) -> bool:
     """Whether this is a module whose loggers, registries and caches are no part of a model."""
     package = (module_name or "").partition(".")[0]
     return package in ("torch", "numpy", "astfx") or package in sys.stdlib_module_names
-
-
-class Generators:
-    """The state of the global random generators."""
-
-    def __init__(self) -> None:
-        self._python, self._numpy, self._torch = random.getstate(), np.random.get_state(), torch.get_rng_state()
-        self._cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-
-    def restore(self) -> None:
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)
-        torch.set_rng_state(self._torch)
-        torch.cuda.set_rng_state_all(self._cuda)
 
 
 class Snapshot:

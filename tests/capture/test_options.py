@@ -324,3 +324,17 @@ def test_without_an_example_a_decorator_gets_optional_arguments_by_keyword():
         return x * scale
 
     assert astfx.symbolic_trace(scaled)(torch.ones(1), scale=5).item() == 5
+
+
+def test_specializing_follows_the_draws_that_the_example_would_make():
+    def model(x):
+        for _ in range(8):
+            if torch.rand(()) < 0.5:
+                x = x + 1
+        return x
+
+    torch.manual_seed(0)
+    graph = symbolic_trace(model, example_args=(torch.zeros(1),), control_flow="specialize")
+    result = graph(torch.zeros(1))
+    torch.manual_seed(0)
+    assert 0 < result.item() == model(torch.zeros(1)).item() < 8
