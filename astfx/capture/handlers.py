@@ -43,6 +43,7 @@ class Protection(Construct):
         self.probe: Probe | None = None
         self.is_failing = False
         """Whether an exception has left the body on this run."""
+        self.is_manager = self._may_swallow = False
         self.always_runs = False
         """Whether the handler is a `finally` or an `__exit__`."""
         if not can_repeat and self._site in self._trace.plan.watched:
@@ -109,6 +110,7 @@ class Protection(Construct):
         if not self._is_trying_out or not isinstance(error, (Limit, Exception)):
             return False
         self._fault = True
+        self._may_swallow = self.is_manager and isinstance(error, Limit)
         return True
 
     def passes(self) -> Iterator[None]:
@@ -226,7 +228,7 @@ class Protection(Construct):
                 break
             clauses.append(Exception if self.always_runs else self._wanted)
             if self._fault:
-                shows |= not (self.always_runs and is_quiet)
+                shows |= self._may_swallow or not (self.always_runs and is_quiet)
             else:
                 shows |= not self._passes_error_on(error) or bool(hazards.effects_in(trace, path.nodes))
                 shows |= self.always_runs and hazards.may_raise(trace, path.nodes)

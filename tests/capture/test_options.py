@@ -1,5 +1,6 @@
 """The options of `symbolic_trace`, their guards, and the steps from folding down to refusing."""
 
+import contextlib
 import functools
 import inspect
 import pickle
@@ -338,3 +339,17 @@ def test_specializing_follows_the_draws_that_the_example_would_make():
     result = graph(torch.zeros(1))
     torch.manual_seed(0)
     assert 0 < result.item() == model(torch.zeros(1)).item() < 8
+
+
+def test_specializing_does_not_drop_a_manager_that_swallows_errors():
+    def model(x):
+        with contextlib.suppress(IndexError):
+            x = x[5]
+        return x
+
+    try:
+        graph = symbolic_trace(model, example_args=(torch.ones(2),), control_flow="specialize")
+    except TraceError as error:
+        assert "specialized" in error.reason
+    else:
+        assert torch.equal(graph(torch.ones(2)), torch.ones(2))
