@@ -167,6 +167,24 @@ def collect(trace: Trace, iterable: Any) -> Any:
     return trace.resolve(items)
 
 
+def fold_leading(trace: Trace, generator: Any, combine: Any, so_far: list[Any]) -> tuple[list[Any], Any]:
+    """Combine each tensor or graph value as it comes, since the generator may change it before the next.
+
+    `so_far` holds the running result, or nothing yet. Gives that, and the items that are left.
+    """
+    source, plain = walk(trace, generator), []
+    if not isinstance(source, GeneratorWalk):
+        return so_far, source
+    source.use = "all"
+    while source.has_next() is True and source.rest is None:
+        plain.append(source.take())
+        if objects.holds_dynamic(plain[-1]):
+            for item in plain:
+                so_far = [trace.call(combine, so_far[0], item) if so_far else item]
+            plain = []
+    return so_far, plain if source.rest is None else trace.stager.binary("add", plain, collect(trace, source))
+
+
 def extend(trace: Trace, items: list[Any], iterable: Any) -> None:
     """Append item by item, since a generator may look at the list."""
     for item in each(trace, iterable):

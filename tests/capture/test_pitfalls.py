@@ -1,5 +1,6 @@
 """What has made earlier converters silently wrong."""
 
+import functools
 import importlib.util
 import random
 
@@ -33,6 +34,18 @@ def arm_fails_before_it_raises(x):
         x = x[100]
         raise KeyError("never reached")
     return x
+
+
+def _reusing(x):
+    x = x.clone()
+    for _ in range(3):
+        yield x
+        x.mul_(2)
+
+
+@case
+def generator_changes_what_it_yielded(x):
+    return sum(_reusing(x)), functools.reduce(torch.maximum, _reusing(x), -x), sum(n / 4 for n in range(3))
 
 
 @case

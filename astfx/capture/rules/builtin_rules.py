@@ -311,7 +311,10 @@ _test_of_all(all, prelude.all_of)
 
 @rule(sum)
 def _sum(trace: Trace, iterable: Any, /, start: Any = 0) -> Any:
-    collected = loops.collect(trace, iterable)
+    rest = trace.resolve(iterable)
+    if isinstance(rest, types.GeneratorType):
+        (start,), rest = loops.fold_leading(trace, rest, operator.add, [start])
+    collected = loops.collect(trace, rest)
     if isinstance(collected, GraphValue):
         total = lifting.call(trace, sum, collected, start)
         if trace.kinds.of(collected.node) is list and collected.node in trace.facts.items:
@@ -359,9 +362,12 @@ def _sorted(trace: Trace, iterable: Any, /, *, key: Any = None, reverse: Any = F
 
 @rule(functools.reduce)
 def _reduce(trace: Trace, combine: Any, iterable: Any, *initial: Any) -> Any:
-    collected = loops.collect(trace, iterable)
+    so_far, rest = list(initial), trace.resolve(iterable)
+    if isinstance(rest, types.GeneratorType):
+        so_far, rest = loops.fold_leading(trace, rest, combine, so_far)
+    collected = loops.collect(trace, rest)
     return trace.call(
-        prelude.reduced, combine, operators.binary(trace, "add", list(initial), collected) if initial else collected
+        prelude.reduced, combine, operators.binary(trace, "add", so_far, collected) if so_far else collected
     )
 
 
