@@ -117,6 +117,8 @@ class Managed(Construct):
             )
             self._passes = self._protection.passes()
             next(self._passes)
+        if cls is Choice and any(type(option) is Mode for option in self._manager.options):
+            scope.trace.remember("grad", None)  # it differs by path, so a test of it is staged
         scope.open.append(self)
         self._depth = len(scope.open)
         return entered

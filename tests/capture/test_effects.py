@@ -477,3 +477,28 @@ def _passes_an_inner_handler(x, y):
 def test_an_outer_handler_sees_what_an_inner_body_assigned():
     x, y = torch.zeros(2), torch.ones(2)
     assert astfx.symbolic_trace(_passes_an_inner_handler)(x, y) is y
+
+
+def _logs_before_a_try(x, log):
+    log.append(3)
+    try:
+        6 // int(x.sum())
+    except ValueError:
+        pass
+
+
+def test_a_change_to_an_argument_comes_before_a_later_try():
+    graph, log = astfx.symbolic_trace(_logs_before_a_try, example_args=(torch.ones(2), [])), []
+    with pytest.raises(ZeroDivisionError):
+        graph(torch.zeros(2), log)
+    assert log == [3]
+
+
+def _asks_for_a_chosen_mode(x):
+    with torch.no_grad() if x.sum() > 0 else contextlib.nullcontext():
+        return 1 if torch.is_grad_enabled() else 0
+
+
+def test_a_mode_that_depends_on_the_path_is_not_guarded():
+    graph = astfx.symbolic_trace(_asks_for_a_chosen_mode)
+    assert (graph(torch.ones(1)), graph(-torch.ones(1))) == (0, 1)
