@@ -175,7 +175,8 @@ def fold_leading(trace: Trace, generator: Any, combine: Any, so_far: list[Any]) 
     source, plain = walk(trace, generator), []
     if not isinstance(source, GeneratorWalk):
         return so_far, source
-    source.use = "all"
+    # One of unknown length runs ahead of the sum. A generator function may do that only if it has no effects.
+    source.use = "all" if generator.__name__ == "<genexpr>" else "part"
     while source.has_next() is True and source.rest is None:
         plain.append(source.take())
         if objects.holds_dynamic(plain[-1]):

@@ -245,3 +245,13 @@ def test_a_file_edited_since_import_never_gives_the_new_code(tmp_path):
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     path.write_text("def model(x):\n    return x + 2\n")
     assert_same_calls(astfx.symbolic_trace(module.model, example_args=(POSITIVE,)), lambda x: x + 1, BATCHES)
+
+
+def test_a_sum_over_a_generator_of_unknown_length_that_reuses_its_tensor_is_refused():
+    def reusing(x):
+        for _ in range(len(x)):
+            yield x
+            x.mul_(2)
+
+    with pytest.raises(astfx.TraceError, match="a generator with effects"):
+        astfx.symbolic_trace(lambda x: sum(reusing(x)))
