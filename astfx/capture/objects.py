@@ -100,6 +100,12 @@ def is_plain_iterator(value: Any) -> bool:
     return isinstance(value, Iterator) and not isinstance(value, GraphValue)
 
 
+def python_method(value: Any, *names: str) -> Any:
+    """The first of these methods that the value's class defines in Python, or None."""
+    found = (class_attribute(type(value), name) for name in names)
+    return next((method for method in found if type(method) is types.FunctionType), None)
+
+
 def is_container(value: Any) -> bool:
     return isinstance(value, (list, dict, set, collections.deque))
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import types
 from collections.abc import Iterator, KeysView
 from typing import Any
 
@@ -57,8 +56,8 @@ def _is_plain_data(choice: Choice) -> bool:
 def _python_method(value: Any, name: str) -> Any:
     if isinstance(value, DYNAMIC) or type(value) in LITERALS:
         return None
-    method = objects.class_attribute(type(value), f"__{name}__")
-    return method if type(method) is types.FunctionType and not objects.is_atom(value) else None
+    method = objects.python_method(value, f"__{name}__")
+    return method if method is not None and not objects.is_atom(value) else None
 
 
 def _by_methods(trace: Trace, name: str, left: Any, right: Any) -> Any:

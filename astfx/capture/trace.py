@@ -110,7 +110,7 @@ class Trace:
             self.notify_watchers()
         tracer = self.tracer
         if self._is_direct:
-            node = tracing.append_node(self.graph, op, target, args, kwargs, name)
+            node = graphs.create_node(self.graph, op, target, args, kwargs, name, None)
             tracer.node_name_to_scope[node.name] = (tracer.scope.module_path, tracer.scope.module_type)
             if tracer.module_stack:
                 node.meta["nn_module_stack"] = dict(tracer.module_stack)

@@ -42,17 +42,9 @@ def codegen_of(graph: fx.Graph) -> CodeGen:
     return graph._codegen
 
 
-def is_erased(node: fx.Node) -> bool:
-    return node._erased
-
-
 def last_node(graph: fx.Graph) -> fx.Node:
     """The last node, or the sentinel that stands before the first one; `.next` leads to later nodes."""
     return graph._root.prev
-
-
-def node_name_for(graph: fx.Graph, target: Any) -> str:
-    return graph._target_to_str(target)
 
 
 def blank_graph_module(cls: type[G], class_name: str) -> G:

@@ -78,38 +78,13 @@ def always_returns_one_tensor(operator: str) -> bool:
     return bool(schemas) and all([str(r.type) for r in s.returns] == ["Tensor"] for s in on_tensors or schemas)
 
 
-def operator_name(operator: Any) -> str:
-    return getattr(operator, "overloadpacket", operator)._qualified_op_name
-
-
-def ambient_state() -> tuple[Any, ...]:
-    """The modes of this thread that a model can branch on."""
-    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch._C._is_any_autocast_enabled()
-
-
 def any_autocast() -> bool:
     return torch._C._is_any_autocast_enabled()
-
-
-def append_node(graph: fx.Graph, op: str, target: Any, args: Any, kwargs: Any, name: str | None) -> fx.Node:
-    """`graph.create_node`, without its costly search of the arguments for symbolic integers."""
-    namespace = graph._graph_namespace
-    name = namespace.create_name(graph._target_to_str(target) if name is None else name, None)
-    node = fx.Node(graph, name, op, target, args, kwargs, None)
-    namespace.associate_name_with_obj(name, node)
-    graph._insert(node)
-    graph._find_nodes_lookup_table.insert(node)
-    graph._len += 1
-    return node
 
 
 def rename_node(node: fx.Node, name: str) -> None:
     node.name = node.graph._graph_namespace.create_name(name, None)
     node.graph._graph_namespace._rename_object(node, node.name)
-
-
-def has_operator(operator: str) -> bool:
-    return bool(torch._C._jit_get_schemas_for_operator(operator))
 
 
 def describe_mode(manager: Any) -> tuple[str, tuple[Any, ...], dict[str, Any]] | None:

@@ -190,6 +190,14 @@ def agree(model, *calls, example=True, notes=(), guards_may_fail=False, **option
     return graph
 
 
+def agree_or_refuse(model, *calls, **options):
+    """Any step of the ladder will do, as long as no call is silently wrong."""
+    try:
+        agree(model, *calls, notes=["specialized", "opaque"], guards_may_fail=True, **options)
+    except astfx.TraceError as refusal:
+        assert refusal.reason and refusal.fix
+
+
 class Cases:
     """A table of models. `@case` adds one that takes `BATCHES`, and `@case.on(...)` one with other calls or options."""
 

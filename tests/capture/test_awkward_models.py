@@ -16,7 +16,18 @@ import torch.nn.functional as F
 from torch import nn
 
 import astfx
-from tests.capture.comparing import BATCHES, MIXED, NEGATIVE, POSITIVE, Cases, agree, assert_same_calls, build, ramp
+from tests.capture.comparing import (
+    BATCHES,
+    MIXED,
+    NEGATIVE,
+    POSITIVE,
+    Cases,
+    agree,
+    agree_or_refuse,
+    assert_same_calls,
+    build,
+    ramp,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 case, hard = Cases(), Cases()
@@ -620,10 +631,7 @@ def test_graph_agrees_with_eager(model, calls, options):
 
 @hard.each
 def test_what_cannot_be_staged_is_refused_or_guarded_but_never_wrong(model, calls, options):
-    try:
-        agree(model, *calls, notes=["specialized", "opaque"], guards_may_fail=True, **options)
-    except astfx.TraceError as refusal:
-        assert refusal.reason and refusal.fix
+    agree_or_refuse(model, *calls, **options)
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda graph: graph])

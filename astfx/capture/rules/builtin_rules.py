@@ -41,11 +41,6 @@ _LEGACY_TENSOR_TYPE = type(torch.FloatTensor)
 _MISSING: Any = object()
 
 
-def _python_method(value: Any, *names: str) -> Any:
-    found = (objects.class_attribute(type(value), name) for name in names)
-    return next((method for method in found if type(method) is types.FunctionType), None)
-
-
 def _conversion(convert: Any, *methods: str) -> None:
     @rule(convert, distribute=True)
     def converted(trace: Trace, value: Any = _MISSING, /, *args: Any, **kwargs: Any) -> Any:
@@ -55,7 +50,7 @@ def _conversion(convert: Any, *methods: str) -> None:
             trace.facts.rely(value.node, "type")
             return value
         if type(value) not in LITERALS and not isinstance(value, DYNAMIC) and objects.holds_dynamic(value):
-            if method := _python_method(value, *methods):
+            if method := objects.python_method(value, *methods):
                 return trace.call(method, value, *args)
         if objects.holds_dynamic((value, args)):
             result = lifting.call(trace, convert, value, *args, **kwargs)
@@ -95,7 +90,7 @@ def _len(trace: Trace, value: Any) -> Any:
         return length
     if isinstance(value, DYNAMIC):
         return lifting.call(trace, len, value)
-    method = _python_method(value, "__len__")
+    method = objects.python_method(value, "__len__")
     if isinstance(value, nn.Module):
         attributes.get(trace, value, "_modules")
     return (
@@ -285,7 +280,7 @@ def _reversed(trace: Trace, sequence: Any) -> Any:
         type(sequence) is not GraphValue or trace.kinds.of(sequence.node) is not dict
     ):
         return walks.IndexWalk(trace, sequence, settling.decide(trace, trace.call(len, sequence)), backwards=True)
-    if method := _python_method(sequence, "__reversed__"):
+    if method := objects.python_method(sequence, "__reversed__"):
         return trace.call(method, sequence)
     if isinstance(sequence, nn.Module):
         return walks.walk(trace, loops.collect(trace, sequence)[::-1])
