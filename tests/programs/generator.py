@@ -84,7 +84,9 @@ class _Generator:
             parts.append("class Program(nn.Module):\n" + textwrap.indent("\n".join(members), "    ") + "\n")
         else:
             parts.append("\n".join([f"def program({signature}):", *_indented(body)]) + "\n")
-        parts.append(f"def build():\n    return {'Program()' if is_module else 'program'}\n")
+        parts.append(
+            f"def build():\n    global TALLY\n    TALLY = 0\n    return {'Program()' if is_module else 'program'}\n"
+        )
         return "\n\n".join(parts)
 
     def setup(self, scope: Scope) -> list[str]:

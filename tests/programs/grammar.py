@@ -11,7 +11,7 @@ LEVELS = (
     ("branches", "expressions", "return"),
     ("for", "while", "exits"),
     ("containers", "in_place", "views", "comprehensions", "walrus"),
-    ("modules", "state", "draws", "contexts", "print", "match"),
+    ("modules", "state", "draws", "contexts", "print", "match", "globals"),
     ("raise", "try", "errors", "closures", "helpers", "generators", "objects"),
 )
 """The features that each level adds to those before it."""
@@ -53,6 +53,25 @@ def logged(log):
         yield len(log)
     finally:
         log.append(-2)
+
+
+class Forgiving:
+    def __init__(self, log):
+        self.log = log
+
+    def __enter__(self):
+        self.log.append(-3)
+        return len(self.log)
+
+    def __exit__(self, kind, error, traceback):
+        self.log.append(-4 if kind is None else -5)
+        return isinstance(error, Planned)
+
+
+def tally(amount):
+    global TALLY
+    TALLY = (TALLY + amount) % 7
+    return TALLY
 """
 
 CONSTRUCTOR = """\
@@ -141,6 +160,7 @@ EXPRESSIONS = {
         ("generator", "sum(<generator>(<Tensor>, <Tensor>, <Int>), <tensor>)"),
         ("objects", "box.value"),
         ("objects", "Pair(<Tensor>, <Int>).first"),
+        ("generator", "next(<generator>(<Tensor>, <Tensor>, <Int>), <tensor>)"),
     ],
     "Int": [
         ("", "(<Int> + <Int>)"),
@@ -159,6 +179,10 @@ EXPRESSIONS = {
         ("walrus", "(<int=> := <Int>)"),
         ("containers", "len(items)"),
         ("containers", "len(table)"),
+        ("containers", "len({<Int>, <Int>, 1})"),
+        ("containers", "len({**table, 'z': <Int>})"),
+        ("print", 'len(f"{<int>!r:>2}")'),
+        ("globals", "tally(<Int>)"),
         ("containers arguments", "len(log)"),
         ("comprehensions", "len([e for e in range(<Count>) if <Test>])"),
         ("comprehensions", "sum(e * f for e in range(<Count>) for f in (1, 2) if e != <int>)"),
@@ -175,6 +199,7 @@ EXPRESSIONS = {
         ("", "<Int> < <Int>"),
         ("", "<Int> == <Digit>"),
         ("", "<Int> in (1, 2)"),
+        ("", "<Int> not in [0, <Int>]"),
         ("", "isinstance(<bool>, torch.Tensor)"),
         ("arguments", "mask is None"),
         ("expressions", "(<Test> and <Test>)"),
@@ -211,6 +236,9 @@ STATEMENTS = [
     ("", "<bool=> = <Test>"),
     ("", "<tensor=>, <int=> = <Tensor>, <Int>"),
     ("", "<tensor=> = <tensor=> = <Tensor>"),
+    ("", "(<tensor=>, <int=>), <bool=> = (<Tensor>, <Int>), <Test>"),
+    ("", "noted: torch.Tensor = <Tensor>\n<tensor=> = noted + 1\ndel noted"),
+    ("", "from operator import neg\n<tensor=> = neg(<Tensor>)"),
     ("in_place", "<tensor=> = <tensor>"),
     ("in_place", "<tensor=> += <Tensor> * 0.5"),
     ("in_place", "<tensor>.mul_(<Number>)"),
@@ -230,6 +258,7 @@ STATEMENTS = [
     ("containers", "table[<Key>] = <Tensor>"),
     ("containers", 'table["r"] = <Tensor>'),
     ("containers", 'table.pop("r", None)'),
+    ("containers branches", 'if "r" in table:\n    del table["r"]'),
     ("containers", "table.update(q=<Tensor>)"),
     ("containers in_place", "items[-1].add_(1)"),
     ("containers in_place", "table[<Key>] *= <Number>"),
@@ -247,9 +276,12 @@ STATEMENTS = [
     ("print", 'print(f"{<int>:03d} of {<tensor>.shape}")'),
     ("objects", "box.add(<Tensor>)"),
     ("objects", "box.value = <Tensor>"),
+    ("objects", "box.count += <Int>"),
+    ("objects", "class Local#:\n    def run(own, v):\n        return v + <tensor>\n<tensor=> = Local#().run(<Tensor>)"),
     ("objects", "box = Box(<Tensor>, <Int>)"),
     ("raise", 'assert <Test> or <Test>, "planned"'),
     ("raise", "if <Test> and <Test>:\n    raise <Error>"),
+    ("errors branches", "gone = <Tensor>\nif <Test> and <Test>:\n    del gone\n<tensor=> = gone"),
     ("errors", "<int=> = 6 // (<Int> % 3)"),
     ("errors", "<tensor=> = <tensor> + <tensor>[<Int>]"),
     ("errors", "<tensor=> = <tensor>.reshape(2, -1).reshape(-1, 3)"),
@@ -270,6 +302,7 @@ ENDINGS = [
     ("exits in_loop", "continue"),
     ("raise", "raise <Error>"),
     ("in_handler", "raise"),
+    ("in_handler", "raise <Error> from None"),
 ]
 """What may stand last in a block that does not always run."""
 
@@ -288,6 +321,11 @@ COMPOUNDS = [
     ),
     ("match", "match <bool>:\n    case True:\n        ...\n    case torch.Tensor():\n        ... ?"),
     (
+        "match containers",
+        "match items:\n    case [m#]:\n        ... +tensor:m#\n    case [*_, m#]:\n        ... ? +tensor:m#",
+    ),
+    ("match containers", 'match table:\n    case {"r": torch.Tensor() as m#}:\n        ... ? +tensor:m#'),
+    (
         "match objects",
         "match box:\n    case Box(count=0):\n        ... ?\n    case Box(value=m#):\n        ... +tensor:m#",
     ),
@@ -300,19 +338,20 @@ COMPOUNDS = [
     ("for", "for k#, r# in enumerate(<tensor>[:3]):\n    <tensor=> = <tensor> + r#\n    ... loop +int:k#\n<else>"),
     ("for containers", "for t# in items[:3]:\n    ... loop +tensor:t#\n<else>"),
     ("for containers", "for k#, t# in zip(range(<Count>), items[:3]):\n    ... loop +int:k# +tensor:t#"),
-    ("for containers", "for t# in list(table.values()):\n    ... loop +tensor:t#"),
+    ("for containers", "for _, t# in list(table.items()):\n    ... loop +tensor:t#"),
     ("for modules self", "for head in self.heads:\n    <tensor=> = head(<tensor>)\n    ... loop\n<else>"),
     ("for generator", "for t# in <generator>(<Tensor>, <Tensor>, <Int>):\n    ... loop +tensor:t#\n<else>"),
     ("while", "turn# = 0\nwhile turn# < 3 and <Test>:\n    turn# += 1\n    ... loop\n<else>"),
     ("while", "turn# = <Count>\nwhile turn# > 0:\n    turn# -= 1\n    ... loop\n<else>"),
     ("while", "turn# = torch.zeros(())\nwhile turn# < 2:\n    turn# += 1\n    ... loop\n<else>"),
     ("while", "turn# = 0\nwhile True:\n    turn# += 1\n    if turn# > <Count> % 4:\n        break\n    ... loop"),
-    ("contexts", "with torch.no_grad():\n    ..."),
+    ("contexts", "with torch.no_grad():\n    ... ?"),
     ("contexts", "with torch.enable_grad(), torch.profiler.record_function('part'):\n    ..."),
     ("contexts", "with torch.set_grad_enabled(bool(<Test>)):\n    ..."),
     ("contexts expressions", "with torch.no_grad() if <Test> else contextlib.nullcontext():\n    ..."),
-    ("contexts arguments", "with logged(log) as k#:\n    ... +int:k#"),
-    ("try", "try:\n    ... ?\nfinally:\n    ..."),
+    ("contexts arguments", "with logged(log) as k#:\n    ... ? +int:k#"),
+    ("try contexts arguments", "with Forgiving(log) as k#:\n    ... ? risky +int:k#"),
+    ("try", "try:\n    ... ?\nfinally:\n    ... ?"),
     ("try", "try:\n    ... ? risky\nexcept <Caught>:\n    ... ? handler"),
     (
         "try",

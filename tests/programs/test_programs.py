@@ -39,6 +39,7 @@ def test_programs_cover_the_syntax():
     used = {type(node).__name__ for seed in range(100) for node in ast.walk(ast.parse(generate(seed)))}
     expected = "If Match For While Break Continue Try Raise Assert With ListComp DictComp GeneratorExp IfExp NamedExpr"
     assert {*expected.split(), "Lambda", "Nonlocal", "YieldFrom", "BoolOp", "Starred"} <= used
+    assert {"Delete", "AnnAssign", "Set", "JoinedStr", "MatchStar", "MatchMapping", "MatchClass", "MatchOr"} <= used
 
 
 def program(*lines):
