@@ -83,6 +83,9 @@ class Ages:
         self._outside: dict[int, Any] = {}
         self._roots: list[Any] = [root]
         self._functions: list[types.FunctionType] = []
+        self._rewrites: list[types.CodeType] = []
+        self._inner_codes: set[int] = set()
+        self.entered: list[types.FunctionType] = []
 
     def new(self, value: Any) -> Any:
         """Note that the object has just been made."""
@@ -99,7 +102,13 @@ class Ages:
             self._roots.append(value)
 
     def add_function(self, function: types.FunctionType) -> None:
+        """Note a function that is entered. The globals that it names are old, and so is what it closes over."""
         self._functions.append(function)
+        self.entered.append(function)
+
+    def add_rewrite(self, code: types.CodeType) -> None:
+        """Note code that the trace runs. The functions that it defines are new, also as methods of a local class."""
+        self._rewrites.append(code)
 
     def is_outside(self, value: Any) -> bool:
         """Whether the object was there before the trace began."""
@@ -108,13 +117,14 @@ class Ages:
     def outside(self) -> dict[int, Any]:
         if self._roots or self._functions:
             earlier, variables = self._state_at_start()
+            self._inner_codes.update(id(inner) for code in self._rewrites for inner in all_codes(code))
             for function in self._functions:
                 scope = function.__globals__
                 self._roots += [variables.get((id(scope), name), scope[name]) for name in global_names(function)]
-                if not is_rewritten(function.__code__):
+                if not is_rewritten(function.__code__) and id(function.__code__) not in self._inner_codes:
                     self._roots.append(function)
             reach(self._roots, self._outside, self._births, earlier)
-            self._roots, self._functions = [], []
+            self._roots, self._functions, self._rewrites = [], [], []
         return self._outside
 
     def _state_at_start(self) -> tuple[dict[int, Any], dict[Any, Any]]:

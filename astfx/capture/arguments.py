@@ -38,7 +38,7 @@ def write_back(
         if (real and objects.same(real[0], value)) or (value is UNBOUND and not real and name not in first):
             if not early:
                 _move_stand_ins(trace, value, escape)
-        elif not early or _is_flat(value):
+        elif not early or is_flat(value):
             _refuse_maybe(trace, value)
             ever.add(name)
             trace.remember((key, name), (value,))
@@ -51,12 +51,13 @@ def write_back(
 
 
 def is_written_through(contents: Any) -> bool:
-    return isinstance(contents, Moved) or _is_flat(contents)
+    return isinstance(contents, Moved) or is_flat(contents)
 
 
-def _is_flat(value: Any) -> bool:
+def is_flat(value: Any) -> bool:
+    """Whether the graph can be given the value without any object having to move there."""
     if type(value) is tuple:
-        return all(map(_is_flat, value))
+        return all(map(is_flat, value))
     return type(value) is GraphValue or isinstance(value, Tensor) or objects.is_atom(value) or value is UNBOUND
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ _DEEPEST_CONTAINER = 4
 class Assumptions:
     """Make it once the trace's changes are undone. It refers to the model's objects, but not to the trace."""
 
-    def __init__(self, trace: Trace, functions: Iterable[types.FunctionType]) -> None:
+    def __init__(self, trace: Trace) -> None:
         reads = trace.reads or Reads()
         self._entries: list[tuple[Any, Any, Any, str]] = []
         self._containers: list[tuple[Any, Any, str]] = []
@@ -38,7 +38,7 @@ class Assumptions:
                 described = getattr(owner, "__name__", "") if is_definition else type(owner).__name__
                 prefix = trace.model.paths.get(id(owner), described)
                 self._attribute(owner, name, f"`{qualified(prefix or 'self', name)}`", seen)
-        for function in functions:
+        for function in trace.ages.entered:
             for name in global_names(function):
                 self._entry(function.__globals__, name, f"the global `{name}`", seen)
             for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):

@@ -36,7 +36,9 @@ from astfx.capture.options import Options
 from astfx.capture.raising import record_raise
 from astfx.capture.stager import Stager
 from astfx.capture.trace import Trace
+from astfx.capture.values import GraphValue
 from astfx.errors import Location, TraceWarning
+from astfx.ir import ops
 from astfx.rewriting import is_rewritten
 from astfx.runtime.active import ACTIVE
 
@@ -120,6 +122,7 @@ class Attempts:
                 raise _fault(error) from error
             lasting.plan_lasting_writes(trace)
             if not trace.is_outdated:
+                error.args = tuple([_readable(trace, each) for each in error.args])
                 raise
             return None
         finally:
@@ -228,7 +231,7 @@ def _run_attempt(trace: Trace, body: Callable[[Trace], Any]) -> Any:
 
 def traced_call(trace: Trace, call: Callable[[], Any]) -> Any:
     """The node argument for what `call` gives, with all that has to happen at the two ends of a call."""
-    loaded = outputs.begin(trace)
+    outputs.begin(trace)
     try:
         result = call()
     except RunTimeError as error:  # every path raises, though not all in the same way
@@ -238,7 +241,7 @@ def traced_call(trace: Trace, call: Callable[[], Any]) -> Any:
         raise trace.failure
     if trace.open_sites:
         trace.limit("a generator was left inside a branch or loop that depends on the inputs", sites=trace.open_sites)
-    return outputs.finish(trace, loaded, result)
+    return outputs.finish(trace, result)
 
 
 def _close_generators(trace: Trace) -> None:
@@ -252,6 +255,16 @@ def _close_generators(trace: Trace) -> None:
         ):
             with contextlib.suppress(Exception, Signal, RunTimeError):
                 source.close()
+
+
+def _readable(trace: Trace, part: Any) -> Any:
+    """What to show in place of a part of an error's message that only a call would compute."""
+    if type(part) is not GraphValue:
+        return part
+    if trace.options.has_example:
+        with contextlib.suppress(Exception):
+            return trace.concrete.value_of(part.node)
+    return part.node.args[0] if part.node.target is ops.text else f"<{part.node.name}>"
 
 
 def _fault(error: Exception) -> Limit:

@@ -16,14 +16,24 @@ from astfx.errors import Location
 
 
 class Block:
-    """A run of nodes. `results` holds one node argument for each result of its region, or UNSET."""
+    """A run of nodes. `results` holds one node argument for each result of its region, or UNSET.
 
-    __slots__ = ("nodes", "parameters", "results")
+    A block that `follows` another runs right after it, and is kept apart only because it may yet be moved or dropped.
+    """
 
-    def __init__(self, nodes: Iterable[fx.Node] = ()) -> None:
-        self.nodes = list(nodes)
+    __slots__ = ("follows", "nodes", "parameters", "results")
+
+    def __init__(self, nodes: Iterable[fx.Node] = (), follows: Block | None = None) -> None:
+        self.nodes, self.follows = list(nodes), follows
         self.parameters: list[fx.Node] = []
         self.results: list[Any] = []
+
+    def path_from(self, root: Block) -> list[fx.Node] | None:
+        """The nodes from the start of `root` to the end of this block; None if a region lies between."""
+        if self is root:
+            return self.nodes
+        before = None if self.follows is None else self.follows.path_from(root)
+        return None if before is None else before + self.nodes
 
 
 @dataclass(eq=False)

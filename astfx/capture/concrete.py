@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import operator
 import random
+import types
 import warnings
 from typing import Any
 
@@ -15,33 +17,54 @@ from astfx.capture import objects
 from astfx.capture.blocks import Block, Staged
 from astfx.capture.randomness import Generators, generators_restored
 from astfx.capture.trace import Trace
-from astfx.capture.values import UNSET
-from astfx.ir import modes, ops
+from astfx.capture.values import UNBOUND, UNSET
+from astfx.ir import checks, modes, ops
 from astfx.ir.root import ROOT_ATTRIBUTE, Root
 from astfx.torch_private import modules
 
-_SKIPPED = (print, modes.enter_mode, modes.exit_mode, torch.set_grad_enabled, torch.set_default_dtype)
+# These would change the thread or the terminal. Guards hold for the example, but not always for a run without modes.
+_SKIPPED = (print, modes.enter_mode, modes.exit_mode, torch.set_grad_enabled, torch.set_default_dtype, checks.guard)
+_ACCESSES = (ops.read_state, ops.has_state, ops.write_state, ops.delete_state)
+_NEVER_COPIED = (type, types.ModuleType, types.CellType, types.FunctionType)
 
 
 class Concrete:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
+        self._start_again()
+
+    def _start_again(self) -> None:
+        self._done: list[fx.Node] = []
         self._values: dict[fx.Node, Any] = {}
+        self._error: Exception | None = None
         self._copies: dict[int, Any] = {}
+        self._assigned: dict[tuple[int, str], Any] = {}  # the attributes of what is never copied
         self._root: nn.Module | None = None
         self._generators: Generators | None = None  # as the nodes run so far have left them
 
     def value_of(self, node: fx.Node) -> Any:
+        """Run the example up to the newest node, which must be outside all regions. Raises what the example raises."""
         trace = self._trace
+        path = trace.block.path_from(trace.root_block) or trace.root_block.nodes
+        if path[: len(self._done)] != self._done:  # nodes that have run were dropped, or moved into a region
+            self._start_again()
         with trace.paused(), generators_restored(), torch.no_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             if self._generators is not None:
                 self._generators.restore()
-            for each in trace.root_block.nodes:
-                if each not in self._values and each.op != "get_attr":
-                    self._values[each] = self._run(each)
+            self._run_all(path[len(self._done) :])
             self._generators = Generators()
+            if self._error is not None:
+                raise self._error
             return self._argument(node)
+
+    def _run_all(self, nodes: list[fx.Node]) -> None:
+        try:
+            for node in nodes if self._error is None else ():
+                self._done.append(node)
+                self._values[node] = self._run(node)
+        except Exception as error:
+            self._error = error
 
     def observe(self, node: fx.Node) -> Any:
         """The value of a node outside all regions; None for any other."""
@@ -99,7 +122,7 @@ class Concrete:
 
     def _run(self, node: fx.Node) -> Any:
         trace = self._trace
-        if node.op == "placeholder":
+        if node.op == "placeholder" or node in trace.arguments.example:
             return self._copy(trace.arguments.example[node])
         if node in trace.regions:
             return self._region(trace.regions[node])
@@ -115,9 +138,24 @@ class Concrete:
             layer = self._attribute(str(node.target))
             is_unhooked = id(trace.model.modules.get(str(node.target))) in trace.model.unhooked
             return (layer.forward if is_unhooked else layer)(*args, **kwargs)
-        if node.target is ops.write_state and isinstance(args[0], type):
-            return None
+        if node.target in _ACCESSES and isinstance(args[0], _NEVER_COPIED):
+            return self._access(node.target, *args)
+        if node.target is operator.setitem and args[0] is None and node.args[0] in trace.attached:
+            return None  # a copy for the handlers of a `try` that is still open
         return node.target(*args, **kwargs)  # type: ignore[operator]
+
+    def _access(self, action: Any, owner: Any, name: str, value: Any = UNBOUND) -> Any:
+        key = id(owner), name
+        if action is ops.write_state or action is ops.delete_state:
+            self._assigned[key] = value
+            return None
+        if key not in self._assigned:
+            self._assigned[key] = self._copy(getattr(owner, name, UNBOUND))
+        if action is ops.has_state:
+            return self._assigned[key] is not UNBOUND
+        if self._assigned[key] is UNBOUND:
+            raise AttributeError(name)
+        return self._assigned[key]
 
     def _block(self, block: Block, arguments: Any = ()) -> list[Any]:
         self._values.update(zip(block.parameters, arguments))

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from astfx.capture import lasting, lifting, objects, raising, settling
+from astfx.capture import lasting, lifting, objects, raising, settling, write_through
 from astfx.capture.blocks import Staged
 from astfx.capture.journal import Flag, Mark, Memory, Moved, Slot
 from astfx.capture.limits import RunTimeError, is_models_own
@@ -49,8 +49,8 @@ class Fork:
         mark: Mark | None = None,
     ) -> None:
         self._trace, self.selector, self._touch = trace, selector.node, touch
-        if trace.arguments.unwritten and mark is None:
-            lifting.write_through(trace)
+        if mark is None:
+            write_through.flush(trace)
         self._site, self._stack_trace = trace.site(), trace.stack_traces.current()
         enter_staged(trace, self._site)
         self._parent = trace.block
@@ -84,8 +84,7 @@ class Fork:
     def leave(self, error: BaseException | None = None) -> None:
         trace, arm = self._trace, self.current
         assert arm is not None
-        if trace.arguments.unwritten:
-            lifting.write_through(trace)
+        write_through.flush(trace)
         if error is not None:
             raising.record_raise(trace, error)
         for slot, merged, precise in self._restored:

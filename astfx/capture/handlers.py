@@ -8,12 +8,13 @@ region, and the handlers the arms of a branch on its error.
 from __future__ import annotations
 
 import builtins
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 from torch import fx
 
-from astfx.capture import arguments, hazards, kinds, lifting, objects, raising
+from astfx.capture import arguments, hazards, kinds, lifting, objects, raising, settling, write_through
+from astfx.capture.ages import Past
 from astfx.capture.blocks import Block, Staged
 from astfx.capture.forks import RESULT, Fork
 from astfx.capture.journal import Changes, Contents, Flag, Knowledge, Moved, Slot
@@ -57,7 +58,7 @@ class Protection(Construct):
         if self._reacts_to:
             trace.errors.protections.append(self)
         self._body: list[fx.Node] | None = None
-        self._after = Block()
+        self._after = Block(follows=self._parent)
         self._error: BaseException | None = None
         self._is_trying_out = False
 
@@ -74,7 +75,7 @@ class Protection(Construct):
             raising.record_raise(trace, error)
             error.value = None
         if error is None or is_models_own(error):
-            lifting.write_through(trace)
+            write_through.flush(trace)
         if self._scratch is not None:
             trace.errors.watchers.remove(self._scratch)
         if error is not None and not is_models_own(error):
@@ -124,7 +125,7 @@ class Protection(Construct):
                     raise self._error
                 return
             error = scope.join_deferred(self._error)
-            lifting.write_through(trace)
+            write_through.flush(trace)
             trace.block = self._parent
             normal = trace.journal.rewind(self._mark)
             clauses = yield from self._try_out(error)
@@ -139,12 +140,19 @@ class Protection(Construct):
         scope.touch()
         if clauses:
             yield from self._stage(clauses, normal, error)
-            return
-        scope.open.pop()
-        trace.journal.redo(normal.values())
+        else:
+            self._resume_normal_path(normal)
+            self._end(error)
+
+    def _resume_normal_path(self, changes: Changes) -> None:
+        self._trace.journal.redo(changes.values())
+        self._trace.block.nodes += self._after.nodes
         for suspended in self._suspended:  # going back to this mark has undone theirs
             suspended._mark = suspended._scope.mark()
-        trace.block.nodes += self._after.nodes
+
+    def _end(self, error: BaseException | None) -> None:
+        self.probe = None
+        self._scope.open.pop()
         if error is not None:
             raise error
 
@@ -172,7 +180,7 @@ class Protection(Construct):
         self._scratch = Scratch(self._trace, slots, moves_objects)
         self._trace.errors.watchers.append(self._scratch)
 
-    def _enter_error_path(self, error: GraphValue, past: Any = None) -> None:
+    def _enter_error_path(self, error: GraphValue, past: Past | None = None) -> None:
         trace = self._trace
         gone = Lost(self._complain)
         for slot, before, after in self._touched.values():
@@ -204,29 +212,31 @@ class Protection(Construct):
         )
 
     def _try_out(self, error: BaseException | None) -> Any:
-        """Run each error path and throw it away. Gives what the clauses catch, unless none of them shows."""
+        """Run each error path and throw it away. Gives what each clause catches, by number, unless none shows."""
         scope, trace = self._scope, self._trace
-        clauses: list[Any] = []
+        clauses: dict[int, Any] = {}
         shows, depth = False, (len(scope.open), len(scope.loops), len(trace.open_sites))
+        trials = trace.errors.trials
         is_quiet = error is None and not hazards.may_raise(trace, self._after.nodes)
         is_quiet = is_quiet and not hazards.effects_in(trace, self._after.nodes)
         self._done, self._is_trying_out = 0, True
         watchers, trace.errors.watchers = trace.errors.watchers, []
+        trace.errors.trials += 1
         while not self.always_runs or not clauses:
             scope.touch()
             path = trace.block = Block()
             self._enter_error_path(trace.compute(_error))
             yield
             if self._fault:
-                trace.failure = None
+                trace.failure, trace.errors.trials = None, trials + 1
                 del scope.open[depth[0] :], scope.loops[depth[1] :], trace.open_sites[depth[2] :]
             error = scope.join_deferred(self._error)
-            lifting.write_through(trace)
+            write_through.flush(trace)
             changes = trace.journal.rewind(self._mark)
             trace.block = self._parent
             if self._wanted is None and not self.always_runs:
                 break
-            clauses.append(Exception if self.always_runs else self._wanted)
+            clauses[self._done] = Exception if self.always_runs else self._wanted
             if self._fault:
                 shows |= self._may_swallow or not (self.always_runs and is_quiet)
             else:
@@ -236,7 +246,8 @@ class Protection(Construct):
                     {key: change for key, change in changes.items() if not _is_lost(change.after)}
                 )
         self.probe, self._is_trying_out, trace.errors.watchers = None, False, watchers
-        return clauses if shows else []
+        trace.errors.trials -= 1
+        return clauses if shows else {}
 
     def _passes_error_on(self, error: BaseException | None) -> bool:
         """A library's own error that is raised again with a fuller message counts as the same."""
@@ -245,7 +256,7 @@ class Protection(Construct):
             return objects.same(error.value, self.probe.value)
         return type(error) is self._wanted and not hasattr(builtins, self._wanted.__name__)
 
-    def _stage(self, clauses: list[Any], normal: Changes, error: BaseException | None) -> Iterator[None]:
+    def _stage(self, clauses: dict[int, Any], normal: Changes, error: BaseException | None) -> Iterator[None]:
         scope, trace = self._scope, self._trace
         del trace.block.nodes[self._start :]
         trace.block.nodes += self._scratch.prologue.nodes if self._scratch else []
@@ -254,23 +265,38 @@ class Protection(Construct):
         caught = trace.add_result(staged, [None])
         trace.kinds.types.pop(caught.node, None)
         trace.facts.forget(caught.node)
-        selector = lifting.spare(trace, checks.handler_for, caught, *clauses)
+        selector = lifting.spare(trace, checks.handler_for, caught, *clauses.values())
         trace.spare.discard(selector.node)  # only now: an outer scratch must keep what the failing node left in it
+        numbers = list(clauses)
+        try:
+            taken = settling.decide(trace, selector)
+        except RunTimeError:  # no clause takes the example's error
+            self._end(None)
+            raise
+        if type(taken) is int:
+            if taken == 0:
+                self._resume_normal_path(normal)
+            else:
+                error = yield from self._handler(numbers[taken - 1], caught, trace.past(self._mark))
+            self._end(error)
+            return
         fork = Fork(trace, selector, len(clauses) + 1, scope.touch, self._mark)
         fork.enter(0)
-        trace.journal.redo(normal.values())
-        trace.block.nodes += self._after.nodes
+        self._resume_normal_path(normal)
         fork.leave(error)
-        self._done = 0
-        for index in range(1, len(fork.arms)):
+        for index, number in enumerate(numbers, 1):
             past = trace.past(self._mark)
             fork.enter(index)
-            self._enter_error_path(caught, past)
-            yield
-            fork.leave(scope.join_deferred(self._error))
-        self.probe = None
-        scope.open.pop()
+            fork.leave((yield from self._handler(number, caught, past)))
+        self._end(None)
         fork.join()
+
+    def _handler(self, number: int, caught: GraphValue, past: Past) -> Generator[None, None, BaseException | None]:
+        """Run the error path through one clause, and give the exception that ends it."""
+        self._done = number - 1
+        self._enter_error_path(caught, past)
+        yield
+        return self._scope.join_deferred(self._error)
 
 
 def _is_bookkeeping(slot: Slot) -> bool:

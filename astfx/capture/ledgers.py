@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from astfx.capture.journal import Changes
+from astfx.capture.journal import Changes, Slot
 from astfx.torch_private import tracing
 
 
@@ -23,17 +23,19 @@ class Origin(NamedTuple):
 
 
 class Arguments:
-    """The arguments of the traced function."""
+    """What the traced function gets from its caller."""
 
     def __init__(self) -> None:
         self.example: dict[fx.Node, Any] = {}
-        """The example's value for each placeholder."""
+        """The example's value for each placeholder, and for each node that loads a variable."""
         self.origins: dict[int, Origin] = {}
         """The stand-ins of mutable arguments, by id."""
         self.unwritten: dict[int, Any] = {}
         """Those stand-ins that have changed since the last node."""
         self.distinct: Any = None
         """The guard that no two of them are one object, which is needed only if the model changes any."""
+        self.variables: dict[Slot, Any] = {}
+        """The global and closure variables that the model assigns, each with its value when the call began."""
 
     def note_change(self, value: Any) -> None:
         if id(value) in self.origins:
@@ -52,6 +54,8 @@ class Errors:
         """The `try` and `with` statements whose body is running, perhaps in a suspended generator."""
         self.watchers: list[Callable[[], None]] = []
         """Called before each node that may raise, to save what a handler would read."""
+        self.trials = 0
+        """How many handlers are being tried out around the running code."""
 
 
 class PythonObjects:

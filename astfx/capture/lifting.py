@@ -215,21 +215,6 @@ def _mutable(trace: Trace, value: Any) -> fx.Node:
     return node
 
 
-def write_through(trace: Trace) -> None:
-    """Bring the real arguments up to date with the stand-ins that have just changed."""
-    changed, trace.arguments.unwritten = trace.arguments.unwritten, {}
-    for key, value in changed.items():
-        if key not in trace.homes:
-            write_back(
-                trace,
-                trace.arguments.origins[key],
-                objects.contents(value),
-                objects.attributes(value),
-                escape,
-                early=True,
-            )
-
-
 def _build(trace: Trace, value: Any, lift: Lift) -> fx.Node:
     cls, contents, attributes = type(value), objects.contents(value), objects.attributes(value)
     items = None if contents is None else [lift(trace, item) for item in contents]

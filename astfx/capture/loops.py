@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from astfx.capture import forks, hazards, lifting, objects
+from astfx.capture import forks, hazards, lifting, objects, settling
 from astfx.capture.journal import Flag, Mark
 from astfx.capture.limits import is_models_own
 from astfx.capture.scopes import Construct, Scope
@@ -79,7 +79,7 @@ class Loop(Construct, objects.Internal):
             self.error = scope.join_deferred(self.error)
             if self.error is not None:
                 raise self.error
-            if first is not None and type(self.going.value) is not bool and not self._is_specialized():
+            if first is not None and type(self.going.value) is not bool and not settling.is_specialized(trace):
                 trace.journal.rewind(first[0])  # the first round would only repeat the region's body
                 del trace.block.nodes[first[1] :]
                 scope.touch()
@@ -89,9 +89,6 @@ class Loop(Construct, objects.Internal):
             if count > trace.options.max_nodes or staged_rounds > _LONGEST_ROW:
                 trace.limit(f"a loop is still running after {count} rounds", fix="if it does end, raise max_nodes")
         self._finish(before)
-
-    def _is_specialized(self) -> bool:
-        return bool(self.scope.trace.plan.specialized) and self.scope.trace.site() in self.scope.trace.plan.specialized
 
     def test(self) -> Any:
         try:

@@ -55,6 +55,15 @@ def _is_torch_hook(hook: Any) -> bool:
     return objects.package_of(hook if inspect.isfunction(hook) else getattr(hook, "__func__", type(hook))) == "torch"
 
 
+def custom_call(trace: Trace, module: nn.Module) -> Any:
+    """The `__call__` that the module's class has of its own, if that is to be traced; else None."""
+    custom = type(module).__call__
+    if custom in modules.CALL_IMPLEMENTATIONS or objects.package_of(custom) == "torch":
+        return None
+    path = trace.model.paths.get(id(module))
+    return None if path and is_leaf(trace, module, path) else custom
+
+
 def call(trace: Trace, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """What `nn.Module.__call__` does."""
     module = modules.without_compilation(module)
@@ -175,7 +184,7 @@ def _leaf(trace: Trace, module: nn.Module, path: str, why: str, args: Any, kwarg
     else:
         lifted = tuple([lift(trace, item) for item in args]), {name: lift(trace, item) for name, item in kwargs.items()}
         if overrides(trace.tracer, "call_module"):
-            trace.notify_watchers()
+            trace.prepare_for_error()
             forward = lambda *args, **kwargs: lifting.record(trace, "call_module", path, args, kwargs)  # noqa: E731
             result = _in_scope(trace, module, path, forward, trace.value_of(lifted[0]), dict(trace.value_of(lifted[1])))
         else:

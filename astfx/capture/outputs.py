@@ -3,48 +3,38 @@
 from __future__ import annotations
 
 import collections
-import operator
-import sys
 from typing import Any
 
-from astfx.capture import lifting, objects
-from astfx.capture.journal import Global, Slot
+from astfx.capture import forks, lifting, objects, write_through
+from astfx.capture.journal import Slot
 from astfx.capture.trace import Trace
-from astfx.capture.values import UNBOUND, GraphValue, Maybe
-from astfx.ir import checks, ops
+from astfx.capture.values import UNBOUND, GraphValue, Maybe, split_bound
+from astfx.ir import checks
 
 
-def _place(trace: Trace, slot: Slot) -> tuple[Any, Any, tuple[Any, str]]:
-    """The functions that read and write a global or closure variable, and their first arguments."""
-    if not isinstance(slot, Global):
-        return ops.read_state, ops.write_state, (trace.constant(slot.owner).node, "cell_contents")
-    name = slot.table.get("__name__")
-    if getattr(sys.modules.get(name), "__dict__", None) is slot.table:  # type: ignore[arg-type]
-        return ops.read_state, ops.write_state, (trace.compute(ops.imported, name).node, slot.name)
-    return operator.getitem, operator.setitem, (trace.constant(slot.table).node, slot.name)
-
-
-def begin(trace: Trace) -> dict[Slot, Any]:
-    """Put graph values in the places that outlive a call. Gives the variables among them, for `finish`."""
+def begin(trace: Trace) -> None:
+    """Put graph values in the places that outlive a call."""
     for container in trace.plan.shared.values():
         trace.homes[id(container)] = trace.constant(container)
     nodes = [origin.node for origin in trace.arguments.origins.values()]
     if len({trace.kinds.of(node) for node in nodes}) < len(nodes):
         trace.arguments.distinct = trace.compute(checks.guard_distinct, *nodes).node
-    loaded = {}
     for slot in trace.plan.variables.values():
-        read, _, place = _place(trace, slot)
-        loaded[slot] = UNBOUND if slot.read() is UNBOUND else trace.compute(read, *place, name=slot.name)
-        trace.journal.store(slot, loaded[slot])
-    return loaded
+        write_through.load(trace, slot)
 
 
-def finish(trace: Trace, loaded: dict[Slot, Any], result: Any) -> Any:
+def _store_variable(trace: Trace, slot: Slot, first: Any) -> None:
+    is_bound, value = split_bound(slot.read())
+    if is_bound is not True and first is not UNBOUND:
+        trace.refuse(f"the variable {slot.name!r} outlives the call and is deleted", "set it to None instead")
+    forks.branch(trace, is_bound, lambda: write_through.store(trace, slot, value), lambda: None)
+
+
+def finish(trace: Trace, result: Any) -> Any:
     """The node argument for the result."""
-    for slot, first in loaded.items():
-        if slot.read() is not first:
-            _, write, place = _place(trace, slot)
-            trace.emit("call_function", write, (*place, lifting.escape(trace, slot.read())))
+    for slot, first in trace.arguments.variables.items():
+        if write_through.is_behind(trace, slot):
+            _store_variable(trace, slot, first)
     for origin in list(trace.arguments.origins.values()):
         is_changed = trace.resolve(origin.stand_in) is not origin.stand_in
         lifting.escape(trace, origin.stand_in)

@@ -1,139 +1,177 @@
-"""Decides what happens to a call of a function or class. The decision depends on the callee alone."""
+"""Decides what happens to a call, and why. The ruling depends on the callee alone, and making it changes nothing.
+
+Each kind of callee has a table, whose first row that applies wins. Where a function comes from is left to `libraries`.
+"""
 
 from __future__ import annotations
 
-import enum
+import contextvars
+import functools
+import logging
+import operator
 import types
-from typing import Any
+from collections.abc import Callable, Container, Mapping
+from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
-from astfx.capture import construction, objects
+from astfx.capture import c_methods, libraries, objects, stateful, wrapping
+from astfx.capture.decisions import Decision, Ruling
+from astfx.capture.rules import RULES
+from astfx.rewriting import is_rewritten
+from astfx.runtime.stored import stored_function
 from astfx.torch_private import tracing
 
-
-class Decision(enum.Enum):
-    ENTER = "rewrite it and trace its body"
-    RECORD = "one node, whatever the arguments"
-    BY_ARGUMENTS = "run it on plain values, and record it on any others"
-    ENTER_IF_NEEDED = "run it on plain values, and enter it on any others"
-    AT_TRACE_TIME = "run it now, whatever the arguments"
-    REPORT = "a log message"
-    CONSTRUCT = "make an instance and trace its constructor"
-    HOLD = "run it: it only keeps its arguments"
-    AS_IS = "call it from the caller's own frame"
-
-
 _D = Decision
+_MEMOIZED = type(functools.cache(len))
+_OPERATORS = (*tracing.OPERATOR_CLASSES, tracing.HigherOrderOperator, torch.library.CustomOpDef)
+_ORDINARY_METACLASSES = ("enum", "typing", "torch")  # the packages whose metaclasses are not entered
 
 
-def _table(rows: dict[Decision, str]) -> dict[str, Decision]:
-    return {name: decision for decision, names in rows.items() for name in names.split()}
+class Marks(NamedTuple):
+    """What has been said about particular functions. The integers are their ids."""
+
+    wrapped: Container[int] = ()
+    autowrapped: Container[int] = ()
+    opaque: Mapping[types.CodeType, str] = {}
+    """The functions that an earlier attempt could not trace, each with the reason."""
 
 
-# By the module that defines a Python function. The longest prefix wins.
-_MODULES = _table(
-    {
-        _D.RECORD: """torch.nn.functional torch.functional torch._tensor torch.nn.init torch.random torch.nn.utils.rnn
-            torch.nn.utils.clip_grad torch._lowrank torch.signal torch.sparse torch.nested torch.serialization
-            torch.cuda.random torch.nn.attention.flex_attention torch._higher_order_ops torch.utils.dlpack
-            torch.autograd.forward_ad secrets uuid astfx.ir""",
-        _D.BY_ARGUMENTS: """torch.cuda torch.xpu torch.mps torch.backends torch.accelerator torch.distributed torch.onnx
-            torch.amp torch.torch_version torch.fx.experimental.symbolic_shapes numpy""",
-        _D.AT_TRACE_TIME: """torch.compiler torch._dynamo torch.fx._symbolic_trace torch._guards
-            inspect typing typing_extensions importlib abc traceback packaging""",
-        _D.ENTER: """contextlib collections _collections_abc functools dataclasses
-            astfx.capture.prelude astfx.runtime.patterns""",
-        _D.REPORT: "logging warnings _py_warnings",
-        _D.AS_IS: "astfx",
-    }
+def decide(callee: Any, marks: Marks) -> Ruling:
+    if isinstance(callee, nn.Module):
+        return Ruling(_D.MODULE, "it is a module")
+    if isinstance(callee, objects.DYNAMIC):
+        return Ruling(_D.CALL_VALUE, "it is a value of the graph")
+    if is_method(callee):
+        return _of_method(callee, callee.__self__, getattr(callee, "__name__", ""))
+    return next(ruling for judge in _JUDGES if (ruling := judge(callee, marks)))
+
+
+def is_method(callee: Any) -> bool:
+    """Whether it is bound to an object. torch's own functions in C are not, whatever their `__self__` says."""
+    if isinstance(callee, (types.BuiltinMethodType, types.MethodWrapperType)):
+        is_torchs = str(getattr(callee, "__module__", None)).startswith("torch")
+        return objects.receiver_of(callee) is not None and not is_torchs
+    return type(callee) is types.MethodType
+
+
+def _is_apply(owner: Any, name: str) -> bool:
+    return name == "apply" and isinstance(owner, type) and issubclass(owner, torch.autograd.Function)
+
+
+# Methods that get the same treatment whether they are written in Python or in C, with their owner and their name.
+_SPECIAL_METHODS: tuple[tuple[Callable[[Any, str], bool], Decision, str], ...] = (
+    (lambda owner, _: isinstance(owner, stateful.GENERATORS), _D.RECORD_DRAW, "it belongs to a random generator"),
+    (stateful.is_output, _D.RECORD_OUTPUT, "it writes to a stream"),
+    (_is_apply, _D.RECORD_APPLY, "it belongs to an autograd.Function"),
+    (lambda owner, _: type(owner) is contextvars.ContextVar, _D.CONTEXT_VARIABLE, "it belongs to a context variable"),
 )
-_LISTINGS = "parameters buffers children modules".split()
-_MODULE_READERS = [*_LISTINGS, *(f"named_{name}" for name in _LISTINGS), "get_submodule", "_get_name", "__repr__"]
-# The functions that differ from the rest of their module.
-_FUNCTIONS = _table(
-    {
-        _D.AT_TRACE_TIME: """functools.wraps functools.update_wrapper collections.namedtuple contextlib.contextmanager
-            dataclasses.dataclass torch._jit_internal.is_scripting torch.jit._trace.is_tracing torch.jit.annotate""",
-        _D.RECORD: """torch.autograd.grad torch.autograd.backward torch.set_default_dtype torch.set_default_device
-            torch.use_deterministic_algorithms torch.distributed.distributed_c10d.barrier""",
-        _D.ENTER: "torch.nn.utils.rnn._packed_sequence_init_args torch.nn.utils.rnn.invert_permutation",
-        _D.HOLD: " ".join(f"torch.nn.modules.module.Module.{name}" for name in _MODULE_READERS),
-    }
-)
-_IN_CALLERS_FRAME = frozenset({"super", "locals", "globals", "dir", "_getframe", "exc_info", "__build_class__"})
 
 
-def _by_module(module: str) -> Decision | None:
-    while module:
-        if module in _MODULES:
-            return _MODULES[module]
-        module = module.rpartition(".")[0]
+def _of_method(method: Any, owner: Any, name: str) -> Ruling:
+    for applies, decision, reason in () if isinstance(owner, nn.Module) else _SPECIAL_METHODS:
+        if applies(owner, name):
+            return Ruling(decision, reason, (owner, name))
+    if type(method) is types.MethodType:
+        if isinstance(owner, (logging.Logger, logging.LoggerAdapter)):
+            return Ruling(_D.REPORT, "it belongs to a logger")
+        return Ruling(_D.UNBIND, "it is a method written in Python")
+    if name == "__new__":
+        return Ruling(_D.ALLOCATE, "it is a constructor written in C")
+    if unbound := c_methods.unbound(method, owner):
+        return Ruling(_D.C_METHOD, "it is a method written in C", (unbound, owner))
+    return Ruling(_D.BY_ARGUMENTS, "it is a function written in C")
+
+
+def _if_rewritten(callee: Any, marks: Marks) -> Ruling | None:
+    is_ready = type(callee) is types.FunctionType and is_rewritten(callee.__code__)
+    if is_ready and not callee.__dict__ and not wrapping.is_wrapped_since(callee):
+        return Ruling(_D.AS_IS, "it was defined by rewritten code")
     return None
 
 
-def _is_helper(function: types.FunctionType, module: str) -> bool:
-    """Whether a function in one of torch's modules of operations is no operation itself."""
-    name, qualified = function.__name__, function.__qualname__
-    is_private = name.startswith("_") and not name.startswith("__")
-    is_nested = "." in qualified and module != "torch._tensor"
-    return (is_private or is_nested) and "boolean_dispatch" not in qualified
+def _if_patched(callee: Any, marks: Marks) -> Ruling | None:
+    original = tracing.without_fx_patch(callee)
+    return None if original is callee else Ruling(_D.REDIRECT, "a running torch.fx trace has patched it", (original,))
 
 
-def _of_python_function(function: types.FunctionType) -> Decision:
-    written_in, claimed = str(function.__globals__.get("__name__")), str(function.__module__)
-    package = written_in.partition(".")[0]
-    is_own = package == claimed.partition(".")[0]  # a decorator's wrapper claims the module of what it wraps
-    if not is_own and package == "astfx":
-        return _D.AS_IS
-    module = claimed if is_own else written_in
-    if package in ("torch", "numpy", "astfx", "packaging", "typing_extensions") or objects.is_standard(package):
-        found = _FUNCTIONS.get(f"{module}.{function.__qualname__}") or (_by_module(module) if is_own else _D.ENTER)
-        if found is _D.RECORD and package == "torch" and _is_helper(function, module):
-            return _D.ENTER
-        return found or (_D.ENTER if package == "torch" else _D.ENTER_IF_NEEDED)
-    return _D.ENTER
+def _if_ruled(callee: Any, marks: Marks) -> Ruling | None:
+    has_rule = type(callee).__hash__ is not None and callee in RULES
+    return Ruling(_D.BY_RULE, "the tracer knows what it does") if has_rule else None
 
 
-def _of_class(cls: type) -> Decision:
-    package = objects.package_of(cls)
-    if cls is super:
-        return _D.AS_IS
-    if (
-        issubclass(cls, torch.Tensor)
-        or cls in (torch.autograd.Variable, torch.Generator)
-        or isinstance(cls, type(torch.FloatTensor))
-    ):
-        return _D.RECORD
-    if not construction.has_python_constructor(cls) or issubclass(cls, enum.Enum):
-        return _D.HOLD if issubclass(cls, BaseException) else _D.BY_ARGUMENTS
-    by_module = _by_module(cls.__module__)
-    if by_module in (_D.BY_ARGUMENTS, _D.AT_TRACE_TIME, _D.REPORT) or (
-        objects.is_standard(package) and by_module is None and package != "builtins"
-    ):
-        return _D.BY_ARGUMENTS
-    return _D.CONSTRUCT
-
-
-def _of_builtin(function: Any) -> Decision:
-    name, home = function.__name__, function.__module__ or ""
-    if home in ("builtins", "sys") and name in _IN_CALLERS_FRAME:
-        return _D.AS_IS
-    is_volatile = (home == "time" and "time" in name) or name in ("perf_counter", "monotonic", "urandom")
-    if is_volatile or tracing.is_tensor_function(function):
-        return _D.RECORD
-    is_setter = name.lstrip("_").startswith(("set_", "manual_seed", "push_saved", "pop_saved")) or "_set_" in name
-    return _D.RECORD if home.startswith("torch") and is_setter else _D.BY_ARGUMENTS
-
-
-def decide(callee: Any) -> Decision:
-    if isinstance(callee, types.FunctionType):
-        return _of_python_function(callee)
-    if isinstance(callee, type):
-        return _of_class(callee)
-    if isinstance(callee, types.BuiltinFunctionType):
-        return _of_builtin(callee)
-    is_operator = isinstance(
-        callee, (*tracing.OPERATOR_CLASSES, tracing.HigherOrderOperator, torch.library.CustomOpDef)
+def _if_wrapped(callee: Any, marks: Marks) -> Ruling | None:
+    is_wrapped = id(callee) in marks.wrapped or (
+        type(callee) is types.FunctionType and (id(callee) in marks.autowrapped or wrapping.is_wrapped_since(callee))
     )
-    return _D.RECORD if is_operator else _D.BY_ARGUMENTS
+    if is_wrapped and objects.package_of(callee) not in ("math", "builtins"):  # torch.fx wraps these by default
+        return Ruling(_D.UNSEEN, "it is wrapped", (callee, ""))
+    return None
+
+
+def _if_decorated(callee: Any, marks: Marks) -> Ruling | None:
+    behind = tracing.python_behind(callee) or _behind_own_decorator(callee)
+    if behind is None or behind is callee:
+        return None
+    return Ruling(_D.REDIRECT, "it compiles or traces a Python function", (behind,))
+
+
+def _behind_own_decorator(callee: Any) -> Any:
+    """Other decorators copy the attribute that leads from one of astfx's wrappers to the function."""
+    if type(callee) is types.FunctionType and objects.package_of(callee) != "astfx":
+        return stored_function(callee)
+    return objects.own_dict(callee).get("__astfx_traceable__")
+
+
+def _if_function(callee: Any, marks: Marks) -> Ruling | None:
+    if isinstance(callee, types.BuiltinFunctionType):
+        return libraries.of_builtin(callee)
+    if type(callee) is not types.FunctionType:
+        return None
+    why = marks.opaque.get(callee.__code__) if marks.opaque else None
+    return libraries.of_function(callee) if why is None else Ruling(_D.UNSEEN, why, (callee, why))
+
+
+def _if_class(callee: Any, marks: Marks) -> Ruling | None:
+    if not isinstance(callee, type):
+        return None
+    call = type(callee).__call__
+    if type(call) is types.FunctionType and objects.package_of(call) not in _ORDINARY_METACLASSES:
+        return Ruling(_D.REDIRECT, "its metaclass defines the call", (types.MethodType(call, callee),))
+    return libraries.of_class(callee)
+
+
+_CALLABLE_OBJECTS: tuple[tuple[Any, Decision, str], ...] = (
+    (objects.Internal, _D.AS_IS, "it is the tracer's own"),
+    (c_methods.UNBOUND_TYPES, _D.C_METHOD, "it is a method written in C"),
+    (functools.partial, _D.PARTIAL, "it is a partial"),
+    (_MEMOIZED, _D.MEMOIZED, "it is under lru_cache"),
+    ((operator.itemgetter, operator.attrgetter), _D.GETTER, "it is a getter"),
+    (_OPERATORS, _D.RECORD, "it is an operator of torch's"),
+)
+
+
+def _of_object(callee: Any, marks: Marks) -> Ruling:
+    for classes, decision, reason in _CALLABLE_OBJECTS:
+        if isinstance(callee, classes):
+            return Ruling(decision, reason)
+    if isinstance(callee, staticmethod):
+        return Ruling(_D.REDIRECT, "it is a static method", (callee.__func__,))
+    if call := objects.python_method(callee, "__call__"):
+        return Ruling(_D.REDIRECT, "its class defines the call", (types.MethodType(call, callee),))
+    if not callable(callee):
+        return Ruling(_D.AS_IS, "it is not callable, and Python will say so")
+    return Ruling(_D.BY_ARGUMENTS, "it is an object written in C")
+
+
+_JUDGES: tuple[Callable[[Any, Marks], Ruling | None], ...] = (
+    _if_rewritten,
+    _if_patched,
+    _if_ruled,
+    _if_wrapped,
+    _if_decorated,
+    _if_function,
+    _if_class,
+    _of_object,
+)

@@ -11,7 +11,7 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
-from astfx.capture import forks, lifting, objects
+from astfx.capture import forks, objects, write_through
 from astfx.capture.forks import RESULT, Fork
 from astfx.capture.journal import Flag, Global, Mark, Register, Slot, Variable
 from astfx.capture.limits import is_models_own
@@ -73,8 +73,7 @@ class Scope(objects.Internal):
                 names.setdefault(value.node, slot.name)
 
     def mark(self) -> Mark:
-        if self.trace.arguments.unwritten:  # the nodes after a mark may be discarded
-            lifting.write_through(self.trace)
+        write_through.flush(self.trace)  # the nodes after a mark may be discarded
         mark = self.trace.journal.mark()
         self.touch()
         return mark

@@ -12,7 +12,7 @@ from torch import Tensor, fx
 
 from astfx.capture import kinds, lifting, objects
 from astfx.capture.facts import Fact
-from astfx.capture.limits import Retrace
+from astfx.capture.limits import Retrace, RunTimeError
 from astfx.capture.trace import Trace
 from astfx.capture.values import Choice, GraphValue
 from astfx.ir import checks, ops
@@ -20,6 +20,7 @@ from astfx.ir import checks, ops
 ARGUMENT = ""
 """In `Facts.settleable`, marks an argument, whose guard stands at the start of the graph."""
 
+_SPECIALIZED = "a value specialized to the example"
 _SCALAR_FUNCTIONS = frozenset(
     {*kinds.ARITHMETIC, *kinds.COMPARISONS, operator.not_, operator.is_, operator.is_not, operator.contains}
     | {operator.getitem, operator.index, getattr, len, bool, int, float, str, min, max, abs, round, tuple, isinstance}
@@ -209,7 +210,7 @@ class _Evaluation:
         return trace.facts.devices[tensor]
 
 
-def _guard(trace: Trace, node: fx.Node, expected: Any, what: str, kind: str, detail: str) -> None:
+def _guard(trace: Trace, node: Any, expected: Any, what: str, kind: str, detail: str) -> None:
     site = trace.site()
     where = f" at {os.path.basename(site.file)}:{site.line}" if site else ""
     guard = trace.emit("call_function", checks.guard, (node, lifting.operand(trace, expected), what + where))
@@ -251,38 +252,48 @@ def needs_guard(trace: Trace, value: Any) -> bool:
     )
 
 
+def is_specialized(trace: Trace) -> bool:
+    """Whether the running line takes its values from the example. It never gets to a handler that is only tried out."""
+    return bool(trace.plan.specialized) and not trace.errors.trials and trace.site() in trace.plan.specialized
+
+
 def decide(trace: Trace, value: Any) -> Any:
     """Like `settle`, but on a line that is to be specialized, take the value from the example."""
     value = settle(trace, value)
-    if not trace.plan.specialized or not isinstance(value, GraphValue) or trace.site() not in trace.plan.specialized:
+    if not isinstance(value, GraphValue) or not is_specialized(trace):
         return value
     if type(value) is Choice:
         selector = decide(trace, value.selector)
         return value if isinstance(selector, GraphValue) else decide(trace, value.options[selector])
     reason = trace.plan.specialized[trace.site()]  # type: ignore[index]
-    if trace.block is not trace.root_block:  # the example may never get here, so its path to here comes first
+    plain = _in_example(trace, value, reason)
+    if not all(objects.is_atom(leaf) for leaf in objects.leaves(plain)):
+        return value
+    _guard(trace, value.node, plain, _SPECIALIZED, "specialized", reason or f"the example gives {plain!r}")
+    if not isinstance(plain, (list, dict)):
+        trace.learn(value.node, plain)
+    return plain
+
+
+def _in_example(trace: Trace, value: GraphValue, reason: str) -> Any:
+    if trace.block.path_from(trace.root_block) is None:  # the example may never get here, so its path comes first
         around = [site for site in trace.open_sites if site and site not in trace.plan.specialized]
         if not around:
             trace.limit(reason or "this cannot be specialized inside a region", value)
         trace.plan.specialized.update(dict.fromkeys(around, reason))
         trace.signal(Retrace())
     try:
-        plain = trace.concrete.value_of(value.node)
+        return trace.concrete.value_of(value.node)
     except Exception as error:
-        trace.limit(f"{reason or 'this line cannot be specialized'}, and the example fails here: {error!r}", value)
-    if not all(objects.is_atom(leaf) for leaf in objects.leaves(plain)):
-        return value
-    _guard(
-        trace,
-        value.node,
-        plain,
-        "a value specialized to the example",
-        "specialized",
-        reason or f"the example gives {plain!r}",
-    )
-    if not isinstance(plain, (list, dict)):
-        trace.learn(value.node, plain)
-    return plain
+        if trace.block is trace.root_block and not trace.errors.protections:
+            trace.limit(
+                f"{reason or 'this line cannot be specialized'}, and the example fails before it: {error!r}",
+                value,
+                "give an example that the model runs on",
+            )
+    # A handler may take the example's error, and then the rest of the body is a path that the example does not take.
+    _guard(trace, True, False, "whether a call gets to this line", "specialized", "the example raises before this line")
+    raise RunTimeError(None)
 
 
 def require(trace: Trace, value: Any, purpose: str) -> Any:
@@ -334,6 +345,6 @@ def truth_of_graph_value(trace: Trace, value: GraphValue) -> Any:
         return bool(settled)
     if trace.kinds.of(node) in (tuple, torch.Size) and (length := length_of(trace, value)) is not None:
         return length > 0
-    if trace.plan.specialized and trace.site() in trace.plan.specialized:
+    if is_specialized(trace):
         return decide(trace, value if trace.kinds.of(node) is bool else trace.compute(bool, node))
     return value

@@ -99,7 +99,7 @@ def _obstacle_in(outermost: types.CodeType) -> str:
     return ""
 
 
-def evaluate(trace: Trace, run: Any, source: Any, /, *scopes: Any) -> Any:
+def evaluate(run: Any, trace: Trace, source: Any, /, *scopes: Any) -> Any:
     """`eval` or `exec`, whose code has no source to rewrite either."""
     caller, code = sys._getframe(1), settling.require(trace, source, f"the text given to {run.__name__}()")
     if isinstance(code, str):

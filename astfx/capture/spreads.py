@@ -1,4 +1,4 @@
-"""Binding a Spread, whose number of items is not known, to the parameters of a Python function."""
+"""Calls that have a Spread, whose number of items is not known, among their arguments."""
 
 from __future__ import annotations
 
@@ -6,15 +6,26 @@ import inspect
 import types
 from typing import Any
 
-from astfx.capture import containers, items, native, recording
+from astfx.capture import containers, items, native, objects, recording
 from astfx.capture.trace import Trace
 from astfx.capture.values import Spread
 from astfx.runtime.stored import flattened
 
 
-def first(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _first(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The graph value behind the first Spread."""
     return next(item.items for item in (*args, *kwargs.values()) if type(item) is Spread)
+
+
+def record(trace: Trace, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A call whose rule has to see each argument. A builtin can do without its rule; nothing else can."""
+    is_native = isinstance(function, (type, types.BuiltinFunctionType))
+    if not is_native or objects.package_of(function) not in ("builtins", "torch"):
+        trace.limit("a call takes an unknown number of arguments", _first(args, kwargs))
+    result = recording.function(trace, function, args, kwargs)
+    if function in (zip, map):
+        trace.kinds.set(result.node, function)
+    return result
 
 
 def call(trace: Trace, function: types.FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -36,7 +47,7 @@ def call(trace: Trace, function: types.FunctionType, args: tuple[Any, ...], kwar
         if not mappings or (code.co_flags & inspect.CO_VARKEYWORDS and _names_are_bound(bound)):
             return _call_with_stars(trace, function, bound, position is not None, mappings)
     reason = f"{function.__name__}() is called with an unknown number of arguments"
-    trace.limit(reason, first(args, kwargs), "give an example, or spell the arguments out")
+    trace.limit(reason, _first(args, kwargs), "give an example, or spell the arguments out")
 
 
 def _names_are_bound(bound: inspect.BoundArguments) -> bool:

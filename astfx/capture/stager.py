@@ -25,6 +25,7 @@ from astfx.capture import (
     recording,
     settling,
     walks,
+    write_through,
 )
 from astfx.capture.blocks import Block
 from astfx.capture.calls import Calls
@@ -97,8 +98,8 @@ class Stager(TorchFunctionMode):
     def __init__(self, trace: Trace) -> None:
         super().__init__()
         self.trace, trace.stager = trace, self
-        self.calls = Calls(trace)
-        self.callee, self.starred = self.calls.callee, self.calls.starred
+        calls = Calls(trace)
+        self.callee, self.starred = calls.callee, calls.starred
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         caller = sys._getframe(1).f_code.co_filename
@@ -156,7 +157,7 @@ class Stager(TorchFunctionMode):
 
     def _gives_anyway(self, outcome: bool, operands: tuple[Thunk, ...]) -> bool:
         """Whether the later operands decide by themselves, as a setting that is off does after `self.training and`."""
-        trace, scratch, goes_on = self.trace, Block(), not outcome
+        trace, scratch, goes_on = self.trace, Block(follows=self.trace.block), not outcome
         mark, depth = trace.journal.mark(), len(trace.open_sites)
         try:
             with trace.inside(scratch):
@@ -304,8 +305,8 @@ class Stager(TorchFunctionMode):
         trace.errors.raised = trace.call(error) if isinstance(error, type) else error
         return trace.errors.raised
 
-    def write_through(self) -> None:
-        lifting.write_through(self.trace)
+    def flush(self) -> None:
+        write_through.flush(self.trace)
 
     def bound(self, value: Any) -> Any:
         return self.trace.resolve(value) if type(value) is Maybe else value

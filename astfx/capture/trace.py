@@ -106,8 +106,8 @@ class Trace:
         spare: bool = False,
     ) -> GraphValue:
         """Add a node whose arguments are node arguments already."""
-        if (self.errors.watchers or self.arguments.unwritten) and not spare:
-            self.notify_watchers()
+        if not spare and (self.errors.watchers or self.arguments.unwritten or self.arguments.variables):
+            self.prepare_for_error()
         tracer = self.tracer
         if self._is_direct:
             node = graphs.create_node(self.graph, op, target, args, kwargs, name, None)
@@ -126,9 +126,9 @@ class Trace:
         """A spare call of a function."""
         return self.emit("call_function", function, args, name=name, spare=True)
 
-    def notify_watchers(self) -> None:
-        if self.arguments.unwritten:
-            self.stager.write_through()
+    def prepare_for_error(self) -> None:
+        """Record what has to be in place if the next node raises."""
+        self.stager.flush()
         for watcher in self.errors.watchers:
             watcher()
 

@@ -242,4 +242,4 @@ def _capture(root: Any, concrete_args: ConcreteArgs, options: Options, live: boo
         notes=[note.to_dict() for note in assembly.notes()],
         example=_on_meta(example) if options.has_example else None,
     )
-    return Captured(module, Assumptions(trace, trace.stager.calls.entered) if live else None)
+    return Captured(module, Assumptions(trace) if live else None)

@@ -312,7 +312,35 @@ class BorrowsAWeight(MovingAverageOfWeights):
         return y + self.teacher(x)
 
 
+@case
+def local_class_that_closes_over_variables(x):
+    y, seen = x * 2, []
+
+    class Adder:
+        def add(self, value):
+            seen.append(value)
+            return value + y
+
+    def assign(value):
+        nonlocal y
+        y = value.sin()
+
+    assign(Adder().add(x))
+    return Adder().add(x), seen
+
+
 @case.on(notes=["opaque"])
+class FunctionalCallOfABlock(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+
+    def forward(self, x):
+        halved = {name: p / 2 for name, p in self.block.named_parameters()}
+        return torch.func.functional_call(self.block, halved, (x,)) + self.block(x)
+
+
+@case
 class FunctionalCall(MovingAverageOfWeights):
     def forward(self, x):
         doubled = {name: p * 2 for name, p in self.student.named_parameters()}

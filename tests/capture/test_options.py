@@ -1,6 +1,5 @@
 """The options of `symbolic_trace`, their guards, and the steps from folding down to refusing."""
 
-import contextlib
 import functools
 import inspect
 import pickle
@@ -101,41 +100,6 @@ def looping(x):
     while x.abs().max() > 4:
         x = x / 2
     return x if len(x) > 1 and x.sum() > 0 else -x
-
-
-@pytest.mark.filterwarnings("error::astfx.TraceWarning")
-def test_specialize_gives_a_flat_guarded_graph():
-    graph = symbolic_trace(looping, example_args=(POSITIVE,), control_flow="specialize")
-    assert regions(graph) == []
-    assert_same_calls(graph, looping, [POSITIVE, POSITIVE + 0.1])
-    for other in (-POSITIVE, POSITIVE * 9, ramp(3, 4)):
-        with pytest.raises(GuardError, match=r"test_options\.py:\d+"):
-            graph(other)
-
-
-def test_specialize_keeps_sizes_symbolic_where_nothing_tests_them():
-    model = lambda x: x.view(len(x), 2, -1) if x.size(1) == 4 else x
-    assert regions(agree(model, control_flow="specialize", notes=["specialized"])) == []
-
-
-def test_specialize_leaves_the_model_and_the_generators_alone():
-    class Model(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.norm, self.calls = nn.BatchNorm1d(4), 0
-
-        def forward(self, x):
-            self.calls += 1
-            print("called")
-            y = self.norm(x.add_(torch.rand(4)))
-            return y if y.sum() < 100 else -y
-
-    assert regions(agree(Model, POSITIVE, MIXED, control_flow="specialize", notes=["specialized"])) == []
-
-
-def test_specialize_needs_an_example():
-    with pytest.raises(TraceError, match="needs an example"):
-        symbolic_trace(looping, control_flow="specialize")
 
 
 class Noisy(nn.Module):
@@ -325,31 +289,3 @@ def test_without_an_example_a_decorator_gets_optional_arguments_by_keyword():
         return x * scale
 
     assert astfx.symbolic_trace(scaled)(torch.ones(1), scale=5).item() == 5
-
-
-def test_specializing_follows_the_draws_that_the_example_would_make():
-    def model(x):
-        for _ in range(8):
-            if torch.rand(()) < 0.5:
-                x = x + 1
-        return x
-
-    torch.manual_seed(0)
-    graph = symbolic_trace(model, example_args=(torch.zeros(1),), control_flow="specialize")
-    result = graph(torch.zeros(1))
-    torch.manual_seed(0)
-    assert 0 < result.item() == model(torch.zeros(1)).item() < 8
-
-
-def test_specializing_does_not_drop_a_manager_that_swallows_errors():
-    def model(x):
-        with contextlib.suppress(IndexError):
-            x = x[5]
-        return x
-
-    try:
-        graph = symbolic_trace(model, example_args=(torch.ones(2),), control_flow="specialize")
-    except TraceError as error:
-        assert "specialized" in error.reason
-    else:
-        assert torch.equal(graph(torch.ones(2)), torch.ones(2))

@@ -99,7 +99,7 @@ def _leaves(value: Any, path: str, tensors: dict[int, tuple[str, torch.Tensor]])
         for key, part in parts.items():
             yield from _leaves(part, f"{path}[{key!r}]", tensors)
     else:
-        yield path, value.__qualname__ if inspect.isfunction(value) else value
+        yield path, value.__qualname__ if inspect.isroutine(value) else value
 
 
 def _gradients(owner: Any, results: list[torch.Tensor]) -> dict[str, Any]:

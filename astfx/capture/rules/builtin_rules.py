@@ -27,6 +27,7 @@ from astfx.capture import (
     prelude,
     recording,
     settling,
+    sourceless,
     walks,
 )
 from astfx.capture.objects import DYNAMIC, LITERALS
@@ -364,6 +365,9 @@ def _reduce(trace: Trace, combine: Any, iterable: Any, *initial: Any) -> Any:
     return trace.call(
         prelude.reduced, combine, operators.binary(trace, "add", so_far, collected) if so_far else collected
     )
+
+
+RULES[eval], RULES[exec] = (functools.partial(sourceless.evaluate, run) for run in (eval, exec))
 
 
 @rule(print)

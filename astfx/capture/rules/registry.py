@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from astfx.capture import (
-    forks,
-)
+from astfx.capture import forks
 from astfx.capture.trace import Trace
 from astfx.capture.values import Choice
 

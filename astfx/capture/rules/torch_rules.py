@@ -18,7 +18,7 @@ from astfx.capture.lasting import make_state
 from astfx.capture.rules.registry import RULES, rule
 from astfx.capture.trace import Trace
 from astfx.capture.values import UNBOUND, GraphValue
-from astfx.ir import modes
+from astfx.ir import modes, replay
 from astfx.torch_private import modules, tracing
 
 _CHECKPOINT_OPTIONS = frozenset(
@@ -180,6 +180,17 @@ for _transform in (torch.func.jvp, torch.func.vjp, torch.func.linearize):
         trace, _transform, args, kwargs, "it transforms a function when the graph runs"
     )
 
+
+@rule(torch.func.functional_call, distribute=True)
+def _functional_call(trace: Trace, module: Any, *args: Any, **kwargs: Any) -> Any:
+    """The graph names weights by where they are in the model, so it cannot follow a module into other weights."""
+    is_layer = isinstance(module, nn.Module) and module_calls.is_torch_layer(module)
+    if isinstance(module, nn.Module) and not is_layer:
+        recording.prepare_module(trace, module, type(module).forward)
+    why = "" if is_layer else "it runs a module on other weights"
+    return recording.unseen(trace, torch.func.functional_call, (module, *args), kwargs, why)
+
+
 for _implementation in modules.CALL_IMPLEMENTATIONS:
     RULES[_implementation] = module_calls.call
 RULES[nn.Module.register_forward_hook] = functools.partial(hooks.register, is_pre=False)
@@ -238,4 +249,5 @@ def _changes_tensors(name: str) -> None:
 
 for _name in "to cpu cuda float double half bfloat16 type requires_grad_ zero_grad".split():
     _changes_tensors(_name)
+RULES[replay.wanted] = lambda trace, *arguments: False  # the code of a graph is traced like any other
 RULES[nn.RNNBase.flatten_parameters] = lambda trace, module: None  # it only lays the weights out for cuDNN
