@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from astfx.capture import forks, items, lifting, loops, native, objects, operators
+from astfx.capture import forks, items, lifting, loops, native, objects, operators, state
 from astfx.capture.trace import Trace
 from astfx.capture.values import UNBOUND, Choice, GraphValue, Spread
 
@@ -17,10 +17,30 @@ _READERS = frozenset(
     )
     + _names("isdisjoint __len__ __iter__ __reversed__ __eq__ __ne__ __repr__ __reduce_ex__ __reduce__ __add__ __or__")
 )
-_KEYED = frozenset(_names("get pop setdefault add discard remove move_to_end"))
-_INDEXED = frozenset(_names("pop insert rotate"))
-_SEARCHES = frozenset(_names("index count remove"))
-_FILLERS = frozenset(_names("extend extendleft update __init__"))
+_KEYED = (dict, set, frozenset)
+
+
+class _Method(NamedTuple):
+    """A method in C, with its container and its keyword arguments."""
+
+    trace: Trace
+    owner: Any
+    name: str
+    unbound: Callable[..., Any]
+    keywords: dict[str, Any]
+
+    def run(self, *args: Any) -> Any:
+        if self.name not in _READERS:
+            self.trace.will_change(self.owner)
+        result = native.run(self.unbound, self.owner, *args, **self.keywords)
+        return self.trace.ages.new(result) if self.name == "copy" else result
+
+    def record(self, *args: Any) -> Any:
+        """A container that the graph is to change has to move there."""
+        if self.name in _READERS:
+            return lifting.record(self.trace, "call_method", self.name, (self.owner, *args), self.keywords)
+        name = self.name if self.name != "__init__" else "update" if isinstance(self.owner, _KEYED) else "extend"
+        return self.trace.stager.method(lifting.move(self.trace, self.owner), name)(*args, **self.keywords)
 
 
 def call_method(
@@ -32,55 +52,73 @@ def call_method(
         return trace.stager.method(owner, name)(*args, **kwargs)
     if name in _SUBSCRIPTS:
         return _SUBSCRIPTS[name](trace, owner, method, *args)
-    if name in ("items", "values", "copy"):
-        owner = _up_to_date(trace, owner)
-    is_keyed = isinstance(owner, (dict, set, frozenset))
-    if args and name in (_KEYED if is_keyed else _INDEXED):
-        key = items.plain_key(trace, args[0])
-        if type(key) is Choice:
-            return forks.over_options(
-                trace, key, lambda option: call_method(trace, owner, name, method, (option, *args[1:]), kwargs)
-            )
-        args = (key, *args[1:])
-        if name == "get" and (items.is_open(key) or id(owner) in trace.python.tables):
-            found = operators.contains_natively(trace, owner, key, dict.__contains__)
-            return forks.branch(
-                trace, found, lambda: items.get_natively(trace, owner, key, dict.__getitem__), lambda: (*args, None)[1]
-            )
-        needs_graph = items.is_open(key) or (not is_keyed and objects.holds_dynamic(key))
-    elif name in _SEARCHES:
-        if name != "remove" and len(args) == 1 and all(_is_number(trace, item) for item in (*owner, *args)):
-            matches = [operators.binary(trace, "eq", item, args[0]) for item in owner]
-            if not objects.holds_dynamic(matches):
-                return native.run(getattr(matches, name), True)
-        needs_graph = objects.holds_dynamic((owner, args)) and not any(
-            objects.same(first, args[0]) for first in list(owner)[:1] if name != "count"
+    handler = _handler_for(owner, name) if args else _WITHOUT_ARGUMENTS.get(name, _Method.run)
+    return handler(_Method(trace, owner, name, method, kwargs), *args)
+
+
+def _handler_for(owner: Any, name: str) -> Callable[..., Any]:
+    if isinstance(owner, collections.defaultdict) and name == "__init__":  # its first argument is a factory
+        return _Method.run
+    if isinstance(owner, dict):
+        return _OF_DICTS.get(name, _Method.run)
+    return _OF_SETS.get(name, _fill) if isinstance(owner, (set, frozenset)) else _OF_SEQUENCES.get(name, _Method.run)
+
+
+def _by_key(method: _Method, key: Any, *rest: Any) -> Any:
+    """A method whose first argument is a key or a position."""
+    trace, owner = method.trace, method.owner
+    key = items.plain_key(trace, key)
+    if type(key) is Choice:
+        return forks.over_options(trace, key, lambda each: call_method(*method[:4], (each, *rest), method.keywords))
+    if method.name == "get" and (items.is_open(key) or id(owner) in trace.python.tables):
+        found = operators.contains_natively(trace, owner, key, dict.__contains__)
+        return forks.branch(
+            trace, found, lambda: items.get_natively(trace, owner, key, dict.__getitem__), lambda: (*rest, None)[0]
         )
-    elif name == "extend" and isinstance(owner, list) and objects.is_plain_iterator(args[0]):
-        return loops.extend(trace, owner, args[0])
-    elif name == "sort":
-        return items.assign(trace, owner, slice(None), trace.call(sorted, owner, **kwargs))
-    elif args and _takes_items(owner, name):
-        args = (_filling(trace, owner, args[0]), *args[1:])
-        needs_graph = isinstance(args[0], GraphValue) or items.is_open(_keys_among(owner, args[0]))
-    else:
-        needs_graph = False
-    if needs_graph and name in _READERS:
-        return lifting.record(trace, "call_method", name, (owner, *args), kwargs)
-    if needs_graph:
-        filler = ("update" if is_keyed else "extend") if name == "__init__" else name
-        return trace.stager.method(lifting.move(trace, owner), filler)(*args, **kwargs)
-    if name not in _READERS:
-        trace.will_change(owner)
-    result = native.run(method, owner, *args, **kwargs)
-    return trace.ages.new(result) if name == "copy" else result
+    needs_graph = items.is_open(key) if isinstance(owner, _KEYED) else objects.holds_dynamic(key)
+    return (method.record if needs_graph else method.run)(key, *rest)
 
 
-def _takes_items(owner: Any, name: str) -> bool:
-    """Whether the method's first argument is an iterable. That of `defaultdict()` is a factory."""
-    if name == "__init__" and isinstance(owner, collections.defaultdict):
-        return False
-    return name in _FILLERS or isinstance(owner, (set, frozenset))
+def _search(method: _Method, wanted: Any, *bounds: Any) -> Any:
+    """`index`, `count` or `remove`, which compare the items with what is wanted."""
+    trace, owner = method.trace, method.owner
+    if method.name != "remove" and not bounds and all(_is_number(trace, item) for item in (*owner, wanted)):
+        matches = [operators.binary(trace, "eq", item, wanted) for item in owner]
+        if not objects.holds_dynamic(matches):
+            return native.run(getattr(matches, method.name), True)
+    stops_at_once = method.name != "count" and any(objects.same(first, wanted) for first in list(owner)[:1])
+    needs_graph = objects.holds_dynamic((owner, wanted, bounds)) and not stops_at_once
+    return (method.record if needs_graph else method.run)(wanted, *bounds)
+
+
+def _fill(method: _Method, source: Any, *rest: Any) -> Any:
+    """A method whose first argument is an iterable."""
+    if method.name == "extend" and isinstance(method.owner, list) and objects.is_plain_iterator(source):
+        return loops.extend(method.trace, method.owner, source)
+    filling = _filling(method.trace, method.owner, source)
+    needs_graph = isinstance(filling, GraphValue) or items.is_open(_keys_among(method.owner, filling))
+    return (method.record if needs_graph else method.run)(filling, *rest)
+
+
+def _sort(method: _Method) -> None:
+    trace = method.trace
+    items.assign(trace, method.owner, slice(None), trace.call(sorted, method.owner, **method.keywords))
+
+
+def _read_values(method: _Method) -> Any:
+    return method._replace(owner=_up_to_date(method.trace, method.owner)).run()
+
+
+def _table(rows: dict[Callable[..., Any], str]) -> dict[str, Callable[..., Any]]:
+    return {name: handler for handler, names in rows.items() for name in names.split()}
+
+
+_WITHOUT_ARGUMENTS = _table({_sort: "sort", _read_values: "items values copy"})
+_OF_DICTS = _table({_by_key: "get pop setdefault move_to_end", _fill: "update __init__"})
+_OF_SETS = _table({_by_key: "add discard remove", _Method.run: "__eq__ __ne__ __reduce_ex__"})
+_OF_SEQUENCES = _table(
+    {_by_key: "pop insert rotate", _search: "index count remove", _fill: "extend extendleft __init__"}
+)
 
 
 def _keys_among(owner: Any, filling: Any) -> Any:
@@ -96,9 +134,7 @@ def _is_number(trace: Trace, value: Any) -> bool:
 
 def _up_to_date(trace: Trace, table: Any) -> Any:
     """An object's `__dict__` with the graph's values for those attributes that the graph writes."""
-    if id(table) not in trace.python.tables or not any(
-        (id(trace.python.tables[id(table)]), key) in trace.plan.state for key in table
-    ):
+    if id(table) not in trace.python.tables or all(state.owner_of_entry(trace, table, key) is None for key in table):
         return table
     return trace.ages.new(type(table)((key, items.get(trace, table, key)) for key in table))
 

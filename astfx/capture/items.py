@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import operator
-import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -48,12 +47,8 @@ def get(trace: Trace, container: Any, key: Any) -> Any:
     if isinstance(container, objects.DYNAMIC):
         found = lifting.call(trace, operator.getitem, container, key)
         return found if type(key) is slice or not trace.facts.items else _as_choice(trace, found)
-    custom = UNBOUND if cls in (list, tuple, dict) else objects.class_attribute(cls, "__getitem__")
-    if (
-        type(custom) is types.FunctionType
-        and custom not in _TORCH_GETTERS
-        and objects.package_of(custom) not in ("typing", "os", "enum")
-    ):
+    custom = None if cls in (list, tuple, dict) else objects.python_method(container, "__getitem__")
+    if custom and custom not in _TORCH_GETTERS and objects.package_of(custom) not in ("typing", "os", "enum"):
         return trace.call(custom, container, key)
     return get_natively(trace, container, key, operator.getitem)
 
@@ -73,7 +68,7 @@ def get_natively(trace: Trace, container: Any, key: Any, getter: Any) -> Any:
     if type(key) is Choice:
         return forks.over_options(trace, key, lambda option: get_natively(trace, container, option, getter))
     is_mapping = isinstance(container, (dict, *_MODULE_DICTS))
-    if is_mapping and type(missing := objects.class_attribute(type(container), "__missing__")) is types.FunctionType:
+    if is_mapping and (missing := objects.python_method(container, "__missing__")):
         plain = dict(dict.items(container))
         is_there = trace.stager.binary("in", key, plain)
         return forks.branch(
@@ -85,12 +80,8 @@ def get_natively(trace: Trace, container: Any, key: Any, getter: Any) -> Any:
         attributes.get(trace, container, "_modules")
         with trace.paused():
             return native.run(getter, container, key)
-    if (
-        id(container) in trace.python.tables
-        and type(key) is str
-        and state.is_state(trace, trace.python.tables[id(container)], key)
-    ):
-        return state.read(trace, trace.python.tables[id(container)], key)
+    if (owner := state.owner_of_entry(trace, container, key)) is not None:
+        return state.read(trace, owner, key)
     if isinstance(container, collections.defaultdict) and key not in container and container.default_factory:
         value = trace.call(container.default_factory)
         assign_natively(trace, container, key, value, dict.__setitem__)
@@ -149,12 +140,11 @@ def _by_graph_key(trace: Trace, container: Any, key: Any) -> Any:
 def assign(trace: Trace, container: Any, key: Any, value: Any) -> None:
     """`container[key] = value`, or for UNBOUND `del container[key]`."""
     container, given = trace.resolve(container), () if value is UNBOUND else (value,)
-    custom = objects.class_attribute(type(container), "__setitem__" if given else "__delitem__")
     if type(container) is Choice:
         forks.over_options(trace, container, lambda option: assign(trace, option, key, value))
     elif isinstance(container, objects.DYNAMIC):
         _record_assignment(trace, container, key, given)
-    elif type(custom) is types.FunctionType:
+    elif custom := objects.python_method(container, "__setitem__" if given else "__delitem__"):
         trace.call(custom, container, key, *given)
     else:
         assign_natively(trace, container, key, value, operator.setitem if given else operator.delitem)

@@ -196,6 +196,10 @@ class Change(NamedTuple):
     before: Any
     after: Any
 
+    @property
+    def is_void(self) -> bool:
+        return objects.same(self.before, self.after)
+
 
 Changes = dict[Hashable, Change]
 
@@ -236,7 +240,7 @@ class Journal:
     def rewind(self, mark: Mark) -> Changes:
         """Undo all that changed since the mark, and say what that was."""
         touched = self.touched_since(mark)
-        changes = {key: change for key, change in touched.items() if not objects.same(change.before, change.after)}
+        changes = {key: change for key, change in touched.items() if not change.is_void}
         for change in changes.values():
             change.slot.write(change.before)
         del self._trail[mark.position :]

@@ -57,7 +57,7 @@ def plan_lasting_writes(trace: Trace) -> None:
         ]
     for change in changes:
         slot = change.slot
-        if not isinstance(slot, (Attribute, Contents, Variable, Global)) or objects.same(change.before, change.after):
+        if not isinstance(slot, (Attribute, Contents, Variable, Global)) or change.is_void:
             continue
         if isinstance(slot, Variable) and slot.born is not None:
             continue

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import re
 import sys
 import types
 from collections.abc import Iterator, Sequence
@@ -12,12 +14,12 @@ from typing import Any, NamedTuple
 from torch import fx
 
 import astfx
-from astfx.capture import native
+from astfx.capture import native, objects
+from astfx.capture.values import GraphValue
 from astfx.errors import Location
 from astfx.rewriting import is_rewritten, original_code
 
 PACKAGE = os.path.dirname(astfx.__file__) + os.sep
-_STAND_INS = ("GraphValue", "'Choice'", "'Maybe'", "'Spread'", "'Lost'", "'Proxy'", "Walk'", "'Mode'", "'Watched'")
 ATTEMPT_FRAME = "_run_attempt"  # the function of attempts.py at which walks over the stack stop
 _RUNTIME = os.path.join(PACKAGE, "runtime", "")
 
@@ -142,13 +144,23 @@ def traceback_frames(error: BaseException) -> list[tuple[types.FrameType, int]]:
     return frames
 
 
+@functools.cache
+def _stand_in_pattern() -> re.Pattern[str]:
+    """How messages name a class of the tracer's. Code in C leaves no other sign of which object it rejected."""
+    classes: list[type] = [GraphValue, objects.Internal]
+    for cls in classes:
+        classes += cls.__subclasses__()
+    names = "|".join(cls.__name__ for cls in (*classes, fx.Proxy))
+    return re.compile(rf"{GraphValue.__name__}|['.]({names})'|\b(not|got) \(?({names})\b")
+
+
 def is_models_own(error: BaseException) -> bool:
     """Whether the model would raise this without a tracer too."""
     if isinstance(error, RunTimeError):
         return True
     if not isinstance(error, Exception) or isinstance(error, (RecursionError, fx.proxy.TraceError)):
         return False
-    if any(isinstance(text, str) and any(name in text for name in _STAND_INS) for text in error.args):
+    if any(isinstance(text, str) and _stand_in_pattern().search(text) for text in error.args):
         return False
     for frame, _ in reversed(traceback_frames(error)):
         code = frame.f_code

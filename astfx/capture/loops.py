@@ -120,9 +120,7 @@ class Loop(Construct, objects.Internal):
         scope.set(scope.running, scope.unreturned.value)
         if before is not None:  # a generator ran ahead of this loop's body, so it must not have missed anything
             shared = {name for names in self.source.ran_ahead() for name in names}
-            changed = [
-                change for change in trace.journal.touched_since(before[0]).values() if not objects.same(*change[1:])
-            ]
+            changed = [change for change in trace.journal.touched_since(before[0]).values() if not change.is_void]
             if any(change.slot.name in shared for change in changed) or hazards.writes_in(
                 trace, trace.block.nodes[before[1] :]
             ):

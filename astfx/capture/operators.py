@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from astfx.capture import forks, items, kinds, lifting, native, objects, prelude, settling
+from astfx.capture import forks, items, kinds, lifting, native, objects, prelude, settling, state
 from astfx.capture.objects import DYNAMIC, LITERALS
 from astfx.capture.trace import Trace
 from astfx.capture.values import UNBOUND, Choice, GraphValue
@@ -211,8 +211,8 @@ def contains_natively(trace: Trace, container: Any, item: Any, test: Any) -> Any
             else native.run(test, container, item)
         )
     if is_keyed and not items.is_open(item):
-        if id(container) in trace.python.tables and (id(trace.python.tables[id(container)]), item) in trace.plan.state:
-            return trace.call(hasattr, trace.python.tables[id(container)], item)
+        if (owner := state.owner_of_entry(trace, container, item)) is not None:
+            return state.has(trace, owner, item)
         return native.run(test, container, item)
     members = tuple(container)
     if not members or not objects.holds_dynamic((item, members)):

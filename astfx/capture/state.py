@@ -19,6 +19,12 @@ def is_state(trace: Trace, owner: Any, name: str) -> bool:
     return (id(owner), name) in trace.plan.state
 
 
+def owner_of_entry(trace: Trace, table: Any, key: Any) -> Any:
+    """The object whose attribute `table[key]` is, if the table is its `__dict__` and the attribute is state."""
+    owner = trace.python.tables.get(id(table))
+    return owner if owner is not None and type(key) is str and is_state(trace, owner, key) else None
+
+
 def _at_start(owner: Any, name: str) -> Any:
     return Attribute(owner, name).read()
 

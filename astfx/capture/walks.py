@@ -335,7 +335,7 @@ def cursor(trace: Trace, iterator: Any) -> Walk:
         if isinstance(iterator, types.GeneratorType):
             runs_model = is_rewritten(iterator.gi_code)
         else:
-            runs_model = isinstance(objects.class_attribute(type(iterator), "__next__"), types.FunctionType)
+            runs_model = objects.python_method(iterator, "__next__") is not None
         if not runs_model and trace.ages.is_outside(iterator):
             trace.limit("an iterator that outlives the call is walked", fix="take its items with next()")
         trace.python.cursors[id(iterator)] = (GeneratorWalk if runs_model else NativeWalk)(trace, iterator)

@@ -104,8 +104,7 @@ def _chain(trace: Trace, *iterables: Any) -> Any:
 def _copy(trace: Trace, value: Any) -> Any:
     if isinstance(value, DYNAMIC):
         return lifting.call(trace, copy.copy, value)
-    custom = objects.class_attribute(type(value), "__copy__")
-    if type(custom) is types.FunctionType:
+    if custom := objects.python_method(value, "__copy__"):
         return trace.call(custom, value)
     if objects.is_record(value) and objects.holds_dynamic(value):
         return trace.ages.new(ops.rebuild(type(value), objects.contents(value), objects.attributes(value)))
