@@ -15,7 +15,8 @@ from astfx.capture.journal import Attribute, Global
 from astfx.capture.limits import is_models_own
 from astfx.capture.model import qualified
 from astfx.capture.objects import LITERALS, class_attribute
-from astfx.capture.trace import Trace, overrides
+from astfx.capture.recorder import overrides
+from astfx.capture.trace import Trace
 from astfx.capture.values import UNBOUND, Choice, GraphValue, Maybe
 from astfx.torch_private import modules
 
@@ -158,7 +159,7 @@ def of_tables(trace: Trace, module: nn.Module, name: str) -> Any:
     value = modules.table_holding(module, name).get(name, UNBOUND)
     if isinstance(value, nn.Parameter) and id(module) in trace.model.paths:
         if overrides(trace.tracer, "getattr"):
-            value = trace.tracer.getattr(name, value, trace.parameter_proxies)
+            value = trace.tracer.getattr(name, value, trace.tensors.parameter_proxies)
             trace.sweep()
             return (
                 trace.value_of(value.node)

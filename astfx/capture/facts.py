@@ -22,6 +22,7 @@ from astfx.torch_private import tracing
 
 _SPLITTERS = frozenset("split unbind tolist tensor_split hsplit vsplit dsplit unsafe_split chunk unsafe_chunk".split())
 _SWITCHED_BY_BOOL = frozenset("getitem sum mean max min norm".split())  # a bool operand may decide their rank
+_OF_ONE_TYPE = frozenset("size numel len dim int float bool".split())
 _SHAPERS = frozenset("view reshape expand".split())
 _INDIFFERENT = frozenset("to where masked_fill masked_fill_ fill_ dropout batch_norm requires_grad_".split())
 _INDIFFERENT_KEYWORDS = frozenset(
@@ -78,6 +79,34 @@ def either(facts: list[Fact | None]) -> Fact | None:
         len(given) < len(facts) or any(fact.optional for fact in given),
         any(fact.guessed for fact in given),
     )
+
+
+def _of_scalar(name: str, fact: Fact, inputs: list[Fact]) -> Fact:
+    if name in _OF_ONE_TYPE:
+        return Fact(fact.sample)
+    is_mixed = name in ("min", "max", "pow") and any(type(each.sample) is not type(fact.sample) for each in inputs)
+    return Fact(fact.sample, fact.doubtful or fact.guessed or is_mixed)
+
+
+def _of_tensor(node: fx.Node, fact: Fact, inputs: list[Fact]) -> Fact:
+    """A rank that may well be another is doubtful. One that is only rarely so is guessed, and guarded if it is used."""
+    name, doubtful, guessed = _name_of(node), fact.doubtful, fact.guessed
+    others = [each for each in inputs if not isinstance(each.sample, Tensor)]
+    only_numbers_vary = all(type(each.sample) in NUMBERS for each in inputs if each.doubtful)
+    if doubtful and only_numbers_vary and node.target not in ARITHMETIC:
+        doubtful, guessed = False, True  # a number that is sometimes of another type hardly changes a rank
+    if name in _SHAPERS and not others and len(node.args) > 1 and fact.sample.dim() == len(node.args) - 1:
+        doubtful = False  # the rank is spelled out
+    if any(each.open_ended and not any(isinstance(item, Tensor) for item in each.sample) for each in others):
+        doubtful, guessed = doubtful or name != "tensor", True  # sizes of unknown number, or data that may be empty
+    if name in _SWITCHED_BY_BOOL and any(type(each.sample) is bool for each in others):
+        doubtful = True
+    if name in ("flatten", "squeeze") and others:
+        doubtful = True  # the dimensions are graph values
+    if name == "squeeze":
+        dim: Any = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim", 0)
+        doubtful, guessed = doubtful or dim == 0, True  # a batch often has one item
+    return Fact(fact.sample, doubtful, guessed=guessed)
 
 
 class Facts:
@@ -268,40 +297,25 @@ class Facts:
 
     def _qualified(self, node: fx.Node, sample: Any, inputs: list[Fact]) -> Fact:
         """Work out what about a result might be otherwise for other sizes and values."""
-        name = _name_of(node)
-        doubtful, guessed = any(fact.doubtful for fact in inputs), any(fact.guessed for fact in inputs)
+        inherited = Fact(sample, any(fact.doubtful for fact in inputs), guessed=any(fact.guessed for fact in inputs))
         if isinstance(sample, (tuple, list, range, str)):
-            open_ended = self._is_open_ended(node, name, sample, inputs)
-            if name == "chunk" and not doubtful and self._is_usually_fixed(node, len(sample)):
-                self.assume(node, "the result of chunk()", length=len(sample))
-                open_ended = False
-            is_sizes = isinstance(sample, torch.Size)
-            return Fact(sample, doubtful and not is_sizes, open_ended, guessed=guessed and not is_sizes)
+            return self._of_sequence(node, inherited, inputs)
         if not isinstance(sample, Tensor):
-            is_mixed = (
-                name in ("min", "max", "pow") and len({type(fact.sample) for fact in inputs} | {type(sample)}) > 1
-            )
-            is_size = name in ("size", "numel", "len", "dim", "int", "float", "bool")
-            return Fact(sample, (doubtful or is_mixed or guessed) and not is_size)
-        others = [fact for fact in inputs if not isinstance(fact.sample, Tensor)]
-        if (
-            doubtful
-            and node.target not in ARITHMETIC
-            and not any(fact.doubtful and type(fact.sample) not in NUMBERS for fact in inputs)
-        ):
-            doubtful, guessed = False, True  # a number that is sometimes of another type hardly changes a rank
-        sizes_vary = any(fact.open_ended and not any(isinstance(i, Tensor) for i in fact.sample) for fact in others)
-        switches = any(type(fact.sample) is bool for fact in others) and name in _SWITCHED_BY_BOOL
-        if name in _SHAPERS and not others and len(node.args) > 1 and sample.dim() == len(node.args) - 1:
-            doubtful = False
-        doubtful = doubtful or (sizes_vary and name != "tensor") or switches or (name == "flatten" and bool(others))
-        guessed = guessed or sizes_vary  # an empty list has a lower rank
-        if name == "squeeze":
-            dim: Any = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim", 0)
-            doubtful, guessed = doubtful or dim == 0 or bool(others), True
-        if guessed and not doubtful:
-            self.assume_like(node, f"the result of {name}()", sample)
-        return Fact(sample, doubtful)
+            return _of_scalar(_name_of(node), inherited, inputs)
+        fact = _of_tensor(node, inherited, inputs)
+        if fact.guessed and not fact.doubtful:
+            self.assume_like(node, f"the result of {_name_of(node)}()", sample)
+        return fact._replace(guessed=False)
+
+    def _of_sequence(self, node: fx.Node, fact: Fact, inputs: list[Fact]) -> Fact:
+        name = _name_of(node)
+        open_ended = self._is_open_ended(node, name, fact.sample, inputs)
+        if name == "chunk" and not fact.doubtful and self._is_usually_fixed(node, len(fact.sample)):
+            self.assume(node, "the result of chunk()", length=len(fact.sample))
+            open_ended = False
+        if isinstance(fact.sample, torch.Size):  # its items are integers whatever the tensor is
+            return Fact(fact.sample, open_ended=open_ended)
+        return fact._replace(open_ended=open_ended)
 
     def _is_open_ended(self, node: fx.Node, name: str, sample: Any, inputs: list[Fact]) -> bool:
         if isinstance(sample, (range, str, list)) and name != "meshgrid":  # a run-time list may be changed at any time

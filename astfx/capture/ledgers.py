@@ -79,7 +79,7 @@ class PythonObjects:
 
 
 class Tensors:
-    """What the model does that keeps an answer about a tensor from being folded."""
+    """What the model does with tensors. Most of it keeps some answer about them from being folded."""
 
     def __init__(self) -> None:
         self.assigned_attributes: set[str] = set()
@@ -88,6 +88,8 @@ class Tensors:
         self.dtypes_change = False
         self.has_subclasses = False
         self.uses_autocast = tracing.any_autocast()
+        self.parameter_proxies: dict[str, Any] = {}
+        """The cache that `Tracer.getattr` takes."""
 
 
 class Reads:

@@ -21,7 +21,8 @@ from astfx.capture import objects
 from astfx.capture.arguments import write_back
 from astfx.capture.journal import Moved
 from astfx.capture.objects import LITERALS
-from astfx.capture.trace import Trace, overrides
+from astfx.capture.recorder import overrides
+from astfx.capture.trace import Trace
 from astfx.capture.values import UNBOUND, Choice, GraphValue, Maybe, Spread, split_bound
 from astfx.ir import ops
 from astfx.ir.root import ROOT_ATTRIBUTE, root_model, root_module

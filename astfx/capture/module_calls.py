@@ -11,7 +11,8 @@ from torch import fx, nn
 
 from astfx.capture import attributes, hooks, kinds, lifting, native, objects, prelude, recording, state
 from astfx.capture.randomness import generators_restored
-from astfx.capture.trace import Trace, overrides
+from astfx.capture.recorder import overrides
+from astfx.capture.trace import Trace
 from astfx.capture.values import GraphValue
 from astfx.ir.regions import Region
 from astfx.torch_private import modules

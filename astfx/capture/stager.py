@@ -12,11 +12,13 @@ from torch.overrides import TorchFunctionMode
 
 from astfx.capture import (
     attributes,
+    comprehensions,
     containers,
     forks,
     fstrings,
     items,
     lifting,
+    logic,
     loops,
     module_calls,
     native,
@@ -27,69 +29,18 @@ from astfx.capture import (
     walks,
     write_through,
 )
-from astfx.capture.blocks import Block
 from astfx.capture.calls import Calls
 from astfx.capture.frames import Frame
 from astfx.capture.journal import Global, Variable
 from astfx.capture.limits import PACKAGE, RunTimeError
-from astfx.capture.objects import LITERALS
+from astfx.capture.targets import Assigned, Subscripted
 from astfx.capture.trace import Trace
-from astfx.capture.values import UNBOUND, Choice, GraphValue, Maybe, Spread
+from astfx.capture.values import Choice, GraphValue, Maybe, Spread
 from astfx.runtime import plain
 from astfx.runtime.protocol import Shape, Thunk
 
-_DEEPEST_OPERANDS = 4
 _CONVERSIONS: dict[str, Any] = {"__bool__": bool, "__len__": len, "__int__": int, "__index__": int, "__float__": float}
 _OPERATOR_METHODS = {f"__{name.rstrip('_')}__": name for name in plain.BINARY}
-
-
-class _Augmented:
-    """What the target of `a.b += c` or `a[b] += c` reads as, so that the operator comes here too."""
-
-    def __init__(self, trace: Trace, value: Any) -> None:
-        self.trace, self.value = trace, value
-
-
-for _name in plain.BINARY:
-    if _name.startswith("i") and _name not in ("is_", "is_not", "in"):
-        setattr(
-            _Augmented,
-            f"__{_name}__",
-            lambda self, other, name=_name: operators.binary(self.trace, name, self.value, other),
-        )
-
-
-class _Subscripted:
-    __slots__ = ("_augmented", "_container", "_trace")
-
-    def __init__(self, trace: Trace, container: Any, augmented: bool) -> None:
-        self._trace, self._container, self._augmented = trace, container, augmented
-
-    def __getitem__(self, key: Any) -> Any:
-        value = items.get(self._trace, self._container, key)
-        return _Augmented(self._trace, value) if self._augmented else value
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        items.assign(self._trace, self._container, key, value)
-
-    def __delitem__(self, key: Any) -> None:
-        items.assign(self._trace, self._container, key, UNBOUND)
-
-
-class _Assigned:
-    def __init__(self, trace: Trace, owner: Any) -> None:
-        object.__setattr__(self, "target", (trace, owner))
-
-    def __getattribute__(self, name: str) -> Any:
-        trace, owner = object.__getattribute__(self, "target")
-        return _Augmented(trace, attributes.get(trace, owner, name))
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        trace, owner = object.__getattribute__(self, "target")
-        attributes.assign(trace, owner, name, value)
-
-    def __delattr__(self, name: str) -> None:
-        setattr(self, name, UNBOUND)
 
 
 class Stager(TorchFunctionMode):
@@ -137,56 +88,20 @@ class Stager(TorchFunctionMode):
     def if_else(self, test: Any, then: Thunk, otherwise: Thunk) -> Any:
         return forks.branch(self.trace, test, then, otherwise)
 
-    def _logical(self, stop_on: bool, as_test: bool, value: Any, rest: tuple[Thunk, ...]) -> Any:
-        """`and` or `or`. The first few staged operands nest, so that each knows the outcome of those before."""
-        trace = self.trace
-        while rest:
-            if as_test and settling.needs_guard(trace, value) and self._gives_anyway(stop_on, rest):
-                return stop_on
-            test = forks.truth(trace, value)
-            if test is stop_on:
-                return test if as_test else value
-            if type(test) is bool:
-                value, rest = rest[0](), rest[1:]
-                continue
-            group, rest = rest[:_DEEPEST_OPERANDS], rest[_DEEPEST_OPERANDS:]
-            decided = stop_on if as_test or trace.kinds.sure(test.node) is bool and test is value else value
-            arms = [lambda: self._logical(stop_on, as_test, group[0](), group[1:]), lambda: decided]  # noqa: B023
-            value = forks.branch(trace, test, *(arms[::-1] if stop_on else arms))
-        return forks.truth(trace, value) if as_test else value
-
-    def _gives_anyway(self, outcome: bool, operands: tuple[Thunk, ...]) -> bool:
-        """Whether the later operands decide by themselves, as a setting that is off does after `self.training and`."""
-        trace, scratch, goes_on = self.trace, Block(follows=self.trace.block), not outcome
-        mark, depth = trace.journal.mark(), len(trace.open_sites)
-        try:
-            with trace.inside(scratch):
-                found = next(
-                    (test for test in (forks.truth(trace, each()) for each in operands) if test is not goes_on),
-                    None,
-                )
-        except Exception:
-            found = None
-        del trace.open_sites[depth:]
-        changes = trace.rewind(mark, trace.past(mark))
-        return found is outcome and not changes and all(node in trace.spare for node in scratch.nodes)
-
     def and_(self, first: Any, *rest: Thunk) -> Any:
-        return self._logical(False, False, first, rest)
+        return logic.short_circuit(self.trace, False, False, first, rest)
 
     def or_(self, first: Any, *rest: Thunk) -> Any:
-        return self._logical(True, False, first, rest)
+        return logic.short_circuit(self.trace, True, False, first, rest)
 
     def all_of(self, first: Any, *rest: Thunk) -> Any:
-        return self._logical(False, True, first, rest)
+        return logic.short_circuit(self.trace, False, True, first, rest)
 
     def any_of(self, first: Any, *rest: Thunk) -> Any:
-        return self._logical(True, True, first, rest)
+        return logic.short_circuit(self.trace, True, True, first, rest)
 
-    def chain(self, first: Any, name: str, operand: Thunk, *links: Any) -> Any:
-        following = operand()
-        outcome = operators.binary(self.trace, name, first, following)
-        return self.and_(outcome, lambda: self.chain(following, *links)) if links else outcome
+    def chain(self, first: Any, *links: Any) -> Any:
+        return logic.chain(self.trace, first, *links)
 
     def holds(self, test: Any, message: Thunk | None) -> bool:
         def fail() -> NoReturn:
@@ -206,18 +121,7 @@ class Stager(TorchFunctionMode):
         return value
 
     def comprehension(self, kind: str, generator: Generator[Any, None, None]) -> Any:
-        trace = self.trace
-        made, depth = trace.ages.new({} if kind == "dict" else []), len(trace.open_sites)
-        try:
-            for item in generator:
-                if kind == "dict":
-                    items.assign(trace, made, *item)
-                else:
-                    loops.append(trace, made, item)
-        except Exception:
-            walks.check_no_arm_is_open(trace, depth)
-            raise
-        return containers.construct(trace, set, (made,), {}) if kind == "set" else made
+        return comprehensions.collect(self.trace, kind, generator)
 
     def generator(self, generator: Generator[Any, None, None]) -> Any:
         return self.trace.ages.new(generator)
@@ -226,16 +130,7 @@ class Stager(TorchFunctionMode):
         return loops.each(self.trace, iterable)
 
     def when(self, test: Any) -> Iterable[Any]:
-        test = forks.truth(self.trace, test)
-        return (None,) * test if type(test) is bool else self._staged_filter(test)
-
-    def _staged_filter(self, test: GraphValue) -> Iterator[None]:
-        fork = forks.Fork(self.trace, test)
-        fork.enter(1)
-        yield
-        fork.leave()
-        fork.run(0, lambda: None)
-        fork.join()
+        return comprehensions.when(self.trace, test)
 
     def attr(self, owner: Any, name: str) -> Any:
         return attributes.get(self.trace, owner, name)
@@ -266,10 +161,10 @@ class Stager(TorchFunctionMode):
         return {f"**{id(mapping)}": Spread(mapping)} if isinstance(mapping, GraphValue) else mapping
 
     def of(self, owner: Any, augmented: bool) -> Any:
-        return _Assigned(self.trace, owner)
+        return Assigned(self.trace, owner)
 
     def at(self, container: Any, augmented: bool) -> Any:
-        return _Subscripted(self.trace, container, augmented)
+        return Subscripted(self.trace, container, augmented)
 
     def binary(self, name: str, left: Any, right: Any) -> Any:
         return operators.binary(self.trace, name, left, right)
@@ -312,9 +207,6 @@ class Stager(TorchFunctionMode):
         return self.trace.resolve(value) if type(value) is Maybe else value
 
     # What follows serves code that was not rewritten, through the methods of GraphValue.
-
-    def plain(self, value: Any) -> Any:
-        return value if type(value) in LITERALS else settling.settle(self.trace, value)
 
     def node_of(self, value: GraphValue) -> fx.Node:
         node = lifting.operand(self.trace, value)

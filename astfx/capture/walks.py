@@ -355,11 +355,3 @@ def _of_graph_value(trace: Trace, value: GraphValue) -> Walk:
             value = lifting.call(trace, ops.sequence, value)
     is_fixed = kind is not None and issubclass(kind, (Tensor, tuple, range, str))
     return IndexWalk(trace, value, settling.decide(trace, trace.call(len, value)) if is_fixed else None)
-
-
-def check_no_arm_is_open(trace: Trace, depth: int) -> None:
-    """An exception has ended a generator. If only one path raised it, the others cannot be traced any more."""
-    if len(trace.open_sites) > depth and trace.failure is None:
-        trace.limit(
-            "an item of a comprehension raises on a path that depends on the inputs", sites=trace.open_sites[depth:]
-        )

@@ -77,10 +77,10 @@ for _holder in (
 
 @rule(itertools.repeat)
 def _repeat(trace: Trace, value: Any, times: Any = None) -> Any:
-    return walks.ZipWalk(trace, [walks.RangeWalk(trace, 0, settling.decide(trace, times), 1)], Constant(value))
+    return walks.ZipWalk(trace, [walks.RangeWalk(trace, 0, settling.decide(trace, times), 1)], _Constant(value))
 
 
-class Constant(objects.Internal):
+class _Constant(objects.Internal):
     def __init__(self, value: Any) -> None:
         self._value = value
 

@@ -11,7 +11,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
 
-from astfx.capture import attributes, forks, hooks, lifting, module_calls, native, objects, recording, state
+from astfx.capture import attributes, forks, hooks, lifting, module_calls, native, objects, recording, settling, state
 from astfx.capture.blocks import Block, Staged
 from astfx.capture.contexts import Mode
 from astfx.capture.lasting import make_state
@@ -50,7 +50,7 @@ def _ambient(query: Callable[..., Any], changed_by: str = "") -> None:
         inner = trace.memory.get(changed_by, UNBOUND)
         if query is torch.is_grad_enabled and type(inner) is bool:
             return inner
-        plain = [trace.stager.plain(argument) for argument in args]
+        plain = [settling.settle(trace, argument) for argument in args]
         if (
             inner is UNBOUND
             and not (query is torch.get_default_dtype and trace.tensors.dtypes_change)
@@ -145,7 +145,7 @@ def _argument() -> None:
 
 @rule(torch.utils.checkpoint.checkpoint)
 def _checkpoint(trace: Trace, function: Any, *args: Any, **kwargs: Any) -> Any:
-    options = {name: trace.stager.plain(kwargs.pop(name)) for name in _CHECKPOINT_OPTIONS & kwargs.keys()}
+    options = {name: settling.settle(trace, kwargs.pop(name)) for name in _CHECKPOINT_OPTIONS & kwargs.keys()}
     if objects.holds_dynamic(options):
         trace.limit("the options of checkpoint() depend on the inputs")
     return _region_body(
