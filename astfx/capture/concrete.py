@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import operator
 import random
 import types
 import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -22,8 +24,13 @@ from astfx.ir import checks, modes, ops
 from astfx.ir.root import ROOT_ATTRIBUTE, Root
 from astfx.torch_private import modules
 
-# These would change the thread or the terminal. Guards hold for the example, but not always for a run without modes.
-_SKIPPED = (print, modes.enter_mode, modes.exit_mode, torch.set_grad_enabled, torch.set_default_dtype, checks.guard)
+# The first two would outlast the run. Guards hold for the example, but not always for a run that skips some modes.
+_SKIPPED = (print, torch.set_default_dtype, checks.guard)
+# The modes that decide what a test sees, as managers that can be entered again. Copies must be no inference tensors.
+_MODES: dict[str, Callable[..., Any]] = {
+    **{kind: modes.MODES[kind] for kind in ("no_grad", "enable_grad", "set_grad_enabled", "autocast")},
+    "inference_mode": lambda mode=True: torch.set_grad_enabled(not mode),
+}
 _ACCESSES = (ops.read_state, ops.has_state, ops.write_state, ops.delete_state)
 _NEVER_COPIED = (type, types.ModuleType, types.CellType, types.FunctionType)
 
@@ -41,6 +48,8 @@ class Concrete:
         self._assigned: dict[tuple[int, str], Any] = {}  # the attributes of what is never copied
         self._root: nn.Module | None = None
         self._generators: Generators | None = None  # as the nodes run so far have left them
+        self._modes: list[Any] = []
+        self._has_grad = torch.is_grad_enabled()
 
     def value_of(self, node: fx.Node) -> Any:
         """Run the example up to the newest node, which must be outside all regions. Raises what the example raises."""
@@ -48,15 +57,40 @@ class Concrete:
         path = trace.block.path_from(trace.root_block) or trace.root_block.nodes
         if path[: len(self._done)] != self._done:  # nodes that have run were dropped, or moved into a region
             self._start_again()
-        with trace.paused(), generators_restored(), torch.no_grad(), warnings.catch_warnings():
+        with trace.paused(), self._resumed(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            if self._generators is not None:
-                self._generators.restore()
             self._run_all(path[len(self._done) :])
-            self._generators = Generators()
             if self._error is not None:
                 raise self._error
             return self._argument(node)
+
+    @contextlib.contextmanager
+    def _resumed(self) -> Iterator[None]:
+        """The generators and modes as the nodes run so far have left them, for the length of the block."""
+        with generators_restored(), torch.set_grad_enabled(torch.is_grad_enabled()):
+            if self._generators is not None:
+                self._generators.restore()
+            for mode in self._modes:
+                mode.__enter__()
+            torch.set_grad_enabled(self._has_grad)
+            try:
+                yield
+            finally:
+                self._generators, self._has_grad = Generators(), torch.is_grad_enabled()
+                for mode in reversed(self._modes):
+                    mode.__exit__(None, None, None)
+
+    def _enter_mode(self, kind: str, /, *args: Any, **kwargs: Any) -> Any:
+        if kind not in _MODES:
+            return None
+        self._modes.append(_MODES[kind](*args, **kwargs))
+        self._modes[-1].__enter__()
+        return self._modes[-1]
+
+    def _exit_mode(self, mode: Any) -> None:
+        if mode is not None:
+            self._modes.remove(mode)
+            mode.__exit__(None, None, None)
 
     def _run_all(self, nodes: list[fx.Node]) -> None:
         try:
@@ -78,7 +112,10 @@ class Concrete:
     def _new_copy(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             twin = value.detach().clone()
-            return nn.Parameter(twin, value.requires_grad) if isinstance(value, nn.Parameter) else twin
+            if isinstance(value, nn.Parameter):
+                return nn.Parameter(twin, value.requires_grad)
+            with torch.enable_grad():
+                return twin.requires_grad_().clone() if value.requires_grad else twin  # a leaf may not be changed
         if isinstance(value, nn.Module):
             return modules.with_tensors(value, self._copy)
         if isinstance(value, tuple) and not isinstance(value, torch.Size):
@@ -138,6 +175,8 @@ class Concrete:
             layer = self._attribute(str(node.target))
             is_unhooked = id(trace.model.modules.get(str(node.target))) in trace.model.unhooked
             return (layer.forward if is_unhooked else layer)(*args, **kwargs)
+        if node.target is modes.enter_mode or node.target is modes.exit_mode:
+            return (self._enter_mode if node.target is modes.enter_mode else self._exit_mode)(*args, **kwargs)
         if node.target in _ACCESSES and isinstance(args[0], _NEVER_COPIED):
             return self._access(node.target, *args)
         if node.target is operator.setitem and args[0] is None and node.args[0] in trace.attached:
@@ -177,9 +216,12 @@ class Concrete:
             return [
                 getattr(torch.func, name)(lambda *given: self._block(body, given)[0], *settings, **options)(*values)
             ]
+        depth = len(self._modes)
         try:
             return self._block(body, values)
         except Exception as error:
             if staged.kind != "try":
                 raise
+            for mode in self._modes[depth:][::-1]:
+                self._exit_mode(mode)
             return [error]

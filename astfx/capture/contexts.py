@@ -133,7 +133,7 @@ class Managed(Construct):
         if protection is None:
             error = self._leave(error)
         else:
-            protection.always_runs = protection.is_manager = True
+            protection.always_runs = protection.may_swallow = True
             protection.end_body(error)
             error = self._with_error_paths(protection, self._leave(error))
         if error is not None and error is not raised:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from astfx.capture import forks, settling
+from astfx.capture import forks, native, settling
 from astfx.capture.branches import Branch
 from astfx.capture.contexts import Managed
 from astfx.capture.forks import Fork
@@ -31,11 +30,15 @@ class Frame(Scope):
         self._overridden = False
 
     def __enter__(self) -> Frame:
+        if not self._depths:
+            self.trace.python.scopes[self] = None
         self._depths.append(len(self.open))
         return self
 
     def __exit__(self, kind: Any, raised: BaseException | None, traceback: Any) -> bool:
         depth = self._depths.pop()
+        if not self._depths:
+            del self.trace.python.scopes[self]
         if raised is None:
             if not self._depths:
                 self._end()
@@ -134,7 +137,7 @@ class Frame(Scope):
         assert self._code is not None
         # contextlib's handlers only pass errors between a `with` and a generator, whose own `try` answers for them.
         reacts_to = () if self._code.co_filename == contextlib.__file__ else Exception
-        return Protection(self, not self._code.co_flags & inspect.CO_GENERATOR, reacts_to).passes()
+        return Protection(self, not self.is_generator, reacts_to).passes()
 
     def protected(self) -> _Protected:
         return _Protected(self, self.innermost())
@@ -158,7 +161,8 @@ class Frame(Scope):
 
     @contextlib.contextmanager
     def cleanup(self) -> Iterator[None]:
-        in_flight, protection = sys.exc_info()[1], self._protection()
+        in_flight: Any = sys.exc_info()[1]
+        protection = self._protection()
         is_tracers_own = in_flight is not None and is_signal_or_fault(in_flight) and not is_models_own(in_flight)
         if is_tracers_own or protection is None:
             self.running.value = True
@@ -169,13 +173,10 @@ class Frame(Scope):
         self.assume_running()
         with _Bounded(self):
             yield
-        if self.running.value is not True and protection.is_failing:
-            if self.running.value is not False:
-                self.trace.limit(
-                    "a `finally` clause may or may not cancel an exception",
-                    self.running.value,
-                    sites=[self.trace.site()],
-                )
+        protection.may_swallow |= self.running.value is not True
+        if self.running.value is not True and protection.is_failing:  # where the clause exits, it cancels the error
+            forks.branch(self.trace, self.running.value, lambda: native.throw(in_flight), lambda: None)
+            self.set(self.running, False)
             self._overridden = True
         forks.branch(self.trace, self.running.value, lambda: self._restore(pending), lambda: None)
 

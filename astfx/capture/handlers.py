@@ -56,11 +56,16 @@ class Protection(Construct):
         self._suspended: list[Protection] = []  # those that the body has left open, in generators
         self.is_failing = False
         """Whether an exception has left the body on this run."""
-        self.is_manager = False
+        self.is_interrupted = False
+        """Whether the body has yielded to a loop, whose errors must not reach the handlers."""
+        self.may_swallow = False
+        """Whether the handler is an `__exit__`, or a `finally` with an exit in it."""
         self.always_runs = False
         """Whether the handler is a `finally` or an `__exit__`."""
         if not can_repeat and self._site in self._trace.plan.watched:
-            self._aftermath.watch(scope.variables)
+            self._aftermath.watch(
+                list({slot.key: slot for each in scope.interleaved() for slot in each.variables}.values())
+            )
         self._start_body()
 
     @property
@@ -70,6 +75,8 @@ class Protection(Construct):
     def _start_body(self) -> None:
         trace = self._trace
         self._mark, self._parent, self._start = self._scope.mark(), trace.block, len(trace.block.nodes)
+        for scope in self._scope.interleaved():
+            scope.touch()
         self._abandoned_before = len(trace.errors.abandoned)
         if self._reacts_to:
             trace.errors.protections.append(self)
@@ -132,6 +139,10 @@ class Protection(Construct):
             clauses = yield from self._try_out(error)
             if clauses and self._suspended:
                 trace.limit("a generator is suspended inside `try` while a handler around it has to be staged")
+            if clauses and self.is_interrupted:
+                trace.limit(
+                    "a generator yields inside a `try` or `with` that reacts to errors", fix="make a list first"
+                )
             if not clauses or self._aftermath.is_watched:
                 break
             self._start_again()
@@ -200,8 +211,8 @@ class Protection(Construct):
             if path.fault is None:
                 shows |= self._shows(path, block, error)
                 errors.abandoned.append({key: each for key, each in changes.items() if not is_lost(each.after)})
-            else:  # a clean-up that was quiet on the normal path is so here, but a manager may swallow the error
-                shows |= (self.is_manager and isinstance(path.fault, Limit)) or not (self.always_runs and is_quiet)
+            else:  # a clean-up that was quiet on the normal path is so here, unless it swallows the error
+                shows |= (self.may_swallow and isinstance(path.fault, Limit)) or not (self.always_runs and is_quiet)
         self._path, (errors.watchers, errors.trials) = None, outer
         return clauses if shows else {}
 
@@ -224,9 +235,8 @@ class Protection(Construct):
         caught = trace.add_result(staged, [None])
         trace.kinds.types.pop(caught.node, None)
         trace.facts.forget(caught.node)
-        selector = lifting.spare(trace, checks.handler_for, caught, *clauses.values())
-        trace.spare.discard(selector.node)  # only now: an outer scratch must keep what the failing node left in it
-        return caught, selector
+        # It raises what no clause takes, and then an outer handler must find what the failing node has left.
+        return caught, trace.keep(lifting.spare(trace, checks.handler_for, caught, *clauses.values()))
 
     def _stage(
         self, clauses: Clauses, normal: Changes, error: BaseException | None

@@ -68,6 +68,8 @@ class PythonObjects:
         """The attributes that have been assigned on each module."""
         self.hooks: dict[int, Any] = {}
         """The hooks that this call has registered on each module."""
+        self.scopes: dict[Any, None] = {}
+        """The calls of functions with control flow that have begun and not ended, suspended generators included."""
         self.cursors: dict[int, Any] = {}
         """The one walk of each iterator."""
         self.viewed_arrays: set[int] = set()

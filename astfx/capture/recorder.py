@@ -86,6 +86,11 @@ class Recorder(abc.ABC):
         """A spare call of a function."""
         return self.emit("call_function", function, args, name=name, spare=True)
 
+    def keep(self, value: GraphValue) -> GraphValue:
+        """Make a spare node stay. Unlike with `emit`, nothing has been prepared for its error."""
+        self.spare.discard(value.node)
+        return value
+
     def proxies(self, argument: Any) -> Any:
         return fx.node.map_arg(argument, self.tracer.proxy)  # type: ignore[arg-type]
 

@@ -7,6 +7,7 @@ the merged flag, so that a long run of exits is a flat row.
 
 from __future__ import annotations
 
+import inspect
 import types
 from collections.abc import Iterable
 from typing import Any
@@ -60,6 +61,14 @@ class Scope(objects.Internal):
                     self._variables.append(Variable(cell, name, None if name in free else self.born))
                 self._variables += [Global(thunk.__globals__, name) for name in thunk.__code__.co_names]
         return self._variables
+
+    @property
+    def is_generator(self) -> bool:
+        return self._code is not None and bool(self._code.co_flags & inspect.CO_GENERATOR)
+
+    def interleaved(self) -> list[Scope]:
+        """The scopes whose code may run while a construct of this one is open, as a `with` body does at a `yield`."""
+        return list(self.trace.python.scopes) if self.is_generator else [self]
 
     def holds(self) -> Iterable[Any]:
         return self._thunk, self.value.value, *self.open

@@ -213,8 +213,8 @@ class _Evaluation:
 def _guard(trace: Trace, node: Any, expected: Any, what: str, kind: str, detail: str) -> None:
     site = trace.site()
     where = f" at {os.path.basename(site.file)}:{site.line}" if site else ""
-    guard = trace.emit("call_function", checks.guard, (node, lifting.operand(trace, expected), what + where))
-    trace.note(kind, detail, guard.node)
+    guard = trace.keep(trace.compute(checks.guard, node, lifting.operand(trace, expected), what + where))
+    trace.note(kind, detail, guard.node)  # no handler of the model's sees its error
 
 
 def settle(trace: Trace, value: Any) -> Any:

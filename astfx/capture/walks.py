@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import operator
 import types
@@ -202,12 +203,19 @@ class GeneratorWalk(_Positioned):
         return [] if self._shared is None else [self._shared]
 
     def _step(self) -> list[Any]:
+        trace, before = self.trace, list(self.trace.errors.protections)
         try:
             if isinstance(self.source, types.GeneratorType):
-                return [native.run(next, self.source)]
-            return [self.trace.call(type(self.source).__next__, self.source)]
+                item = native.run(next, self.source)
+            else:
+                item = trace.call(type(self.source).__next__, self.source)
         except StopIteration:
             return []
+        left_open = [each for each in trace.errors.protections if each not in before]
+        if left_open and (site := trace.site()) and site.file != contextlib.__file__:  # that throws errors back in
+            for protection in left_open:
+                protection.is_interrupted = True
+        return [item]
 
     def has_next(self) -> Any:
         trace, position = self.trace, self.position.value

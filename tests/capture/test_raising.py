@@ -1,10 +1,12 @@
 """What a call that raises leaves behind, and what the handlers around it see."""
 
+import contextlib
+
 import pytest
 import torch
 
 import astfx
-from tests.capture.comparing import POSITIVE, SMALL, Cases, agree
+from tests.capture.comparing import POSITIVE, SMALL, Cases, agree, agree_or_refuse
 
 case = Cases()
 TOTAL = 0
@@ -66,6 +68,92 @@ def test_an_error_on_every_path_has_a_readable_message(options, message):
     with pytest.raises(ValueError) as caught:
         astfx.symbolic_trace(model, **options)
     assert str(caught.value) == message
+
+
+@contextlib.contextmanager
+def forgiving():
+    try:
+        yield
+    except IndexError:
+        pass
+
+
+@contextlib.contextmanager
+def noting(log):
+    try:
+        yield
+    finally:
+        log.append("left")
+
+
+@case
+def variable_of_a_block_whose_error_a_generator_swallows(x):
+    y = -x
+    with forgiving():
+        y = x * 2
+        y = x[1]
+    return y
+
+
+@case.on((POSITIVE, []), (SMALL, []))
+def variable_that_is_read_after_a_generator_has_cleaned_up(x, log):
+    y = -x
+    try:
+        with noting(log):
+            y = x[1]
+    finally:
+        log.append(y + 1)
+    return y
+
+
+@case
+def exit_from_a_block_whose_error_a_generator_swallows(x):
+    for _ in range(2):
+        with forgiving():
+            x = x[1]
+            break
+    with forgiving():
+        return x[2]
+    return -x
+
+
+@case.on(POSITIVE, SMALL, -SMALL, -POSITIVE)
+def finally_that_cancels_the_error_on_one_path(x):
+    for _ in range(2):
+        try:
+            x = x + x[1]
+        finally:
+            if x.sum() > 0:
+                continue
+        x = x * 2
+    return x
+
+
+@case.on(POSITIVE, SMALL, -SMALL)
+def finally_that_cancels_a_raise_on_one_path(x):
+    try:
+        raise ValueError("always")
+    finally:
+        if x.sum() > 0:
+            return x * 2
+
+
+def first_row(x):
+    try:
+        yield x[0]
+    except IndexError:
+        return
+
+
+@pytest.mark.parametrize("example", [True, False])
+def test_a_generator_does_not_catch_the_errors_of_its_consumer(example):
+    def model(x):
+        total = 0
+        for row in first_row(x):
+            total = total + row + x[1]
+        return total
+
+    agree_or_refuse(model, POSITIVE, SMALL, example=example)
 
 
 @case.each

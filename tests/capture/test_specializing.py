@@ -162,7 +162,36 @@ def test_the_example_runs_on_a_copy_of_a_global():
 
 
 def test_an_example_that_the_model_fails_on_is_refused():
-    with pytest.raises(
-        TraceError, match=r"the example fails before it: IndexError"
-    ):
+    with pytest.raises(TraceError, match=r"the example fails before it: IndexError"):
         symbolic_trace(lambda x: x if x[9].sum() > 0 else -x, example_args=(POSITIVE,), control_flow="specialize")
+
+
+def test_the_example_runs_in_the_models_own_modes():
+    class Model(nn.Linear):
+        def forward(self, x):
+            with torch.set_grad_enabled(bool(x.sum() < 0)):
+                y = super().forward(x)
+                y = y + 1 if y.requires_grad else y
+                y = y * 2 if torch.is_grad_enabled() else y
+            z = super().forward(x)
+            return y, z + 1 if z.requires_grad else z
+
+    assert regions(specialized(Model(4, 4), POSITIVE, ramp(3, 4))) == []
+    assert regions(specialized(Model(4, 4), NEGATIVE, -POSITIVE)) == []
+
+
+def test_an_outer_handler_sees_what_an_inner_body_has_assigned():
+    def model(x):
+        count = 0
+        try:
+            try:
+                count += 1
+                x = x + 1
+            except ValueError:
+                pass
+            x = x[7]
+        except IndexError:
+            pass
+        return x, count
+
+    assert specialized(model, POSITIVE, NEGATIVE)(POSITIVE)[1] == 1

@@ -58,7 +58,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--refusals", action="store_true", help="count refusals as failures, so that they are shrunk and printed")
     add("--print", action="store_true", help="print the programs instead of running them")
     add("--file", type=Path, help="run this program, such as a shrunk one, on the inputs of --seed")
-    add("--timeout", type=int, default=60, metavar="SECONDS", help="for one program; shrinking gets five times this")
+    add("--timeout", type=int, default=60, metavar="SECONDS", help="of CPU time; shrinking gets five times it")
     return parser
 
 
@@ -67,12 +67,12 @@ def _time_limit(seconds: int) -> Iterator[None]:
     def expire(*_: object) -> None:
         raise _OutOfTime
 
-    signal.signal(signal.SIGALRM, expire)
-    signal.alarm(seconds)
+    signal.signal(signal.SIGPROF, expire)
+    signal.setitimer(signal.ITIMER_PROF, seconds)
     try:
         yield
     finally:
-        signal.alarm(0)
+        signal.setitimer(signal.ITIMER_PROF, 0)
 
 
 def _source(options: argparse.Namespace, seed: int) -> str:
@@ -82,13 +82,13 @@ def _source(options: argparse.Namespace, seed: int) -> str:
 
 
 def _check(options: argparse.Namespace, seed: int) -> tuple[int, list[Outcome], float]:
-    start = time.perf_counter()
+    start = time.process_time()
     try:
         with _time_limit(options.timeout):
             outcomes = harness.check(_source(options, seed), seed, options.modes)
     except _OutOfTime:
         outcomes = [Outcome("any", "crash", f"no answer in {options.timeout} s")]
-    return seed, outcomes, time.perf_counter() - start
+    return seed, outcomes, time.process_time() - start
 
 
 def _report(options: argparse.Namespace, seed: int, outcome: Outcome) -> str:

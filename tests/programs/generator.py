@@ -97,7 +97,7 @@ class _Generator:
         last = "return <Tensor>"
         if kind == "generator":
             # What an abandoned generator leaves open would depend on when it is collected.
-            scope, last = replace(scope.having("yield", without=("contexts", "try")), returned=""), "yield <Tensor>"
+            scope, last = replace(scope.having("yield", without=("contexts", "finally")), returned=""), "yield <Tensor>"
         self.budget = 4
         body = ["i = 0", "ok = True", *self.setup(scope), *self.statements(scope, 2), self.expand(last, scope, 1)]
         return [f"def {kind}(a, b, j):", *_indented(body)]

@@ -12,7 +12,7 @@ LEVELS = (
     ("for", "while", "exits"),
     ("containers", "in_place", "views", "comprehensions", "walrus"),
     ("modules", "state", "draws", "contexts", "print", "match", "globals"),
-    ("raise", "try", "errors", "closures", "helpers", "generators", "objects"),
+    ("raise", "try", "finally", "errors", "closures", "helpers", "generators", "objects"),
 )
 """The features that each level adds to those before it."""
 
@@ -53,6 +53,14 @@ def logged(log):
         yield len(log)
     finally:
         log.append(-2)
+
+
+@contextlib.contextmanager
+def forgiving(log):
+    try:
+        yield
+    except (Planned, IndexError):
+        log.append(-6)
 
 
 class Forgiving:
@@ -351,14 +359,15 @@ COMPOUNDS = [
     ("contexts expressions", "with torch.no_grad() if <Test> else contextlib.nullcontext():\n    ..."),
     ("contexts arguments", "with logged(log) as k#:\n    ... ? +int:k#"),
     ("try contexts arguments", "with Forgiving(log) as k#:\n    ... ? risky +int:k#"),
-    ("try", "try:\n    ... ?\nfinally:\n    ... ?"),
+    ("try contexts arguments", "with forgiving(log):\n    ... ? risky"),
+    ("finally", "try:\n    ... ?\nfinally:\n    ... ?"),
     ("try", "try:\n    ... ? risky\nexcept <Caught>:\n    ... ? handler"),
     (
         "try",
         "try:\n    ... risky\nexcept <Caught> as error:\n    <bool=> = isinstance(error, Planned)\n    ... handler",
     ),
     (
-        "try",
+        "try finally",
         "try:\n    ... risky\nexcept Planned:\n    ...\nexcept <Caught>:\n    ... ?\n<else>\nfinally:\n    ...",
     ),
     ("try contexts", "with contextlib.suppress(Planned, KeyError):\n    ... risky"),
