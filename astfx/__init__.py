@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from astfx.api import symbolic_trace
-    from astfx.capture.limits import TraceError
+    from astfx.capture.basics.limits import TraceError
+    from astfx.capture.basics.wrapping import wrap
     from astfx.capture.tracer import Tracer
-    from astfx.capture.wrapping import wrap
     from astfx.decorator import graph_of, trace
     from astfx.errors import GuardError, TraceWarning
     from astfx.explanation import explain
@@ -20,9 +20,9 @@ if TYPE_CHECKING:
 # Names load on first use, so that `astfx rewrite` never imports torch and a saved graph never imports the tracer.
 _HOMES = {
     "api": "symbolic_trace",
-    "capture.limits": "TraceError",
+    "capture.basics.limits": "TraceError",
     "capture.tracer": "Tracer",
-    "capture.wrapping": "wrap",
+    "capture.basics.wrapping": "wrap",
     "decorator": "graph_of trace",
     "errors": "GuardError TraceWarning",
     "explanation": "explain",

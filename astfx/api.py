@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import fx, nn
 
-from astfx.capture.options import MAX_NODES, Options
+from astfx.capture.basics.options import MAX_NODES, Options
 from astfx.capture.tracer import ConcreteArgs, capture
 
 

@@ -13,8 +13,8 @@ from typing import Any
 
 from torch import fx, nn
 
-from astfx.capture.limits import TraceError
-from astfx.capture.options import Options
+from astfx.capture.basics.limits import TraceError
+from astfx.capture.basics.options import Options
 from astfx.capture.tracer import capture
 from astfx.errors import TraceWarning
 from astfx.fallbacks import proxy

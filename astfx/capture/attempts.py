@@ -11,13 +11,10 @@ from typing import Any
 
 from torch import fx, nn
 
-from astfx.capture import hooks, lasting, mirror, outputs, reporting
-from astfx.capture.assembly import Assembly
-from astfx.capture.concrete import Concrete
-from astfx.capture.inputs import BadExample
-from astfx.capture.journal import START
-from astfx.capture.ledgers import Reads
-from astfx.capture.limits import (
+from astfx.capture import outputs, reporting
+from astfx.capture.basics.journal import START
+from astfx.capture.basics.ledgers import Reads
+from astfx.capture.basics.limits import (
     Limit,
     Plan,
     RunTimeError,
@@ -25,11 +22,17 @@ from astfx.capture.limits import (
     TraceError,
     is_models_own,
 )
-from astfx.capture.options import Options
-from astfx.capture.raising import record_raise
+from astfx.capture.basics.options import Options
+from astfx.capture.calls import hooks
+from astfx.capture.finishing import mirror
+from astfx.capture.finishing.assembly import Assembly
+from astfx.capture.inputs import BadExample
+from astfx.capture.nodes import lasting
+from astfx.capture.nodes.concrete import Concrete
+from astfx.capture.nodes.raising import record_raise
+from astfx.capture.nodes.trace import Trace
 from astfx.capture.remedies import Remedies
 from astfx.capture.stager import Stager
-from astfx.capture.trace import Trace
 from astfx.runtime.active import ACTIVE
 
 _MOST_ATTEMPTS = 200

@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import fx
 
-from astfx.capture import objects
 from astfx.capture.attempts import Attempts, traced_call
-from astfx.capture.options import Options
-from astfx.capture.trace import Trace
+from astfx.capture.basics import objects
+from astfx.capture.basics.options import Options
+from astfx.capture.basics.values import GraphValue
+from astfx.capture.nodes.trace import Trace
 from astfx.capture.tracer import additions
-from astfx.capture.values import GraphValue
 from astfx.ir.codegen import CodeGen
 from astfx.torch_private import graphs
 

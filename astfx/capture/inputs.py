@@ -13,10 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from astfx.capture import kinds, lifting, objects, settling
-from astfx.capture.ledgers import Origin
-from astfx.capture.trace import Trace
-from astfx.capture.values import UNBOUND, GraphValue, Spread
+from astfx.capture.basics import objects
+from astfx.capture.basics.ledgers import Origin
+from astfx.capture.basics.values import UNBOUND, GraphValue, Spread
+from astfx.capture.inference import kinds
+from astfx.capture.nodes import lifting, settling
+from astfx.capture.nodes.trace import Trace
 from astfx.ir import checks, ops
 from astfx.torch_private import tracing
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 import collections
 from typing import Any
 
-from astfx.capture import forks, lifting, objects, write_through
-from astfx.capture.journal import Slot
-from astfx.capture.trace import Trace
-from astfx.capture.values import UNBOUND, GraphValue, Maybe, split_bound
+from astfx.capture.basics import objects
+from astfx.capture.basics.journal import Slot
+from astfx.capture.basics.values import UNBOUND, GraphValue, Maybe, split_bound
+from astfx.capture.control import forks
+from astfx.capture.nodes import lifting, write_through
+from astfx.capture.nodes.trace import Trace
 from astfx.ir import checks
 
 

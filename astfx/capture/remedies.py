@@ -8,10 +8,10 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
-from astfx.capture import objects
-from astfx.capture.blocks import Staged
-from astfx.capture.limits import Callee, Limit, Plan, TraceError
-from astfx.capture.options import Options
+from astfx.capture.basics import objects
+from astfx.capture.basics.blocks import Staged
+from astfx.capture.basics.limits import Callee, Limit, Plan, TraceError
+from astfx.capture.basics.options import Options
 from astfx.rewriting import is_rewritten
 
 _SHALLOW = 3  # trouble deeper than this many calls into a library is its own planning

@@ -7,10 +7,10 @@ import sys
 import warnings
 from typing import Any
 
-from astfx.capture.limits import PACKAGE, Callee, Limit, Note, TraceError, traceback_frames
-from astfx.capture.options import Options
-from astfx.capture.trace import Trace
-from astfx.capture.values import GraphValue
+from astfx.capture.basics.limits import PACKAGE, Callee, Limit, Note, TraceError, traceback_frames
+from astfx.capture.basics.options import Options
+from astfx.capture.basics.values import GraphValue
+from astfx.capture.nodes.trace import Trace
 from astfx.errors import Location, TraceWarning
 from astfx.ir import ops
 from astfx.rewriting import is_rewritten

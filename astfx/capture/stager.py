@@ -10,32 +10,18 @@ from typing import Any, NoReturn
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
-from astfx.capture import (
-    attributes,
-    comprehensions,
-    containers,
-    forks,
-    fstrings,
-    items,
-    lifting,
-    logic,
-    loops,
-    module_calls,
-    native,
-    objects,
-    operators,
-    recording,
-    settling,
-    walks,
-    write_through,
-)
-from astfx.capture.calls import Calls
-from astfx.capture.frames import Frame
-from astfx.capture.journal import Global, Variable
-from astfx.capture.limits import PACKAGE, RunTimeError
-from astfx.capture.targets import Assigned, Subscripted
-from astfx.capture.trace import Trace
-from astfx.capture.values import Choice, GraphValue, Maybe, Spread
+from astfx.capture.basics import native, objects
+from astfx.capture.basics.journal import Global, Variable
+from astfx.capture.basics.limits import PACKAGE, RunTimeError
+from astfx.capture.basics.values import Choice, GraphValue, Maybe, Spread
+from astfx.capture.calls import module_calls, recording
+from astfx.capture.calls.dispatch import Calls
+from astfx.capture.control import forks, loops, walks
+from astfx.capture.control.frames import Frame
+from astfx.capture.expressions import attributes, comprehensions, containers, fstrings, items, logic, operators
+from astfx.capture.expressions.targets import Assigned, Subscripted
+from astfx.capture.nodes import lifting, settling, write_through
+from astfx.capture.nodes.trace import Trace
 from astfx.runtime import plain
 from astfx.runtime.protocol import Shape, Thunk
 

@@ -13,14 +13,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
-from astfx.capture import collector, lifting, mirror, module_calls, objects
-from astfx.capture.assembly import Assembly
-from astfx.capture.assumptions import Assumptions
 from astfx.capture.attempts import Attempts, traced_call
+from astfx.capture.basics import collector, objects
+from astfx.capture.basics.limits import TraceError
+from astfx.capture.basics.options import MAX_NODES, Options
+from astfx.capture.calls import module_calls
+from astfx.capture.finishing import mirror
+from astfx.capture.finishing.assembly import Assembly
+from astfx.capture.finishing.assumptions import Assumptions
 from astfx.capture.inputs import Inputs, annotation_of
-from astfx.capture.limits import TraceError
-from astfx.capture.options import MAX_NODES, Options
-from astfx.capture.trace import Trace
+from astfx.capture.nodes import lifting
+from astfx.capture.nodes.trace import Trace
 from astfx.ir import ops
 from astfx.ir.graph import Graph, GraphModule, adopt
 from astfx.ir.regions import Region

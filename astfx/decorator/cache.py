@@ -11,8 +11,8 @@ from typing import Any
 from torch import fx, nn
 from torch.nn.parameter import is_lazy
 
-from astfx.capture.limits import TraceError
-from astfx.capture.options import Options
+from astfx.capture.basics.limits import TraceError
+from astfx.capture.basics.options import Options
 from astfx.capture.tracer import capture
 from astfx.decorator import keys, restarting
 from astfx.errors import GuardError, TraceWarning

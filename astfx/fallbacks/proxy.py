@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import fx, nn
 
-from astfx.capture.options import Options
+from astfx.capture.basics.options import Options
 from astfx.fallbacks import patching
 from astfx.fallbacks.checking import Example, brief, find_difference
 from astfx.fallbacks.snapshot import Snapshot

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from astfx.capture.randomness import Generators
+from astfx.capture.basics.randomness import Generators
 from astfx.ir import ops
 
 _EMPTY = object()

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import fx
 
-from astfx.capture.options import Options
+from astfx.capture.basics.options import Options
 from astfx.capture.tracer import capture
 from astfx.fallbacks import proxy
 

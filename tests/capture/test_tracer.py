@@ -1,6 +1,8 @@
 """`astfx.Tracer` as a `torch.fx.Tracer`: its hooks, and copies of it."""
 
 import copy
+import dataclasses
+import inspect
 import operator
 import pickle
 
@@ -9,6 +11,7 @@ import torch
 from torch import fx, nn
 
 import astfx
+from astfx.capture.basics.options import Options
 from tests.capture.comparing import BATCHES, POSITIVE, assert_same_calls, build, nodes, operations, regions
 
 
@@ -220,3 +223,10 @@ def test_a_copy_may_trace_while_the_original_is_tracing():
     inner = {}
     assert traced(Nesting()).code == traced(astfx.Tracer()).code
     assert inner == dict.fromkeys(("first", "second"), ["x", "linear", "sin", "scale", "mul", "output"])
+
+
+@pytest.mark.parametrize("way_in", [astfx.symbolic_trace, astfx.Tracer])
+def test_every_option_is_a_keyword_with_the_same_default(way_in):
+    parameters = inspect.signature(way_in).parameters.values()
+    keywords = [(each.name, each.default) for each in parameters if each.kind is each.KEYWORD_ONLY]
+    assert keywords == [(field.name, field.default) for field in dataclasses.fields(Options)]

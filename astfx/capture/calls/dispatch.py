@@ -1,0 +1,189 @@
+"""Carries out the policy: finds what to call in place of each callee of the model's.
+
+What it gives is called from the model's own frame, so entering a function adds no frame of the tracer's.
+"""
+
+from __future__ import annotations
+
+import functools
+import logging
+import types
+from collections.abc import Callable
+from typing import Any
+
+from astfx.capture.basics import native, objects, wrapping
+from astfx.capture.basics.values import Choice, GraphValue, Spread
+from astfx.capture.calls import (
+    c_methods,
+    construction,
+    module_calls,
+    policy,
+    recording,
+    sourceless,
+    spreads,
+    stateful,
+    unentered,
+)
+from astfx.capture.calls.decisions import Decision
+from astfx.capture.calls.rules import RULES
+from astfx.capture.control import forks
+from astfx.capture.expressions import attributes, items
+from astfx.capture.nodes.trace import Trace
+from astfx.rewriting import NotRewritable, is_rewritten, rewritten
+from astfx.torch_private import tracing
+
+_log = logging.getLogger(__name__)
+_DEFINITIONS = (type, types.FunctionType, types.BuiltinFunctionType)
+
+
+class Calls:
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        self._known: dict[int, tuple[Any, Callable[..., Any]]] = {}
+        leaves = [
+            getattr(each, "__func__", each) for each in (*wrapping.wrapped_functions(), *trace.options.leaf_functions)
+        ]
+        self._marks = policy.Marks(
+            {id(each): each for each in leaves}, tracing.autowrapped_ids(trace.tracer), trace.plan.opaque
+        )
+
+    def callee(self, function: Any) -> Callable[..., Any]:
+        known = self._known.get(id(function))
+        if known is not None:
+            return known[1]
+        function = self._trace.resolve(function)
+        decision, reason, operands = policy.decide(function, self._marks)
+        found = self._stand_in(decision, *(operands or (function,)))
+        if found is not function and isinstance(function, _DEFINITIONS) and not policy.is_method(function):
+            _log.debug("%s: %s, since %s", function.__qualname__, decision.value, reason)
+            self._known[id(function)] = (function, found)
+        return found
+
+    def _stand_in(self, decision: Decision, subject: Any, *operands: Any) -> Callable[..., Any]:
+        match decision:
+            case Decision.AS_IS:
+                return subject
+            case Decision.REDIRECT:
+                return self.callee(subject)
+            case Decision.UNBIND:
+                return types.MethodType(self.callee(subject.__func__), subject.__self__)
+            case Decision.ENTER:
+                return _entered(self._trace, subject)
+            case Decision.BY_RULE:
+                return functools.partial(RULES[subject], self._trace)
+            case Decision.MODULE if custom := module_calls.custom_call(self._trace, subject):
+                return types.MethodType(self.callee(custom), subject)
+        return functools.partial(_HANDLERS[decision], self._trace, subject, *operands)
+
+    def starred(self, function: Any) -> Callable[..., Any]:
+        """Like `callee`, for a call that may have a Spread among its arguments."""
+        found = self.callee(function)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if recording.has_spread(args, kwargs):
+                return self._with_spread(function, found, args, kwargs)
+            return found(*args, **kwargs)
+
+        return call
+
+    def _with_spread(self, function: Any, found: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        trace = self._trace
+        for index, item in enumerate(args):
+            if type(item) is Spread and type(item.items) is Choice:
+
+                def expanded(option: Any, index: int = index) -> Any:
+                    return self.starred(function)(
+                        *args[:index], *items.star(trace, option), *args[index + 1 :], **kwargs
+                    )
+
+                return forks.over_options(trace, item.items, expanded)
+        while type(found) is types.MethodType:
+            found, args = found.__func__, (found.__self__, *args)
+        if type(found) is types.FunctionType and is_rewritten(found.__code__):
+            return spreads.call(trace, found, args, kwargs)
+        if type(found) is functools.partial and found.func not in _TAKE_SPREADS:
+            return spreads.record(trace, function, args, kwargs)
+        return found(*args, **kwargs)
+
+
+def _entered(trace: Trace, function: types.FunctionType) -> Callable[..., Any]:
+    trace.ages.add_function(function)
+    try:
+        found = rewritten(function)
+    except NotRewritable as error:
+        return functools.partial(sourceless.call, trace, function, str(error))
+    trace.ages.add_rewrite(found.__code__)
+    return found
+
+
+def _enter_if_needed(trace: Trace, function: types.FunctionType, /, *args: Any, **kwargs: Any) -> Any:
+    if objects.holds_dynamic((args, kwargs)):
+        return _entered(trace, function)(*args, **kwargs)
+    return unentered.by_arguments(trace, function, *args, **kwargs)
+
+
+def _record(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return recording.function(trace, function, args, kwargs)
+
+
+def _record_method(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return trace.stager.torch_function(function, args, kwargs)
+
+
+def _record_apply(trace: Trace, cls: type, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    result = recording.method(trace, trace.constant(cls), name, args, kwargs)
+    trace.facts.forget(result.node)
+    return result
+
+
+def _unseen(trace: Trace, function: Any, why_opaque: str, /, *args: Any, **kwargs: Any) -> Any:
+    return recording.unseen(trace, function, args, kwargs, why_opaque)
+
+
+def _partial(trace: Trace, partial: functools.partial[Any], /, *args: Any, **kwargs: Any) -> Any:
+    return trace.stager.starred(partial.func)(*partial.args, *args, **{**partial.keywords, **kwargs})
+
+
+def _call_value(trace: Trace, value: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if type(value) is Choice:
+        return forks.over_options(trace, value, lambda option: trace.stager.starred(option)(*args, **kwargs))
+    if type(value) is not GraphValue:
+        native.throw(TypeError("'Tensor' object is not callable"))
+    node = value.node
+    if node.target is getattr and node in trace.spare:
+        return recording.method(trace, trace.value_of(node.args[0]), str(node.args[1]), args, kwargs)
+    if cls := attributes.python_class(trace, value):
+        return trace.stager.starred(cls.__call__)(value, *args, **kwargs)
+    is_expected = (
+        trace.kinds.of(node) is not None or node.op in ("placeholder", "call_method") or node.target is getattr
+    )
+    return recording.unseen(trace, value, args, kwargs, "" if is_expected else "it is chosen when the graph runs")
+
+
+# A handler takes the trace, the ruling's operands, and the call's arguments. Those of this table also take a Spread.
+_WITH_SPREADS: dict[Decision, Callable[..., Any]] = {
+    Decision.ENTER_IF_NEEDED: _enter_if_needed,
+    Decision.CONSTRUCT: construction.construct,
+    Decision.MODULE: module_calls.call,
+    Decision.RECORD: _record,
+    Decision.RECORD_METHOD: _record_method,
+    Decision.UNSEEN: _unseen,
+    Decision.CALL_VALUE: _call_value,
+    Decision.BY_ARGUMENTS: unentered.by_arguments,
+    Decision.REPORT: unentered.report,
+    Decision.PARTIAL: _partial,
+}
+_HANDLERS: dict[Decision, Callable[..., Any]] = {
+    **_WITH_SPREADS,
+    Decision.ALLOCATE: construction.allocate,
+    Decision.RECORD_APPLY: _record_apply,
+    Decision.RECORD_DRAW: stateful.draw,
+    Decision.RECORD_OUTPUT: stateful.output,
+    Decision.AT_TRACE_TIME: unentered.at_trace_time,
+    Decision.HOLD: unentered.structural,
+    Decision.MEMOIZED: unentered.memoized,
+    Decision.GETTER: unentered.getter,
+    Decision.CONTEXT_VARIABLE: stateful.context_variable,
+    Decision.C_METHOD: c_methods.call,
+}
+_TAKE_SPREADS = (*_WITH_SPREADS.values(), RULES[print])

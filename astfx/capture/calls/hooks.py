@@ -1,0 +1,115 @@
+"""Forward hooks that the model registers while it runs. They are traced, and never reach the real modules.
+
+A model may also install hooks at its first call and note that it has. Such a set-up is accepted if a second call
+installs nothing more and records the same operations.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from torch import fx, nn
+
+from astfx.capture.basics import objects
+from astfx.capture.basics.journal import START, Attribute, Entry, Slot
+from astfx.capture.basics.limits import Limit, TraceError
+from astfx.capture.nodes.trace import Trace
+from astfx.torch_private.modules import Hook
+
+
+class _Registered(Entry):
+    born = -1
+    name = "the list of hooks"
+
+
+class Handle(objects.Internal):
+    """What `register_forward_hook` gives while tracing."""
+
+    def __init__(self, trace: Trace, module: nn.Module, hook: Hook, is_pre: bool, prepend: bool) -> None:
+        self._trace, self._module = trace, module
+        self.hook, self.is_pre, self.prepend = hook, is_pre, prepend
+
+    def holds(self) -> Iterable[Any]:
+        return (self.hook.function,)
+
+    def _leave(self, handles: Iterable[Handle]) -> None:
+        self._trace.journal.store(_Registered(self._trace.python.hooks, id(self._module)), tuple(handles))
+
+    def add(self) -> Handle:
+        self._leave((*_handles(self._trace, self._module), self))
+        return self
+
+    def remove(self) -> None:
+        self._leave(each for each in _handles(self._trace, self._module) if each is not self)
+
+    def __enter__(self) -> Handle:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.remove()
+
+
+def _handles(trace: Trace, module: nn.Module) -> tuple[Handle, ...]:
+    handles = trace.python.hooks.get(id(module), ())
+    if type(handles) is not tuple or not all(type(each) is Handle for each in handles):
+        trace.limit("a hook is registered on some paths only", handles)
+    return handles
+
+
+def register(
+    trace: Trace, module: nn.Module, hook: Any, *, is_pre: bool, prepend: bool = False, with_kwargs: bool = False
+) -> Handle:
+    return Handle(trace, module, Hook(hook, with_kwargs), is_pre, prepend).add()
+
+
+def with_registered(trace: Trace, module: nn.Module, before: list[Hook], after: list[Hook]) -> None:
+    """Add the hooks that this call has registered to those that the module had."""
+    for handle in _handles(trace, module):
+        hooks = before if handle.is_pre else after
+        hooks.insert(0 if handle.prepend else len(hooks), handle.hook)
+
+
+class SetUp(NamedTuple):
+    hooks: dict[int, Any]
+    flags: list[tuple[Slot, Any]]
+    operations: list[Any]
+
+
+def start(trace: Trace) -> None:
+    """Begin where the first call ended, if that set up hooks."""
+    if trace.plan.set_up is not None:
+        trace.python.hooks.update(trace.plan.set_up.hooks)
+        for slot, value in trace.plan.set_up.flags:
+            trace.journal.store(slot, value)
+
+
+def _operations(trace: Trace) -> list[Any]:
+    return [node.target for node in trace.own_nodes() if node not in trace.spare]
+
+
+def finish(trace: Trace) -> bool:
+    """Deal with hooks that outlive the call, and say whether this attempt is the first to find any."""
+    left, set_up = {key: handles for key, handles in trace.python.hooks.items() if handles != ()}, trace.plan.set_up
+    if set_up is None and left:
+        changes = trace.journal.touched_since(START).values()
+        flags = [(slot, after) for slot, _, after in changes if isinstance(slot, Attribute) and type(after) is bool]
+        trace.plan.set_up = SetUp(
+            left, [flag for flag in flags if isinstance(flag[0].owner, nn.Module)], _operations(trace)
+        )
+        if not any(_holds_graph_values(handles) for handles in left.values()):
+            return True
+    elif set_up is None or (left == set_up.hooks and set_up.operations == _operations(trace)):
+        for slot, value in set_up.flags if set_up else ():
+            if slot.read() is value:
+                slot.write(trace.journal.touched_since(START)[slot.key].before)
+        return False
+    reason = "the model registers hooks that it does not remove, so its calls differ from each other"
+    raise Limit(TraceError(reason, fix="remove them before forward returns, or register them before tracing"))
+
+
+def _holds_graph_values(handles: Any) -> bool:
+    if type(handles) is not tuple:
+        return True
+    cells = [cell for handle in handles for cell in getattr(handle.hook.function, "__closure__", None) or ()]
+    return objects.holds_dynamic([objects.cell_contents(cell) for cell in cells], kinds=fx.Proxy)

@@ -1,0 +1,174 @@
+"""What the standard library and NumPy do while tracing."""
+
+from __future__ import annotations
+
+import array
+import concurrent.futures
+import copy
+import dataclasses
+import functools
+import io
+import itertools
+import operator
+import random
+import threading
+import types
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from astfx.capture.basics import native, objects
+from astfx.capture.basics.objects import DYNAMIC, LITERALS
+from astfx.capture.basics.values import GraphValue
+from astfx.capture.calls import recording
+from astfx.capture.calls.rules.registry import RULES, rule
+from astfx.capture.calls.stateful import GENERATORS
+from astfx.capture.calls.unentered import at_trace_time, by_arguments, report, structural
+from astfx.capture.control import walks
+from astfx.capture.expressions import items
+from astfx.capture.nodes import lifting, settling
+from astfx.capture.nodes.trace import Trace
+from astfx.ir import ops
+
+_BUFFERS = (io.StringIO, io.BytesIO, bytearray, array.array)  # the journal cannot undo a change to these
+
+
+def _needs_walk(trace: Trace, iterable: Any) -> bool:
+    """Whether iterating over it natively would bypass the tracer."""
+    if isinstance(iterable, (*DYNAMIC, types.GeneratorType)):
+        return True
+    if isinstance(iterable, Iterator) and trace.ages.is_outside(iterable):
+        return True
+    return objects.is_record(iterable) and not objects.is_container(iterable)
+
+
+def _iterator_tool(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def prepared(value: Any) -> Any:
+        value = trace.resolve(value)
+        is_iterable_module = isinstance(value, nn.Module) and hasattr(value, "__iter__")
+        if callable(value) and not is_iterable_module and not isinstance(value, GraphValue):
+            return trace.stager.callee(value)
+        if type(value) in LITERALS or (type(value) is GraphValue and trace.kinds.of(value.node) is int):
+            return settling.require(trace, value, f"a count given to {function.__name__}()")
+        return walks.walk(trace, value) if _needs_walk(trace, value) else value
+
+    return native.run(
+        function,
+        *map(prepared, args),
+        **{name: value if name in ("fillvalue", "initial") else prepared(value) for name, value in kwargs.items()},
+    )
+
+
+for _name, _tool in vars(itertools).items():
+    if isinstance(_tool, (type, types.BuiltinFunctionType)) and not _name.startswith("_"):
+        RULES[_tool] = lambda trace, /, *args, _tool=_tool, **kwargs: _iterator_tool(trace, _tool, *args, **kwargs)
+RULES[itertools.count] = lambda trace, start=0, step=1: walks.RangeWalk(trace, start, None, step)
+for _holder in (
+    slice,
+    functools.partial,
+    operator.itemgetter,
+    operator.attrgetter,
+    operator.methodcaller,
+    types.SimpleNamespace,
+    types.MethodType,
+    object,
+):
+    RULES[_holder] = lambda trace, /, *args, _holder=_holder, **kwargs: structural(trace, _holder, *args, **kwargs)
+
+
+@rule(itertools.repeat)
+def _repeat(trace: Trace, value: Any, times: Any = None) -> Any:
+    return walks.ZipWalk(trace, [walks.RangeWalk(trace, 0, settling.decide(trace, times), 1)], _Constant(value))
+
+
+class _Constant(objects.Internal):
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def holds(self) -> Any:
+        return (self._value,)
+
+    def __call__(self, *_: Any) -> Any:
+        return self._value
+
+
+@rule(itertools.chain)
+def _chain(trace: Trace, *iterables: Any) -> Any:
+    if not any(isinstance(trace.resolve(each), DYNAMIC) for each in iterables):
+        return _iterator_tool(trace, itertools.chain, *iterables)
+    return walks.walk(
+        trace, trace.stager.display("list", [item for each in iterables for item in items.star(trace, each)])
+    )
+
+
+@rule(copy.copy, distribute=True)
+def _copy(trace: Trace, value: Any) -> Any:
+    if isinstance(value, DYNAMIC):
+        return lifting.call(trace, copy.copy, value)
+    if custom := objects.python_method(value, "__copy__"):
+        return trace.call(custom, value)
+    if objects.is_record(value) and objects.holds_dynamic(value):
+        return trace.ages.new(ops.rebuild(type(value), objects.contents(value), objects.attributes(value)))
+    twin = at_trace_time(trace, copy.copy, value)
+    return twin if twin is value else trace.ages.new(twin)
+
+
+@rule(copy.deepcopy)
+def _deepcopy(trace: Trace, value: Any, memo: dict[int, Any] | None = None) -> Any:
+    value, memo = trace.resolve(value), {} if memo is None else memo
+    key = id(value.node if type(value) is GraphValue else value)
+    if key not in memo:
+        if isinstance(value, (*DYNAMIC, nn.Module)):
+            memo[key] = lifting.call(trace, copy.deepcopy, value)
+        elif not objects.holds_dynamic(value):
+            twin = at_trace_time(trace, copy.deepcopy, value)
+            memo[key] = twin if twin is value else trace.ages.new(twin)
+        elif isinstance(value, tuple):
+            return objects.like(value, [_deepcopy(trace, item, memo) for item in value])
+        else:
+            contents = objects.contents(value)
+            state = {name: _deepcopy(trace, item, memo) for name, item in objects.attributes(value).items()}
+            memo[key] = trace.ages.new(
+                ops.rebuild(type(value), contents and [_deepcopy(trace, item, memo) for item in contents], state)
+            )
+    return memo[key]
+
+
+@rule(dataclasses.fields, distribute=True)
+def _fields(trace: Trace, value: Any) -> Any:
+    cls = settling.require(trace, trace.call(type, value), "a dataclass") if type(value) is GraphValue else value
+    return native.run(dataclasses.fields, cls)
+
+
+@rule(dataclasses.is_dataclass, distribute=True)
+def _is_dataclass(trace: Trace, value: Any) -> Any:
+    if type(value) is not GraphValue:
+        return dataclasses.is_dataclass(value)
+    cls = settling.type_of(trace, value)
+    return lifting.spare(trace, dataclasses.is_dataclass, value) if cls is None else dataclasses.is_dataclass(cls)
+
+
+RULES[warnings.warn] = lambda trace, /, *args, **kwargs: report(trace, warnings.warn, *args, **kwargs)
+
+
+@rule(open)
+def _open(trace: Trace, file: Any, mode: Any = "r", *args: Any, **kwargs: Any) -> Any:
+    if type(mode) is not str or set(mode) & set("wax+"):
+        trace.limit("the model writes to a file that it opens")
+    return by_arguments(trace, open, file, mode, *args, **kwargs)
+
+
+@rule(threading.Thread.start, concurrent.futures.ThreadPoolExecutor.submit)
+def _in_another_thread(trace: Trace, /, *args: Any, **kwargs: Any) -> None:
+    trace.limit("the model runs code in another thread")
+
+
+def _fresh_each_call(function: Callable[..., Any]) -> None:
+    RULES[function] = lambda trace, /, *args, **kwargs: recording.function(trace, function, args, kwargs)
+
+
+for _source in (*GENERATORS, np.random.default_rng, random.SystemRandom, *_BUFFERS):
+    _fresh_each_call(_source)

@@ -1,0 +1,257 @@
+"""What the parts of torch that are no tensor operations do while tracing."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor, nn
+
+from astfx.capture.basics import native, objects
+from astfx.capture.basics.blocks import Block, Staged
+from astfx.capture.basics.values import UNBOUND, GraphValue
+from astfx.capture.calls import hooks, module_calls, recording
+from astfx.capture.calls.rules.registry import RULES, rule
+from astfx.capture.control import forks
+from astfx.capture.control.contexts import Mode
+from astfx.capture.expressions import attributes
+from astfx.capture.nodes import lifting, settling, state
+from astfx.capture.nodes.lasting import make_state
+from astfx.capture.nodes.trace import Trace
+from astfx.ir import modes, replay
+from astfx.torch_private import modules, tracing
+
+_CHECKPOINT_OPTIONS = frozenset(
+    "use_reentrant preserve_rng_state context_fn determinism_check debug early_stop".split()
+)
+
+for _kind, _factory in modes.MODES.items():
+    if _factory is not torch.device:
+        RULES[_factory] = lambda trace, /, *args, _kind=_kind, **kwargs: _mode(trace, _kind, args, kwargs)
+for _device in ("cpu", "cuda"):
+    RULES[getattr(torch, _device).amp.autocast] = lambda trace, /, *args, _device=_device, **kwargs: Mode(
+        trace, "autocast", (_device,), {**dict(zip(("enabled", "dtype", "cache_enabled"), args)), **kwargs}
+    )
+
+
+def _mode(trace: Trace, kind: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if args and callable(args[0]) and not isinstance(args[0], GraphValue):  # a decorator without parentheses
+        return Mode(trace, kind, (), {})(args[0])
+    return Mode(trace, kind, args, kwargs)
+
+
+def _ambient(query: Callable[..., Any], changed_by: str = "") -> None:
+    """A setting of the thread stays live as a value, and is guarded where it is tested."""
+
+    @rule(query)
+    def read(trace: Trace, *args: Any, **kwargs: Any) -> Any:
+        result = lifting.call(trace, query, *args, **kwargs)
+        trace.spare.add(result.node)
+        inner = trace.memory.get(changed_by, UNBOUND)
+        if query is torch.is_grad_enabled and type(inner) is bool:
+            return inner
+        plain = [settling.settle(trace, argument) for argument in args]
+        if (
+            inner is UNBOUND
+            and not (query is torch.get_default_dtype and trace.tensors.dtypes_change)
+            and not objects.holds_dynamic((plain, kwargs))
+        ):
+            with trace.paused():
+                value = trace.facts.objects[result.node] = native.run(query, *plain, **kwargs)
+            trace.kinds.set(result.node, type(value))
+            trace.facts.settleable[result.node] = f"`torch.{query.__name__}()`"
+            if trace.reads is not None:
+                trace.reads.settings.append((functools.partial(query, *plain, **kwargs), value))
+        return result
+
+
+_query: Any
+_ambient(torch.is_grad_enabled, "grad")
+_ambient(torch.is_inference_mode_enabled, "grad")
+for _query in (
+    torch.is_autocast_enabled,
+    torch.get_autocast_dtype,
+    torch.is_autocast_cache_enabled,
+    *tracing.AUTOCAST_QUERIES,
+):
+    _ambient(_query, "autocast")
+for _query in (torch.get_default_dtype, torch.get_default_device, torch.are_deterministic_algorithms_enabled):
+    _ambient(_query)
+
+
+@rule(*tracing.TORCH_FUNCTION_TESTS)
+def _has_torch_function(trace: Trace, *_: Any) -> bool:
+    """torch's own functions then hand themselves over whole, and its layers keep off their fused paths."""
+    return str(sys._getframe(1).f_globals.get("__name__")).startswith("torch.")
+
+
+@rule(torch.overrides.handle_torch_function)
+def _handed_over(trace: Trace, function: Any, relevant: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return trace.stager.torch_function(function, args, kwargs)
+
+
+@rule(*tracing.ASSERTS)
+def _assert(trace: Trace, condition: Any, message: Any) -> Any:
+    condition = trace.resolve(condition)
+    if isinstance(condition, objects.DYNAMIC):
+        return lifting.call(trace, tracing.ASSERTS[0], condition, message)
+    trace.stager.holds(condition, lambda: message)
+
+
+def _check(trace: Trace, error: type[Exception], cond: Any, message: Any = None) -> None:
+    def fail() -> None:
+        text = "Expected cond to be True, but got False" if message is None else message
+        text = trace.call(text) if callable(text) else text
+        native.throw(trace.stager.exception(error(text)))
+
+    forks.branch(trace, cond, lambda: None, fail)
+
+
+for _checker, _error in tracing.CHECKS.items():
+    RULES[_checker] = lambda trace, /, *args, _error=_error, **kwargs: _check(trace, _error, *args, **kwargs)
+RULES[tracing.check_with] = _check
+
+
+def _region_body(trace: Trace, staged: Staged, function: Any, args: Any, kwargs: Any) -> Any:
+    """Trace `function` into the region's block, with each tensor or graph value among `args` as a parameter."""
+    body, inner = staged.blocks[0], []
+    for argument in map(trace.resolve, args):
+        if type(argument) is GraphValue or isinstance(argument, Tensor) or staged.kind == "transform":
+            staged.initial.append(lifting.operand(trace, argument))
+            with trace.inside(Block()):
+                parameter = trace.compute(_argument, name="argument")
+            body.parameters.append(parameter.node)
+            trace.kinds.set(
+                parameter.node, trace.kinds.of(staged.initial[-1]), trace.kinds.sure(staged.initial[-1]) is None
+            )
+            if staged.kind == "transform":
+                trace.facts.forget(parameter.node)
+            else:
+                trace.facts.like[parameter.node] = staged.initial[-1]
+            argument = parameter if objects.holds_dynamic(argument) else argument
+        inner.append(argument)
+    try:
+        with trace.inside(body):
+            result = trace.call(function, *inner, **kwargs)
+            return lifting.operand(trace, result) if staged.kind == "transform" else result
+    finally:
+        if trace.failure is None:
+            trace.add_region(staged)
+
+
+def _argument() -> None:
+    """The target of a region's parameter until assembly."""
+
+
+@rule(torch.utils.checkpoint.checkpoint)
+def _checkpoint(trace: Trace, function: Any, *args: Any, **kwargs: Any) -> Any:
+    options = {name: settling.settle(trace, kwargs.pop(name)) for name in _CHECKPOINT_OPTIONS & kwargs.keys()}
+    if objects.holds_dynamic(options):
+        trace.limit("the options of checkpoint() depend on the inputs")
+    return _region_body(
+        trace, Staged("checkpoint", [Block()], trace.site(), settings=(options,)), function, args, kwargs
+    )
+
+
+class _Transformed(objects.Internal):
+    def __init__(self, trace: Trace, name: str, function: Any, /, *settings: Any, **options: Any) -> None:
+        if objects.holds_dynamic((settings, options)):
+            trace.limit(f"the options of {name}() depend on the inputs")
+        self._trace, self._function, self._settings = trace, function, (name, settings, options)
+
+    def holds(self) -> Any:
+        return (self._function,)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        trace = self._trace
+        if recording.has_spread(args, kwargs):
+            trace.limit(f"{self._settings[0]}() is called with an unknown number of arguments")
+        staged = Staged("transform", [Block()], trace.site(), settings=self._settings)
+        return trace.add_result(staged, [_region_body(trace, staged, self._function, args, kwargs)])
+
+
+for _name in ("vmap", "grad", "grad_and_value", "jacrev", "jacfwd", "hessian"):
+    RULES[getattr(torch.func, _name)] = lambda trace, /, *args, _name=_name, **kwargs: _Transformed(
+        trace, _name, *args, **kwargs
+    )
+
+for _transform in (torch.func.jvp, torch.func.vjp, torch.func.linearize):
+    RULES[_transform] = lambda trace, /, *args, _transform=_transform, **kwargs: recording.unseen(
+        trace, _transform, args, kwargs, "it transforms a function when the graph runs"
+    )
+
+
+@rule(torch.func.functional_call, distribute=True)
+def _functional_call(trace: Trace, module: Any, *args: Any, **kwargs: Any) -> Any:
+    """The graph names weights by where they are in the model, so it cannot follow a module into other weights."""
+    is_layer = isinstance(module, nn.Module) and module_calls.is_torch_layer(module)
+    if isinstance(module, nn.Module) and not is_layer:
+        recording.prepare_module(trace, module, type(module).forward)
+    why = "" if is_layer else "it runs a module on other weights"
+    return recording.unseen(trace, torch.func.functional_call, (module, *args), kwargs, why)
+
+
+for _implementation in modules.CALL_IMPLEMENTATIONS:
+    RULES[_implementation] = module_calls.call
+RULES[nn.Module.register_forward_hook] = functools.partial(hooks.register, is_pre=False)
+RULES[nn.Module.register_forward_pre_hook] = functools.partial(hooks.register, is_pre=True)
+RULES[nn.Module.__setattr__] = attributes.assign_on_module
+RULES[nn.Module.__delattr__] = lambda trace, module, name: attributes.store(trace, module, name, UNBOUND)
+
+
+@rule(nn.Module.__getattr__)
+def _module_attribute(trace: Trace, module: nn.Module, name: str) -> Any:
+    value = attributes.of_tables(trace, module, name)
+    if value is UNBOUND:
+        attributes.throw_missing(module, name)
+    return value
+
+
+@rule(nn.Module.__init__)
+def _module_init(trace: Trace, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+    with trace.paused():
+        nn.Module.__init__(module, *args, **kwargs)
+
+
+@rule(nn.Module.add_module, nn.Module.register_module)
+def _add_module(trace: Trace, module: nn.Module, name: str, child: Any) -> None:
+    attributes.store(trace, module, name, child, modules.children(module))
+
+
+@rule(nn.Module.register_parameter)
+def _register_parameter(trace: Trace, module: nn.Module, name: str, param: Any) -> None:
+    attributes.store(trace, module, name, param, modules.parameters(module))
+
+
+@rule(nn.Module.register_buffer)
+def _register_buffer(trace: Trace, module: nn.Module, name: str, tensor: Any, persistent: Any = True) -> None:
+    if id(module) not in trace.model.paths or name in modules.buffers(module):
+        attributes.store(trace, module, name, tensor, modules.buffers(module))
+        return
+    make_state(trace, module, name)
+    trace.emit(
+        "call_method",
+        "register_buffer",
+        (lifting.state_owner(trace, module), name, lifting.operand(trace, tensor), persistent),
+    )
+    trace.remember((id(module), name), tensor)
+
+
+def _changes_tensors(name: str) -> None:
+    @rule(getattr(nn.Module, name))
+    def change(trace: Trace, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if any(True for _ in module.parameters()) or any(True for _ in module.buffers()):
+            state.before_unseen_code(trace, module)
+            trace.tensors.dtypes_change |= name not in ("cpu", "cuda", "requires_grad_", "zero_grad")
+            lifting.record(trace, "call_method", name, (module, *args), kwargs)
+        return None if name == "zero_grad" else module
+
+
+for _name in "to cpu cuda float double half bfloat16 type requires_grad_ zero_grad".split():
+    _changes_tensors(_name)
+RULES[replay.wanted] = lambda trace, *arguments: False  # the code of a graph is traced like any other
+RULES[nn.RNNBase.flatten_parameters] = lambda trace, module: None  # it only lays the weights out for cuDNN

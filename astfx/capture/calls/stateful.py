@@ -1,0 +1,93 @@
+"""Methods of objects whose state the journal cannot see: random generators, streams and context variables."""
+
+from __future__ import annotations
+
+import contextvars
+import io
+import operator
+import random
+import sys
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from astfx.capture.basics import native, objects
+from astfx.capture.basics.journal import ContextVariable
+from astfx.capture.basics.values import UNBOUND
+from astfx.capture.calls import recording
+from astfx.capture.expressions import items
+from astfx.capture.nodes import lifting, settling
+from astfx.capture.nodes.trace import Trace
+from astfx.ir import ops
+
+GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+_SHARED_GENERATORS = {id(random.random.__self__): "random", id(np.random.rand.__self__): "numpy.random"}  # type: ignore[attr-defined]
+
+
+def draw(trace: Trace, generator: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """A method of a random generator."""
+    population = trace.resolve(args[0]) if args else None
+    if (
+        name in ("choice", "sample", "shuffle")
+        and isinstance(population, (list, tuple, nn.Module))
+        and isinstance(generator, random.Random)
+    ):
+        return _draw_positions(trace, generator, name, population, args[1:], kwargs)
+    if name == "shuffle":
+        args = (lifting.move(trace, population), *args[1:])
+    if id(generator) in _SHARED_GENERATORS:
+        return recording.function(trace, ops.draw, (_SHARED_GENERATORS[id(generator)], name, *args), kwargs)
+    return lifting.record(trace, "call_method", name, (trace.constant(generator), *args), kwargs)
+
+
+def _draw_positions(trace: Trace, generator: Any, name: str, population: Any, args: Any, kwargs: Any) -> Any:
+    """Drawing positions takes the same numbers as drawing items, and leaves the items plain objects."""
+    options = tuple(population)
+    if name == "choice":
+        return items.get(trace, options, draw(trace, generator, name, range(len(options))))
+    positions = lifting.spare(trace, list, range(len(options)))
+    drawn = draw(trace, generator, name, positions, *args, **kwargs)
+    count = (
+        len(options)
+        if name == "shuffle"
+        else settling.require(trace, (*args, *kwargs.values())[0], "the size of a sample")
+    )
+    picked = [
+        items.get(
+            trace, options, lifting.spare(trace, operator.getitem, positions if name == "shuffle" else drawn, index)
+        )
+        for index in range(count)
+    ]
+    return items.assign(trace, population, slice(None), picked) if name == "shuffle" else picked
+
+
+def is_output(owner: Any, name: str) -> bool:
+    return name in ("write", "writelines", "flush") and isinstance(owner, io.IOBase)
+
+
+def output(trace: Trace, stream: Any, name: str, /, *args: Any) -> Any:
+    """A write to a stream, which is an effect as `print` is."""
+    standard = [each for each in ("stdout", "stderr") if stream is getattr(sys, each)]
+    receiver = trace.compute(ops.imported, "sys", standard[0]) if standard else trace.constant(stream)
+    return lifting.record(trace, "call_method", name, (receiver, *args))
+
+
+class _Token(objects.Internal):
+    def __init__(self, before: Any) -> None:
+        self.old_value = before
+
+    def holds(self) -> Any:
+        return (self.old_value,)
+
+
+def context_variable(trace: Trace, variable: contextvars.ContextVar[Any], name: str, *args: Any) -> Any:
+    slot = ContextVariable(variable, trace.python.context_values)
+    before = slot.read()
+    if name == "get" and before is UNBOUND:
+        before = native.run(variable.get, *args)
+        trace.ages.add_root(before)
+    if name == "get":
+        return before
+    trace.journal.store(slot, args[0] if name == "set" else args[0].old_value)
+    return _Token(before) if name == "set" else None

@@ -1,0 +1,1 @@
+"""Control flow: branches, loops, exits, `try` and `with`."""

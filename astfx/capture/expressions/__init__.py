@@ -1,0 +1,1 @@
+"""Python's expressions, calls aside: attributes, subscripts, operators, containers and f-strings."""

@@ -1,0 +1,43 @@
+"""Comprehensions. Their `for` clauses are loops like any other; this is the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any
+
+from astfx.capture.basics.values import GraphValue
+from astfx.capture.control import forks, loops
+from astfx.capture.expressions import containers, items
+from astfx.capture.nodes.trace import Trace
+
+
+def collect(trace: Trace, kind: str, generator: Generator[Any, None, None]) -> Any:
+    made, depth = trace.ages.new({} if kind == "dict" else []), len(trace.open_sites)
+    try:
+        for item in generator:
+            if kind == "dict":
+                items.assign(trace, made, *item)
+            else:
+                loops.append(trace, made, item)
+    except Exception:
+        # The exception has ended the generator. If only one path raised it, the others cannot be traced any more.
+        if len(trace.open_sites) > depth and trace.failure is None:
+            reason = "an item of a comprehension raises on a path that depends on the inputs"
+            trace.limit(reason, sites=trace.open_sites[depth:])
+        raise
+    return containers.construct(trace, set, (made,), {}) if kind == "set" else made
+
+
+def when(trace: Trace, test: Any) -> Iterable[Any]:
+    """An `if` clause, as a loop of no round or one."""
+    test = forks.truth(trace, test)
+    return (None,) * test if type(test) is bool else _staged_filter(trace, test)
+
+
+def _staged_filter(trace: Trace, test: GraphValue) -> Iterator[None]:
+    fork = forks.Fork(trace, test)
+    fork.enter(1)
+    yield
+    fork.leave()
+    fork.run(0, lambda: None)
+    fork.join()

@@ -1,0 +1,188 @@
+"""The state of one attempt at tracing: its graph, the model's Python, and the ways to give up."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import sys
+import weakref
+from collections import OrderedDict
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NoReturn, Protocol
+
+import numpy as np
+from torch import fx, nn
+
+from astfx.capture.basics import ledgers, limits
+from astfx.capture.basics.ages import Ages, Past
+from astfx.capture.basics.journal import Changes, Contents, Homes, Journal, Knowledge, Mark, Memory
+from astfx.capture.basics.limits import Limit, Note, Plan, Signal, TraceError
+from astfx.capture.basics.options import Options
+from astfx.capture.basics.values import UNBOUND, Choice, GraphValue, Lost, Maybe, Spread
+from astfx.capture.nodes.recorder import Recorder
+from astfx.errors import Location
+from astfx.ir import checks
+from astfx.runtime import protocol
+from astfx.runtime.active import ACTIVE
+from astfx.torch_private import tracing
+
+_UNBOUND_LOCAL = (
+    "cannot access local variable {!r} where it is not associated with a value"
+    if sys.version_info >= (3, 11)
+    else "local variable {!r} referenced before assignment"
+)
+_VIEWS = {type(getattr(cls(), name)()): name for cls in (dict, OrderedDict) for name in ("keys", "values", "items")}
+
+
+class Staging(protocol.Stager, Protocol):
+    """How the lower layers have the higher ones do what the model's code would, so that imports go one way."""
+
+    def torch_function(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+    def native_iter(self, value: Any) -> Iterator[Any]: ...
+    def flush(self) -> None: ...
+
+
+class ExampleRun(Protocol):
+    def value_of(self, node: fx.Node) -> Any: ...
+
+
+class Trace(Recorder):
+    stager: Staging
+    concrete: ExampleRun
+
+    def __init__(self, tracer: fx.Tracer, root: nn.Module, options: Options, plan: Plan) -> None:
+        super().__init__(tracer, root, plan, options.max_nodes)
+        self.options, self.plan = options, plan
+
+        # How the attempt is going
+        self.failure: Signal | None = None
+        self.is_outdated = False
+        """Whether the plan has grown, so that this attempt is only good for finding more."""
+        self.notes: dict[fx.Node | Note, Note] = {}
+        """What `explain` will list. A note under a node counts only if the node stays."""
+
+        # The path that is being traced
+        self.open_sites: list[Location | None] = []
+        """The staged constructs that the running code is inside."""
+        self.knowledge: dict[Hashable, Any] = {}
+        self.memory: dict[Hashable, Any] = {}
+        self.implied: dict[fx.Node, Any] = {}
+
+        # The model's Python
+        self.journal = Journal()
+        self.ages = Ages(self.journal, root)
+        self.homes = Homes()
+        """Where an object lives now, by its id: in the graph, or in the object that it was merged into."""
+        self.arguments, self.errors = ledgers.Arguments(), ledgers.Errors()
+        self.python, self.tensors = ledgers.PythonObjects(), ledgers.Tensors()
+        self.reads: ledgers.Reads | None = None
+
+    def prepare_for_error(self) -> None:
+        if self.arguments.unwritten or self.arguments.variables:
+            self.stager.flush()
+        for watcher in self.errors.watchers:
+            watcher()
+
+    def _overflow(self) -> NoReturn:
+        self.refuse(f"the graph has grown past {self.options.max_nodes} nodes", "if that is intended, raise max_nodes")
+
+    def resolve(self, value: Any) -> Any:
+        """What an operation on the value really works on."""
+        while True:
+            cls = type(value)
+            if cls is GraphValue:
+                return value
+            if id(value) in self.homes:
+                value = self.homes[id(value)]
+            elif cls is list and len(value) == 1 and type(value[0]) is Spread:  # as a starred target has it
+                return value[0].items
+            elif cls is Maybe:
+                value = self.require_bound(value, "UnboundLocalError", _UNBOUND_LOCAL.format(value.variable))
+            elif cls is Choice and value.selector.node in self.knowledge:
+                value = value.options[self.knowledge[value.selector.node]]
+            elif cls in _VIEWS and id(viewed := gc.get_referents(value)[0]) in self.homes:
+                value = self.stager.method(viewed, _VIEWS[cls])()
+            elif cls in weakref.ProxyTypes:
+                value = value.__repr__.__self__
+            elif cls is np.ndarray and id(value.base) in self.homes:
+                self.limit("a view of an array is used after the array was handed to the graph", fix="copy the view")
+            elif cls is Lost:
+                value.complain()
+            else:
+                return value
+
+    def require_bound(self, value: Maybe, error: str, message: str) -> Any:
+        flag = value.is_bound.node
+        if self.knowledge.get(flag) is not True:
+            self.emit("call_function", checks.check, (flag, error, message))
+            self.learn(flag, True)
+        return value.value
+
+    def learn(self, key: Hashable, value: Any = UNBOUND) -> None:
+        """Note something that holds on this path from here on; with no value, forget it."""
+        self.journal.store(Knowledge(self.knowledge, key), value)
+
+    def remember(self, key: Hashable, value: Any = UNBOUND) -> None:
+        self.journal.store(Memory(self.memory, key), value)
+
+    def contents(self, container: Any) -> Contents:
+        slot = Contents(container, self.homes)
+        slot.born = self.ages.born(container)
+        return slot
+
+    def will_change(self, container: Any) -> None:
+        while isinstance(container, np.ndarray) and isinstance(container.base, np.ndarray):
+            container = container.base
+        self.arguments.note_change(container)
+        self.journal.touch(self.contents(container))
+
+    def past(self, mark: Mark) -> Past:
+        return Past(self.ages, mark, self.homes)
+
+    def rewind(self, mark: Mark, past: Past) -> Changes:
+        """Undo the changes to objects older than the mark, and say what they were. Younger ones stay as they are."""
+        changes = self.journal.rewind(mark)
+        young = [key for key, change in changes.items() if not past.has_slot(change.slot)]
+        for key in young:
+            slot, _, after = changes.pop(key)
+            slot.write(after)
+        return changes
+
+    def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Call as the model's code would."""
+        return self.stager.callee(function)(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Run plain Python on real tensors."""
+        token = ACTIVE.set(None)
+        try:
+            with tracing.without_torch_function():
+                yield
+        finally:
+            ACTIVE.reset(token)
+
+    def site(self) -> Location | None:
+        """The line of the model's code that is running."""
+        frame = next(limits.user_frames(), None)
+        return frame and limits.location_of(frame)
+
+    def note(self, kind: str, detail: str, node: fx.Node | None = None, site: Location | None = None) -> None:
+        note = Note(kind, site or self.site(), detail)
+        self.notes[note if node is None else node] = note
+
+    def signal(self, signal: Signal) -> NoReturn:
+        """End the attempt. The first signal counts, even if the model's code swallows it."""
+        self.failure = self.failure or signal
+        raise signal
+
+    def limit(self, reason: str, value: Any = None, fix: str = "", sites: Sequence[Location | None] = ()) -> NoReturn:
+        """Give up on the running code. Specializing `sites`, or else keeping a callee opaque, may get further."""
+        fix = fix or "move this into a function and mark that with @astfx.wrap"
+        error = TraceError(reason, self.site(), self.cause(value), fix)
+        callees = [limits.Callee.running_in(frame) for frame in limits.user_frames()]
+        self.signal(Limit(error, [site for site in sites if site], callees))
+
+    def refuse(self, reason: str, fix: str = "") -> NoReturn:
+        """Give up on the whole trace."""
+        self.signal(Limit(TraceError(reason, self.site(), fix=fix)))
