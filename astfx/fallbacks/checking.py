@@ -14,16 +14,16 @@ import numpy as np
 import torch
 from torch import fx, nn
 
-from astfx.fallbacks.snapshot import Snapshot, is_foreign
+from astfx.fallbacks.snapshot import Snapshot, attributes_of, is_foreign
 from astfx.ir import copying, ops
 from astfx.ir.graph import state_of
 from astfx.torch_private import modules
 
 Seen = dict[str, Any]
 
-_SEEDS = (0x5EED, 0xA57F)
+_SEEDS = (0x5EED, 0xA57F)  # any two: a draw that was frozen under one shows under the other
 _SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic, torch.dtype, torch.device)
-_DEEPEST = 8
+_DEEPEST = 8  # how far objects are compared, which also ends a cycle
 
 
 class Example(NamedTuple):
@@ -49,13 +49,14 @@ def find_difference(root: Callable[..., Any], traced: fx.GraphModule, example: E
     except Exception as error:
         return f"it could not be checked, because copying failed with {brief(error)}"
     shared, original = Snapshot(root, example), _state(root)
+    shared.copy_tensors_shared_with(model)
     try:
         with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):  # fx prints a graph's errors
             warnings.simplefilter("ignore")
             for where, seed in _calls(model, graph):
                 expected = _run(model, example, seed)
                 if shared.changed():
-                    return "the model writes to a global or a closure, and the graph does not"
+                    return "the model writes to a global, a class or a closure, which the graph may not do"
                 found = _compare(expected, _run(graph, example, seed)) or _compare_state(original, model, graph)
                 if found:
                     return found + where
@@ -140,7 +141,7 @@ def _leaves(value: Any, path: str, depth: int = 0) -> Iterator[tuple[str, Any]]:
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _leaves(item, f"{path}[{key!r}]", depth + 1)
     elif not is_foreign(type(value).__module__) or type(value).__name__ == "SimpleNamespace":
-        for name, item in getattr(value, "__dict__", {}).items():
+        for name, item in attributes_of(value).items():
             yield from _leaves(item, f"{path}.{name}", depth + 1)
     elif ops.container_base(type(value)):
         yield f"the size of {path}", len(value)

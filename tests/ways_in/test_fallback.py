@@ -11,6 +11,7 @@ import astfx
 
 UP, DOWN = torch.ones(2, 3), -torch.ones(4, 3)
 SEEN = []
+TOTAL = torch.zeros(())
 
 
 class Branch(nn.Module):
@@ -128,6 +129,60 @@ def test_an_example_exposes_a_wrong_proxy_graph(body, reason):
     traced = astfx.trace_with_fallback(model, example_args=(example,))
     assert traced.meta["tracer"] == "astfx" and reason in traced.meta["tracer_reason"]
     assert (model.calls, model.steps.item(), SEEN) == (0, 0, []) and torch.equal(example, UP)
+
+
+class Slotted:
+    __slots__ = ("count",)
+
+
+class Tallying(Traceable):
+    made = 0
+
+    def __init__(self, body):
+        super().__init__(body)
+        self.slotted = Slotted()
+        self.slotted.count = 0
+
+
+def writes_class(self, x):
+    Tallying.made += 1
+    return x * 2
+
+
+def writes_slot(self, x):
+    self.slotted.count += 1
+    return x * 2
+
+
+def writes_global_tensor(self, x):
+    TOTAL.add_(1)
+    return x * 2
+
+
+@pytest.mark.parametrize(
+    ("body", "read"),
+    [
+        (writes_class, lambda model: Tallying.made),
+        (writes_slot, lambda model: model.slotted.count),
+        (writes_global_tensor, lambda model: TOTAL.item()),
+    ],
+)
+def test_a_write_outside_the_modules_is_undone_and_noticed(body, read):
+    model = Tallying(body)
+    traced = astfx.trace_with_fallback(model, example_args=(UP,))
+    assert traced.meta["tracer"] == "astfx" and read(model) == 0
+    traced(UP)
+    assert read(model) == 1
+
+
+def test_the_attempt_leaves_no_proxy_in_a_new_global():
+    def keeps(x):
+        global LAST
+        LAST = x
+        return x * 2
+
+    astfx.trace_with_fallback(keeps)
+    assert "LAST" not in globals()
 
 
 def test_leaf_rules_reach_fx():
