@@ -74,6 +74,7 @@ _FUNCTIONS: dict[Any, Effect] = {
         [
             *_named(checks, "fail check check_not throw check_length check_index check_key guard guard_argument"),
             *operators.ASSERTIONS,
+            checks.guard_distinct,
             checks.handler_for,
             print,
         ],
@@ -355,6 +356,7 @@ _FRESH_COMPOSITES = frozenset(
     "linear conv1d conv2d conv3d matmul layer_norm group_norm batch_norm softmax log_softmax max_pool2d square size "
     "dim numel item adaptive_avg_pool2d scaled_dot_product_attention".split()
 )
+_UNDECLARED_ALIASES = frozenset("dequantize index resize resize_as unsafe_split unsafe_split_with_sizes".split())
 _FRESH_LAYERS = frozenset(
     f"torch.nn.modules.{name}" for name in "linear conv batchnorm normalization activation pooling sparse loss".split()
 )
@@ -387,7 +389,8 @@ def _is_fresh_operation(name: str) -> bool:
     ]
     aliasing = any(each.alias_info for overload in overloads for each in operators.schema(overload).returns)
     plain = bool(overloads) and not aliasing and not any(map(operators.is_composite, overloads))
-    return name in _FRESH_COMPOSITES or (plain and not name.startswith("_") and "sparse" not in name)
+    hides_alias = name in _UNDECLARED_ALIASES or name.startswith("_") or "sparse" in name
+    return name in _FRESH_COMPOSITES or (plain and not hides_alias)
 
 
 def layer_gives_fresh_result(layer: nn.Module) -> bool:

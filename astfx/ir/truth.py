@@ -3,31 +3,64 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from torch import Tensor, fx
 
 from astfx.ir import checks, hints, ops
+from astfx.ir.effect_rules import nodes_in
 from astfx.ir.graph import copy_graph, holder_of, with_graph
 from astfx.ir.regions import If, Region, Switch, While, region_of, result_position, results_of
 from astfx.ir.value_types import Types
 from astfx.torch_private import modules
+
+_Conversions = dict[fx.Node, set[int]]  # positions among a node's arguments, or among a graph's results
 
 _TESTS_FIRST = (ops.choose, checks.check, checks.check_not, operator.not_, operator.truth, bool)
 
 
 def with_plain_tests(module: fx.GraphModule, types: Types) -> fx.GraphModule:
     """A graph in which each value of mixed type that is only ever tested is a bool. The module itself, if none is."""
-    finder = _Finder(types)
+    conversions = _conversions(module, types, minds_writes=False)
+    if any(conversions.values()):
+        # A conversion takes the truth earlier than the model does, so no write in between may change the value.
+        in_time = _conversions(module, types, minds_writes=True)
+        conversions = {
+            node: {each for each in positions if each in in_time.get(node, ()) or _cannot_change(node, each, types)}
+            for node, positions in conversions.items()
+        }
+    return _converted(module, conversions)
+
+
+def _conversions(module: fx.GraphModule, types: Types, minds_writes: bool) -> _Conversions:
+    finder = _Finder(types, minds_writes)
     finder.tested_in(module, ())
-    return _converted(module, finder.conversions)
+    return finder.conversions
+
+
+def _convertible(node: fx.Node) -> Sequence[Any]:
+    """The values that the positions of a conversion count through."""
+    return results_of(node.graph) if node.op == "output" else node.args
+
+
+def _cannot_change(node: fx.Node, position: int, types: Types) -> bool:
+    """Whether the value is a number, or a new tensor that goes nowhere else."""
+    value = _convertible(node)[position]
+    if not isinstance(value, fx.Node):
+        return not isinstance(value, (list, dict))
+    if hints.required(types.of(value)) in hints.NUMBERS:
+        return True
+    return types.effects.is_fresh(value) and len(value.users) == 1 and nodes_in(node.args).count(value) == 1
 
 
 class _Finder:
-    def __init__(self, types: Types) -> None:
+    """With `minds_writes`, a value counts as read if anything is written before its last test."""
+
+    def __init__(self, types: Types, minds_writes: bool) -> None:
         self.types = types
-        self.conversions: dict[fx.Node, set[int]] = {}  # positions among a node's arguments, or a graph's results
+        self.minds_writes = minds_writes
+        self.conversions: _Conversions = {}
 
     def _is_mixed(self, hint: Any) -> bool:
         return hints.required(hint) not in (Tensor, bool, int)
@@ -36,7 +69,14 @@ class _Finder:
         """The nodes of which only the truth matters."""
         tested: set[fx.Node] = set()
         read: set[fx.Node] = set()
+        used_later: set[fx.Node] = set()
         for node in reversed(module.graph.nodes):
+            if self.minds_writes:
+                effect = self.types.effects.of(node)
+                if effect.writes or effect.own_state or effect.unknown:
+                    read |= used_later
+                    used_later.clear()
+                used_later.update(node.all_input_nodes)
             if node not in read:
                 tested.add(node)
             arguments: Any = node.args
@@ -76,7 +116,7 @@ class _Finder:
         return {position + 1 for position in operands} | (set() if isinstance(region, Switch) else {0})
 
 
-def _converted(module: fx.GraphModule, conversions: dict[fx.Node, set[int]]) -> fx.GraphModule:
+def _converted(module: fx.GraphModule, conversions: _Conversions) -> fx.GraphModule:
     regions = {}
     for name, child in module.named_children():
         if isinstance(child, Region):
@@ -91,7 +131,7 @@ def _converted(module: fx.GraphModule, conversions: dict[fx.Node, set[int]]) -> 
     modules.children(holder).update(regions)
     for node in changed:
         twin = copies[node]
-        values = list(results_of(graph) if node.op == "output" else twin.args)
+        values = list(_convertible(twin))
         for position in conversions[node]:
             if isinstance(values[position], fx.Node):
                 with graph.inserting_before(twin):

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import astfx
-from astfx.passes import SplitError
+from astfx.passes import LoweringError, SplitError
 from tests.ir.building import GATED_INPUTS, assert_agree
 from tests.ir.test_lowering import exported, from_source
 from tests.passes.test_split import shatter
@@ -153,3 +153,36 @@ def test_export_binds_keywords_by_name():
     x = GATED_INPUTS[0]
     program = torch.export.export(astfx.symbolic_trace(forward), (x,), {"shift": x + 1})
     torch.testing.assert_close(program.module()(x, shift=x), x * 2)
+
+
+def test_a_tensor_is_tested_after_a_write_to_it():
+    def forward(x):
+        total = x.sum()
+        chosen = x.size(0) > 0 and total
+        total.zero_()
+        return x + 1 if chosen else x - 1
+
+    module = astfx.symbolic_trace(forward)
+    assert shatter(module)(torch.ones(2)).tolist() == [0, 0]
+    with pytest.raises(LoweringError, match="depending on the path"):
+        torch.jit.script(module)
+
+
+def test_a_test_that_no_write_can_reach_is_still_a_bool():
+    def forward(x):
+        y = x * 2
+        done = x.size(0) > 0 and y.sum() > 0
+        y -= 5
+        return y + 1 if done else y - 1
+
+    assert torch.jit.script(astfx.symbolic_trace(forward))(torch.ones(2)).tolist() == [-2, -2]
+
+
+def test_a_write_through_an_alias_that_no_schema_declares_is_kept():
+    def forward(x):
+        y = x * 1
+        if x.sum() > 0:
+            y.dequantize().add_(1)
+        return y
+
+    assert without_dead_code(astfx.symbolic_trace(forward))(torch.ones(2)).tolist() == [2, 2]
