@@ -184,6 +184,19 @@ class Routing(ast.NodeTransformer):
         hold = ast.copy_location(ast.Assign([self._held(node, ast.Store())], node.value), node)
         return [hold, *self._distribute(node.targets)]
 
+    def visit_Delete(self, node: ast.Delete | ast.Tuple | ast.List) -> list[ast.stmt]:
+        """One `del` for each target. A variable is read first, since it may be bound on some paths only."""
+        statements: list[ast.stmt] = []
+        for target in node.targets if isinstance(node, ast.Delete) else node.elts:
+            if isinstance(target, (ast.Tuple, ast.List)):
+                statements += self.visit_Delete(target)
+                continue
+            if isinstance(target, ast.Name):
+                read = self.visit(ast.copy_location(ast.Name(target.id, _LOAD), target))
+                statements.append(ast.copy_location(ast.Expr(read), target))
+            statements.append(ast.copy_location(ast.Delete([self.visit(target)]), target))
+        return statements or [ast.copy_location(ast.Pass(), node)]
+
     def visit_With(self, node: ast.With) -> ast.stmt:
         for item in node.items:
             if self._is_runtime_call(item.context_expr, "Frame") and isinstance(item.optional_vars, ast.Name):

@@ -7,7 +7,9 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
+import astfx
 from astfx.rewriting import NotRewritable, is_rewritten, original_code, rewrite, rewritten
 
 FAILING = """\
@@ -170,3 +172,17 @@ def test_new_syntax(name, load):
     stored.__defaults__ = original.__defaults__
     for n in (0, 1):
         assert rewritten(original)(n) == stored(n) == rewritten(stored)(n) == original(n)
+
+
+def test_deleting_a_variable_that_one_path_left_unbound_raises():
+    def forward(x):
+        if x.sum() > 0:
+            y = x * 2
+        z = x + 1
+        del (y, [x]), ()
+        return z
+
+    graph = astfx.symbolic_trace(forward)
+    assert graph(torch.ones(1)).tolist() == [2]
+    with pytest.raises(UnboundLocalError):
+        graph(-torch.ones(1))
