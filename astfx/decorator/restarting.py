@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from torch import fx
 
@@ -14,7 +15,7 @@ from astfx.ir.effects import Effects
 from astfx.ir.regions import While, region_of
 from astfx.torch_private.entry_points import node_position
 
-_GUARDS = (checks.guard, checks.guard_argument)
+_GUARDS = (checks.guard, checks.guard_argument, checks.guard_distinct)
 
 
 def failed_before_any_effect(module: fx.GraphModule, error: GuardError) -> bool:
@@ -24,28 +25,40 @@ def failed_before_any_effect(module: fx.GraphModule, error: GuardError) -> bool:
     position = None if line is None else node_position(module, line)
     if position is None:
         return False
-    effects = Effects(module)
-    ran = _in_order(itertools.islice(module.graph.nodes, position + 1), effects)
-    return not any(_lasts(node, effects) for node in ran)
+    return not _summary(itertools.islice(module.graph.nodes, position + 1), Effects(module)).has_effect
 
 
 def has_guard_after_effect(module: fx.GraphModule) -> bool:
     """Whether some guard of this graph could fail too late for the call to start again."""
-    effects = Effects(module)
-    late = itertools.dropwhile(lambda node: not _lasts(node, effects), _in_order(module.graph.nodes, effects))
-    return any(node.target in _GUARDS for node in late)
+    return _summary(module.graph.nodes, Effects(module)).has_late_guard
 
 
-def _in_order(nodes: Iterable[fx.Node], effects: Effects) -> Iterator[fx.Node]:
-    """The nodes with each region's in its place. A loop's come twice, as its end runs before its start."""
+class _Summary(NamedTuple):
+    """Of a run of nodes, with those of its regions."""
+
+    has_effect: bool = False
+    has_guard: bool = False
+    has_late_guard: bool = False
+
+    def then(self, later: _Summary) -> _Summary:
+        return _Summary(
+            self.has_effect or later.has_effect,
+            self.has_guard or later.has_guard,
+            self.has_late_guard or later.has_late_guard or (self.has_effect and later.has_guard),
+        )
+
+
+def _summary(nodes: Iterable[fx.Node], effects: Effects) -> _Summary:
+    total = _Summary()
     for node in nodes:
         region = region_of(node, node.graph.owning_module)
         if region is None:
-            yield node
+            total = total.then(_Summary(_lasts(node, effects), node.target in _GUARDS))
             continue
         effects.enter(node, region)
-        inner = [each for body in region.graphs().values() for each in _in_order(body.graph.nodes, effects)]
-        yield from dict.fromkeys(inner) if not isinstance(region, While) else [*dict.fromkeys(inner)] * 2
+        inner = _summary((each for body in region.graphs().values() for each in body.graph.nodes), effects)
+        total = total.then(inner.then(inner) if isinstance(region, While) else inner)  # a loop's start follows its end
+    return total
 
 
 def _lasts(node: fx.Node, effects: Effects) -> bool:
@@ -60,7 +73,7 @@ def _is_own(node: fx.Node, effects: Effects) -> bool:
     """Whether only this call can see the value. An in-place operation gives back what it wrote to."""
     while not effects.is_fresh(node):
         written = effects.of(node).writes
-        if len(written) != 1 or node.op == "call_method" and not str(node.target).endswith("_"):
+        if len(written) != 1 or (node.op == "call_method" and not str(node.target).endswith("_")):
             return False
         node = written[0]
     return True

@@ -14,7 +14,10 @@ from torch.testing import assert_close
 
 import astfx
 from astfx.decorator.cache import MOST_GRAPHS
+from astfx.decorator.restarting import has_guard_after_effect
 from astfx.errors import TraceWarning
+from astfx.ir import checks
+from tests.ir.building import build
 
 UP, DOWN = torch.ones(2, 3), -torch.ones(4, 3)
 GAIN = 2.0
@@ -243,6 +246,17 @@ def test_an_effect_before_a_specialized_branch_runs_once():
         for x in (UP, DOWN, UP):
             agree(model, twin, x)
     assert any("runs without its graph" in str(each.message) for each in caught)
+
+
+def test_a_guard_in_a_loop_in_a_branch_comes_after_the_last_round():
+    def one_round(g, x):
+        g(checks.guard, x.sum() < 9, True, "the test")
+        return x.add_(1).sum() < 9, x
+
+    def forward(g, x):
+        return g.branch(x.sum() > 0, lambda g, x: (g.loop(True, one_round, (x,))[0],), lambda g, x: (x,), x)[0]
+
+    assert has_guard_after_effect(build(forward))
 
 
 def test_a_first_call_that_raises_has_its_effects_once():
