@@ -88,6 +88,7 @@ def test_torchs_private_names_are_used_in_one_package():
     [
         ("astfx.rewrite('def f(x): return x')", ("torch", "astfx.capture")),
         ("import astfx.ir.saving, astfx.passes", ("libcst", "astfx.capture", "astfx.rewriting")),
+        ("import astfx.ir.graph", ("astfx.ir.lowering", "astfx.ir.types", "astfx.passes")),
     ],
 )
 def test_a_layer_loads_without_the_others(statement, unwanted):

@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from astfx.ir.dot import GraphvizError  # these import torch, which `--help` does without
+    from astfx.ir.drawing.dot import GraphvizError  # these import torch, which `--help` does without
     from astfx.passes.drawing import draw
 
     if args.format is None:

@@ -7,8 +7,9 @@ from typing import Any
 from torch import fx, nn
 
 from astfx.ir import checks
-from astfx.ir.effects import Effects, fetch
+from astfx.ir.effects import Effects
 from astfx.ir.regions import region_of
+from astfx.ir.tree import fetch
 from astfx.passes.binding import OUT_OF_PLACE, is_private
 
 

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from astfx.ir import copying, dot, saving, tree
+from astfx.ir import copying, saving, tree
 from astfx.ir.codegen import CodeGen
+from astfx.ir.drawing import dot
 from astfx.ir.effects import Effects
 from astfx.ir.portable import by_name
 from astfx.ir.regions import CAUGHT, Region
@@ -148,7 +149,7 @@ class GraphModule(fx.GraphModule):
         self.graph = graph
 
     def __prepare_scriptable__(self) -> nn.Module:
-        from astfx.ir.scripting import lower_for_script  # it imports this module
+        from astfx.ir.lowering.scripting import lower_for_script  # it imports this module
 
         return lower_for_script(self)
 
@@ -157,7 +158,7 @@ class GraphModule(fx.GraphModule):
 
     def to_folder(self, folder: str | os.PathLike[str], module_name: str = "FxModule") -> None:
         """Write a package whose `module_name` is this model as plain Python, with its state beside it."""
-        from astfx.ir.folder import write_folder  # it imports this module
+        from astfx.ir.lowering.folder import write_folder  # it imports this module
 
         write_folder(self, folder, module_name)
 

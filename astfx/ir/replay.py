@@ -63,7 +63,7 @@ def run(module: fx.GraphModule, *arguments: Any) -> Any:
     """The module's result for one value per placeholder, with its nodes recorded by whoever is tracing."""
     proxies = _proxies_in(arguments)
     if not proxies:
-        from astfx.ir.exporting import run_for_export  # it imports this module's importers
+        from astfx.ir.lowering.exporting import run_for_export  # it imports this module's importers
 
         return run_for_export(module, arguments)
     tracer: Any = proxies[0].tracer

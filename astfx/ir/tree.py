@@ -1,4 +1,4 @@
-"""Putting things into a module tree by dotted name, without changing modules that others share."""
+"""Finding and putting things in a module tree by dotted name, without changing modules that others share."""
 
 from __future__ import annotations
 
@@ -7,6 +7,17 @@ from typing import Any
 from torch import Tensor, nn
 
 from astfx.torch_private import modules
+
+MISSING: Any = object()
+
+
+def fetch(owner: Any, path: str) -> Any:
+    """What a dotted name leads to, or MISSING."""
+    for part in path.split(".") if path else ():
+        owner = getattr(owner, part, MISSING)
+        if owner is MISSING:
+            break
+    return owner
 
 
 def put(owner: nn.Module, name: str, value: Any, like: tuple[nn.Module, str] | None = None) -> None:

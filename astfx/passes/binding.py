@@ -8,11 +8,12 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
-from astfx.ir import hints, ops, tree
-from astfx.ir.effects import Effects, fetch
+from astfx.ir import ops, tree
+from astfx.ir.effects import Effects
 from astfx.ir.graph import Graph, adopt, empty_like
 from astfx.ir.regions import Region, region_of
-from astfx.ir.value_types import Types
+from astfx.ir.tree import fetch
+from astfx.ir.types import Types, hints
 from astfx.torch_private import modules
 
 WAS_IN_PLACE = "was_in_place"

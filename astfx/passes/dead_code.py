@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from torch import fx, nn
 
 from astfx.ir import modes, tree
-from astfx.ir.effect_rules import nodes_in
 from astfx.ir.effects import Effects
+from astfx.ir.effects.rules import nodes_in
 from astfx.ir.graph import empty_like, holder_of, with_graph
 from astfx.ir.regions import CAUGHT, UNUSED, Checkpoint, Region, Transform, Try, While, result_position, results_of
 from astfx.torch_private import modules

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from torch import fx
 
-from astfx.ir import dot
-from astfx.ir.picture import Picture
+from astfx.ir.drawing import dot
+from astfx.ir.drawing.picture import Picture
 
 _FORMATS = {"svg": dot.to_svg, "dot": dot.to_dot, "gv": dot.to_dot}
 

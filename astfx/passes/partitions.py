@@ -7,9 +7,9 @@ from collections.abc import Callable, Hashable
 
 from torch import fx
 
-from astfx.ir import aliases, modes, root
-from astfx.ir.effects import Effects
-from astfx.ir.refusing import describe
+from astfx.ir import modes, root
+from astfx.ir.effects import Effects, aliases
+from astfx.ir.lowering.refusing import describe
 from astfx.torch_private import operators
 
 _EXITS = {modes.enter_mode: modes.exit_mode, operators.enter_autocast: operators.exit_autocast}

@@ -11,9 +11,11 @@ from collections.abc import Hashable, Iterable
 
 from torch import fx, nn
 
-from astfx.ir import effect_rules, root, tree
-from astfx.ir.effects import MISSING, Effects, fetch
+from astfx.ir import root, tree
+from astfx.ir.effects import Effects
+from astfx.ir.effects import rules as effect_rules
 from astfx.ir.regions import Region, all_graphs
+from astfx.ir.tree import MISSING, fetch
 from astfx.torch_private import modules
 
 

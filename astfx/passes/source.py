@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import fx
 
-from astfx.ir.source import SourceWriter, imports_for, local_objects
+from astfx.ir.lowering.source import SourceWriter, imports_for, local_objects
 
 
 def to_source(module: fx.GraphModule) -> str:

@@ -9,14 +9,13 @@ from typing import Any
 
 from torch import fx, nn
 
-from astfx.ir import hints, modes
-from astfx.ir.effects import fetch
+from astfx.ir import modes
 from astfx.ir.graph import Graph, adopt, empty_like, with_graph
-from astfx.ir.refusing import describe
+from astfx.ir.lowering.refusing import describe
+from astfx.ir.lowering.truth import with_plain_tests
 from astfx.ir.regions import PIECE, all_graphs, region_of
-from astfx.ir.tree import prefixes
-from astfx.ir.truth import with_plain_tests
-from astfx.ir.value_types import Types
+from astfx.ir.tree import fetch, prefixes
+from astfx.ir.types import Types, hints
 from astfx.passes.partitions import Partitions, SplitError, is_reference
 from astfx.passes.placement import Placement
 from astfx.torch_private import modules, operators

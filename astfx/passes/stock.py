@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, fx, nn
 
 from astfx.ir import ops, root, tree
-from astfx.ir.effect_rules import accesses_state
-from astfx.ir.effects import MISSING, Effects, fetch
+from astfx.ir.effects import Effects
+from astfx.ir.effects.rules import accesses_state
 from astfx.ir.graph import Graph, adopt, empty_like, holder_of, with_graph
 from astfx.ir.regions import UNUSED, Region, results_of
+from astfx.ir.tree import MISSING, fetch
 from astfx.passes import binding
 from astfx.passes.binding import Binder, Sealed
 from astfx.torch_private import modules

@@ -10,15 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from astfx.ir import checks, modes, ops, symbolic
-from astfx.ir.effects import fetch
-from astfx.ir.flattening import Operands, Slot, Watch, common_slot
+from astfx.ir import checks, modes, ops
 from astfx.ir.graph import Graph, adopt
-from astfx.ir.refusing import cannot_lower
+from astfx.ir.lowering import symbolic
+from astfx.ir.lowering.flattening import Operands, Slot, Watch, common_slot
+from astfx.ir.lowering.refusing import cannot_lower
+from astfx.ir.lowering.symbolic import Inexpressible
+from astfx.ir.lowering.truth import with_plain_tests
 from astfx.ir.regions import UNUSED, Checkpoint, If, Region, Switch, Try, While, region_of
-from astfx.ir.symbolic import Inexpressible
-from astfx.ir.truth import with_plain_tests
-from astfx.ir.value_types import Types
+from astfx.ir.tree import fetch
+from astfx.ir.types import Types
 from astfx.torch_private import exporting, operators
 
 _TARGET = "torch.export"

@@ -8,10 +8,13 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
-from astfx.ir import hints, ops, type_rules
+from astfx.ir import ops
 from astfx.ir.codegen import parameter_name
-from astfx.ir.effects import MISSING, Effects
+from astfx.ir.effects import Effects
 from astfx.ir.regions import Region, Transform, Try, While
+from astfx.ir.tree import MISSING
+from astfx.ir.types import hints
+from astfx.ir.types import rules as type_rules
 
 
 class Types:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import fx
 
 from astfx.ir.regions import LoweringError
-from astfx.ir.type_rules import last_frame
+from astfx.ir.types.rules import last_frame
 
 
 def describe(node: fx.Node) -> str:

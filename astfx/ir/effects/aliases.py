@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from astfx.ir import effect_rules, root
-from astfx.ir.effects import Effects
+from astfx.ir import root
+from astfx.ir.effects import rules as effect_rules
+from astfx.ir.effects.analysis import Effects
 from astfx.ir.regions import Region
 
 _CALLER = "what the caller passed, and what unknown code was given"

@@ -14,9 +14,8 @@ from torch import fx, nn
 
 from astfx.ir import checks, modes, ops, root
 from astfx.ir.codegen import IN_PLACE, Printer, is_name, parameter_name
-from astfx.ir.counting import CountedLoop, counted_loop
-from astfx.ir.effect_rules import has_hooks
-from astfx.ir.effects import MISSING, fetch
+from astfx.ir.effects.rules import has_hooks
+from astfx.ir.lowering.counting import CountedLoop, counted_loop
 from astfx.ir.naming import locate, resolve
 from astfx.ir.regions import (
     PIECE,
@@ -31,6 +30,7 @@ from astfx.ir.regions import (
     result_position,
     results_of,
 )
+from astfx.ir.tree import MISSING, fetch
 
 _DEEPEST_BLOCK = 14  # CPython allows 20 nested loops, `with` and `try` blocks,
 _DEEPEST_INDENT = 60  # and 100 levels of indentation

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from torch import fx
 
-from astfx.ir.picture import Box, Group, Picture
+from astfx.ir.drawing.picture import Box, Group, Picture
 
 BOX_STYLES = {
     "argument": 'fillcolor="#e2f0d9", color="#6a9a4f"',

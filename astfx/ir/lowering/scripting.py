@@ -13,15 +13,16 @@ import torch
 from torch import Tensor, fx, nn
 
 from astfx.errors import GuardError
-from astfx.ir import checks, hints, ops, type_rules
+from astfx.ir import checks, ops
 from astfx.ir.codegen import IN_PLACE, is_name, parameter_name
 from astfx.ir.graph import holder_of
-from astfx.ir.refusing import cannot_lower
+from astfx.ir.lowering.refusing import cannot_lower
+from astfx.ir.lowering.source import SourceWriter
+from astfx.ir.lowering.truth import with_plain_tests
 from astfx.ir.regions import Checkpoint, Region, Transform, Try, all_graphs
 from astfx.ir.root import ROOT_ATTRIBUTE, root_module
-from astfx.ir.source import SourceWriter
-from astfx.ir.truth import with_plain_tests
-from astfx.ir.value_types import Types
+from astfx.ir.types import Types, hints
+from astfx.ir.types import rules as type_rules
 from astfx.torch_private import graphs, modules, operators
 
 _TARGET = "TorchScript"

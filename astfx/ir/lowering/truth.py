@@ -8,11 +8,11 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from astfx.ir import checks, hints, ops
-from astfx.ir.effect_rules import nodes_in
+from astfx.ir import checks, ops
+from astfx.ir.effects.rules import nodes_in
 from astfx.ir.graph import copy_graph, holder_of, with_graph
 from astfx.ir.regions import If, Region, Switch, While, region_of, result_position, results_of
-from astfx.ir.value_types import Types
+from astfx.ir.types import Types, hints
 from astfx.torch_private import modules
 
 _Conversions = dict[fx.Node, set[int]]  # positions among a node's arguments, or among a graph's results

@@ -11,10 +11,10 @@ from torch import fx
 
 from astfx.ir.codegen import is_name
 from astfx.ir.graph import holder_of
+from astfx.ir.lowering.source import SourceWriter, imports_for
 from astfx.ir.portable import by_name
 from astfx.ir.regions import LoweringError, Region
 from astfx.ir.root import ROOT_ATTRIBUTE, Root
-from astfx.ir.source import SourceWriter, imports_for
 from astfx.torch_private import modules
 
 _MODULE = """\

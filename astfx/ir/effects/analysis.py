@@ -1,4 +1,4 @@
-"""The effects of a graph's nodes, regions included. Every pass asks here."""
+"""The effects of a graph's nodes, regions included."""
 
 from __future__ import annotations
 
@@ -10,26 +10,15 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from astfx.ir import effect_rules as rules
 from astfx.ir import modes, ops, root
-from astfx.ir.effect_rules import PURE, UNKNOWN, Effect, mark_pure
+from astfx.ir.effects import rules
+from astfx.ir.effects.rules import PURE, UNKNOWN, Effect
 from astfx.ir.regions import Region
+from astfx.ir.tree import MISSING, fetch
 from astfx.torch_private import operators
 
-__all__ = ["MISSING", "Effect", "Effects", "fetch", "has_effect", "mark_pure"]
-
-MISSING: Any = object()
 _NUMBERS = (bool, int, float, complex)
 _BUILT_IN = (list, tuple, dict, set, frozenset, str)
-
-
-def fetch(owner: Any, path: str) -> Any:
-    """What a dotted name leads to, or MISSING."""
-    for part in path.split(".") if path else ():
-        owner = getattr(owner, part, MISSING)
-        if owner is MISSING:
-            break
-    return owner
 
 
 def has_effect(node: fx.Node, owner_module: nn.Module | None = None) -> bool:

@@ -18,8 +18,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from astfx.ir import checks, effect_rules, hints, ops
-from astfx.ir.hints import NONE, NUMBERS
+from astfx.ir import checks, ops
+from astfx.ir.effects import rules as effect_rules
+from astfx.ir.types import hints
+from astfx.ir.types.hints import NONE, NUMBERS
 from astfx.torch_private import modules, operators
 
 TypeOf = Callable[[Any], Any]

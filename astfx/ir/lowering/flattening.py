@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from astfx.ir import symbolic
-from astfx.ir.symbolic import Inexpressible
+from astfx.ir.lowering import symbolic
+from astfx.ir.lowering.symbolic import Inexpressible
 from astfx.torch_private import exporting, operators
 
 
