@@ -35,12 +35,17 @@ _INFIX = {getattr(operator, name): symbol for name, symbol in (_SYMBOLS | _COMPA
 IN_PLACE = {getattr(operator, f"i{name.rstrip('_')}"): f"{symbol}=" for name, symbol in _SYMBOLS.items()}
 _PREFIX = {operator.neg: "-", operator.pos: "+", operator.invert: "~", operator.not_: "not "}
 _IDENTITY = {operator.is_: "is", operator.is_not: "is not"}
-_DEEPEST_WITH = 16  # CPython allows 20 nested blocks
+DEEPEST_WITH = 16  # CPython allows 20 nested blocks
 
 
 def is_name(text: str) -> bool:
     """Whether the text can be spelled as a name. Python would normalise other letters, so only ASCII counts."""
     return text.isidentifier() and text.isascii() and not keyword.iskeyword(text)
+
+
+def is_in_place(node: fx.Node) -> bool:
+    """Whether the node is an augmented assignment, such as `a += b`."""
+    return isinstance(node.target, types.BuiltinFunctionType) and node.target in IN_PLACE
 
 
 class Printer:
@@ -123,6 +128,7 @@ class Printer:
         return f"({items},)" if len(value) == 1 else f"({items})"
 
     def operand(self, value: Any) -> str:
+        """A value beside an operator, where `-1 ** x` would not mean `(-1) ** x`."""
         text = self.value(value)
         return f"({text})" if text.startswith("-") else text
 
@@ -138,12 +144,14 @@ class Printer:
         return f"{owner}.{name}" if is_name(name) else f"{self.reference(getattr)}({owner}, {name!r})"
 
     def path(self, target: str) -> str:
+        """An expression for the dotted target of a `get_attr` or `call_module` node."""
         text = self.root
         for part in target.split("."):
             text = self.attribute(text, part)
         return text
 
     def receiver(self, value: Any) -> str:
+        """A value before a dot, a subscript or a call."""
         return self.value(value) if isinstance(value, fx.Node) else f"({self.value(value)})"
 
     def annotation(self, hint: Any) -> str:
@@ -193,13 +201,12 @@ class Printer:
     def statement(self, node: fx.Node) -> str:
         name = self.name_of(node)
         declared = name if node.type is None else f"{name} : {self.annotation(node.type)}"
-        if node.op == "call_function" and isinstance(node.target, types.BuiltinFunctionType):
-            if node.target in IN_PLACE:
-                left, right = map(self.value, node.args)
-                return f"{declared} = {left};  {name} {IN_PLACE[node.target]} {right}"
-            if node.target is operator.setitem:
-                owner, key, item = node.args
-                return f"{self.receiver(owner)}[{self.value(key)}] = {self.value(item)};  {name} = None"
+        if is_in_place(node):
+            left, right = map(self.value, node.args)
+            return f"{declared} = {left};  {name} {IN_PLACE[node.target]} {right}"
+        if node.target is operator.setitem:
+            owner, key, item = node.args
+            return f"{self.receiver(owner)}[{self.value(key)}] = {self.value(item)};  {name} = None"
         return f"{declared} = {self.expression(node)}"
 
     def context(self, enter: fx.Node) -> str:
@@ -210,6 +217,7 @@ class Printer:
         return f"{spelled or self.reference(factory)}({self.arguments(enter.args[1:], enter.kwargs)})"
 
     def signature(self, placeholders: Iterable[fx.Node], annotated: bool = True) -> str:
+        """What stands between the parentheses of the `def`."""
         parts, starred, defaulted = [self.root], False, False
         for node in placeholders:
             target = str(node.target)
@@ -225,10 +233,11 @@ class Printer:
 
 
 def parameter_name(placeholder: fx.Node) -> str:
+    """The name that callers use, which the node's own name need not be."""
     return str(placeholder.target).lstrip("*")
 
 
-def last_uses(nodes: list[fx.Node]) -> dict[fx.Node, list[fx.Node]]:
+def _last_uses(nodes: list[fx.Node]) -> dict[fx.Node, list[fx.Node]]:
     """For each node, the values that can be freed after it."""
     seen: set[fx.Node] = set()
     freed = {}
@@ -244,7 +253,7 @@ _Line = tuple[int | None, str]  # the index of the node, and the text
 
 
 def _statements(nodes: list[fx.Node], printer: Printer) -> list[_Line]:
-    freed, native = last_uses(nodes), modes.are_nested(nodes, _DEEPEST_WITH)
+    freed, native = _last_uses(nodes), modes.are_nested(nodes, DEEPEST_WITH)
     lines: list[_Line] = []
     indent = ""
     for index, node in enumerate(nodes):
@@ -305,6 +314,7 @@ class CodeGen(ReplaceableCodeGen):
         body += _statements(nodes, printer)
         result = nodes[-1].type if nodes and nodes[-1].op == "output" else None
         returns = "" if result is None else f" -> {printer.annotation(result)}"
+        # As in torch's text, the `def` is on the fourth line.
         lines = ["", "", "", f"def forward({printer.signature(placeholders)}){returns}:"]
         lines += [f"    {text}" for _, text in body or [(None, "pass")]]
         return "\n".join(lines) + "\n", printer.globals, {line: index for line, (index, _) in enumerate(body, 1)}

@@ -79,12 +79,8 @@ def _globals_holding(module: str, target: Any) -> Iterator[tuple[str, str]]:
 def resolve(module: str, path: str) -> Any:
     """The inverse of `locate`. Saved graphs name this function."""
     parts = path.split(".") if path else []
-    if (
-        module == "torch"
-        and len(parts) > 2
-        and parts[0] == "ops"
-        and not hasattr(getattr(torch.ops, parts[1]), parts[2])
-    ):
-        with contextlib.suppress(ImportError):
-            importlib.import_module(parts[1])  # a library, such as torchvision, registers operators under its name
+    match [module, *parts]:
+        case ["torch", "ops", library, name, *_] if not hasattr(getattr(torch.ops, library), name):
+            with contextlib.suppress(ImportError):
+                importlib.import_module(library)  # one such as torchvision registers operators under its own name
     return functools.reduce(getattr, parts, importlib.import_module(module))

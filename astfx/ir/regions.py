@@ -16,6 +16,7 @@ from torch import fx, nn
 from torch.jit import is_tracing
 
 from astfx.ir import modes
+from astfx.ir.tree import fetch
 from astfx.torch_private import modules
 from astfx.torch_private.graphs import is_exporting
 
@@ -52,6 +53,7 @@ class Region(nn.Module):
         return self.forward(*arguments)
 
     def graphs(self) -> dict[str, fx.GraphModule]:
+        """The child graphs by name, in the order of their arms."""
         return modules.children(self)
 
     @property
@@ -232,9 +234,7 @@ def region_of(node: fx.Node, owner: nn.Module | None) -> Region | None:
     """The region that a node of `owner`'s graph calls, if it calls one."""
     if node.op != "call_module":
         return None
-    called: Any = owner
-    for name in str(node.target).split("."):
-        called = getattr(called, name, None)
+    called = fetch(owner, str(node.target))
     return called if isinstance(called, Region) else None
 
 

@@ -12,7 +12,9 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from astfx.ir.nodes import leaves_in
 from astfx.ir.regions import region_of
+from astfx.ir.tree import fetch
 from astfx.torch_private import graphs, operators
 
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul and_ or_ xor neg invert eq ne lt le gt ge getitem"
@@ -26,9 +28,7 @@ def survives_retracing(node: fx.Node) -> bool:
     if node.op in ("placeholder", "output"):
         return True
     if node.op == "get_attr":
-        for name in str(target).split("."):
-            owner = getattr(owner, name, None)
-        return isinstance(owner, nn.Parameter)
+        return isinstance(fetch(owner, str(target)), nn.Parameter)
     if not node.all_input_nodes:
         return False
     if node.op == "call_module":
@@ -54,9 +54,7 @@ def wanted(*arguments: Any) -> bool:
 
 
 def _proxies_in(value: Any) -> list[fx.Proxy]:
-    leaves: list[Any] = []
-    fx.node.map_aggregate(value, leaves.append)
-    return [leaf for leaf in leaves if isinstance(leaf, fx.Proxy)]
+    return [leaf for leaf in leaves_in(value) if isinstance(leaf, fx.Proxy)]
 
 
 def run(module: fx.GraphModule, *arguments: Any) -> Any:

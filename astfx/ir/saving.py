@@ -25,6 +25,7 @@ class NodeAt:
 
 
 def check_version(version: int) -> None:
+    """Refuse a file that a newer astfx wrote."""
     if version > FORMAT_VERSION:
         raise pickle.UnpicklingError(
             f"this graph was saved in format {version}, and this astfx reads formats up to {FORMAT_VERSION}; "
@@ -45,6 +46,7 @@ class Encoder:
         return self._done[key][1]
 
     def nodes(self, graph: fx.Graph) -> list[tuple[Any, ...]]:
+        """For each node: its name, op, target, args, kwargs, type and meta."""
         places = {node: NodeAt(position) for position, node in enumerate(graph.nodes)}
 
         def argument(value: Any) -> Any:
@@ -56,7 +58,7 @@ class Encoder:
                 node.op,
                 self._once(by_name, node.target),
                 fx.node.map_aggregate(node.args, argument),
-                dict(fx.node.map_aggregate(node.kwargs, argument)),  # type: ignore[arg-type]
+                {name: fx.node.map_aggregate(value, argument) for name, value in node.kwargs.items()},
                 self._once(if_loadable, node.type),
                 self.meta(node.meta),
             )
@@ -86,12 +88,13 @@ def loaded_meta(meta: dict[str, Any]) -> dict[str, Any]:
 
 
 def build_nodes(graph: fx.Graph, records: list[tuple[Any, ...]]) -> None:
+    """The inverse of `Encoder.nodes`."""
     nodes: list[fx.Node] = []
 
     def argument(value: Any) -> Any:
         return nodes[value.position] if isinstance(value, NodeAt) else value
 
     for name, op, target, args, kwargs, hint, meta in records:
-        args, kwargs = fx.node.map_aggregate((args, kwargs), argument)  # type: ignore[misc]
+        args, kwargs = fx.node.map_aggregate((args, kwargs), argument)
         nodes.append(graph.create_node(op, target, args, kwargs, name, hint))
         nodes[-1].meta = loaded_meta(meta)

@@ -36,6 +36,7 @@ def put(owner: nn.Module, name: str, value: Any, like: tuple[nn.Module, str] | N
 
 
 def parent_and_name(root: nn.Module, path: str) -> tuple[Any, str]:
+    """What holds the last part of `path`, and that part."""
     *parents, name = path.split(".")
     for parent in parents:
         root = getattr(root, parent)
@@ -89,6 +90,7 @@ def own_containers(module: nn.Module) -> nn.Module:
 
 
 def free_name(owner: nn.Module, wish: str) -> str:
+    """`wish`, numbered if the owner has such an attribute already."""
     name, number = wish, 0
     while hasattr(owner, name):
         number += 1

@@ -11,6 +11,7 @@ from torch import Tensor, fx, nn
 from astfx.ir import ops, tree
 from astfx.ir.effects import Effects
 from astfx.ir.graph import Graph, adopt, empty_like
+from astfx.ir.nodes import calls
 from astfx.ir.regions import Region, region_of
 from astfx.ir.tree import fetch
 from astfx.ir.types import Types, hints
@@ -60,6 +61,8 @@ class Sealed(nn.Module):
 
 
 class Binder:
+    """Makes the views that a pass gets of one model's graphs."""
+
     def __init__(self, model: fx.GraphModule) -> None:
         self.model = model
         self.types = Types(model)
@@ -94,8 +97,8 @@ class Binder:
                     target = tree.free_name(holder, str(target).replace(".", "_"))
                     modules.children(holder)[target] = Sealed(region, bound, self.model)
                     args = tuple(argument for position, argument in enumerate(args) if position not in bound)
-                elif target is ops.call_module and args[0] in known:
-                    op, target, args = "call_module", known[args[0]], args[1:]  # type: ignore[index]
+                elif target is ops.call_module and isinstance(args[0], fx.Node) and args[0] in known:
+                    op, target, args = "call_module", known[args[0]], args[1:]
                 args, kwargs = fx.node.map_arg((args, node.kwargs), value)
                 twin = copies[node] = graph.create_node(op, target, args, kwargs, node.name, node.type)
                 twin.meta = dict(node.meta)
@@ -113,7 +116,7 @@ class Binder:
 
     def _plain_target(self, node: fx.Node) -> Any:
         target: Any = node.target
-        if not any(target is each for each in (*OUT_OF_PLACE, *ON_NUMBERS)):
+        if not calls(node, *OUT_OF_PLACE, *ON_NUMBERS):
             return target
         kinds = [hints.required(self.types.of(operand)) for operand in node.all_input_nodes]
         if self.types.results and target in ON_NUMBERS and any(kind not in (Tensor, None) for kind in kinds):
@@ -137,6 +140,6 @@ def is_private(value: Any, effects: Effects) -> bool:
     """Whether one node alone sees this tensor, so that nobody could tell a write to it from a new result."""
     if not isinstance(value, fx.Node) or len(value.users) != 1:
         return False
-    if value.op == "call_function" and any(value.target is each for each in OUT_OF_PLACE):
+    if calls(value, *OUT_OF_PLACE):
         return False
     return effects.is_fresh(value) and not effects.may_be_no_tensor(value) and not effects.is_number(value)

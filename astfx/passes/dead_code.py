@@ -10,8 +10,8 @@ from torch import fx, nn
 
 from astfx.ir import modes, tree
 from astfx.ir.effects import Effects
-from astfx.ir.effects.rules import nodes_in
 from astfx.ir.graph import empty_like, holder_of, with_graph
+from astfx.ir.nodes import nodes_in
 from astfx.ir.regions import CAUGHT, UNUSED, Checkpoint, Region, Transform, Try, While, result_position, results_of
 from astfx.torch_private import modules
 
@@ -74,9 +74,10 @@ class _Liveness:
         return plan
 
     def _matters(self, node: fx.Node, caught: bool) -> bool:
+        """Inside a `try`, a node matters by raising, which all may but those that pick a region's result."""
         if caught:
-            reads_result = result_position(node) is not None and isinstance(node.args[0], fx.Node)
-            return not (reads_result and isinstance(self.effects.called_module(node.args[0]), Region))  # type: ignore[arg-type]
+            source = None if result_position(node) is None else node.args[0]
+            return not (isinstance(source, fx.Node) and isinstance(self.effects.called_module(source), Region))
         return bool(self.effects.of(node)) or modes.is_paired(node)
 
     def _of_region(self, call: fx.Node, region: Region, live: set[fx.Node], caught: bool) -> _RegionPlan:
@@ -91,7 +92,7 @@ class _Liveness:
         if isinstance(region, Try):
             caught = True
             read.add(0)
-        while True:
+        while True:  # a carried value that the body reads has to be computed for the next round too
             outputs = sorted({position + shift for position in read if position + shift >= 0} | set(range(shift)))
             plans = {name: self.of_graph(graph, outputs, caught) for name, graph in bodies.items()}
             operands = {

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
 
 from torch import fx
 
 from astfx.ir import modes, root
 from astfx.ir.effects import Effects, aliases
-from astfx.ir.lowering.refusing import describe
+from astfx.ir.nodes import calls, describe
 from astfx.torch_private import operators
 
-_EXITS = {modes.enter_mode: modes.exit_mode, operators.enter_autocast: operators.exit_autocast}
-_Edge = tuple[fx.Node, fx.Node, str]
+_EXITS: dict[Any, Any] = {modes.enter_mode: modes.exit_mode, operators.enter_autocast: operators.exit_autocast}
+_Edge = tuple[fx.Node, fx.Node, str]  # the earlier node, the later one, and why they have this order
 
 
 class SplitError(RuntimeError):
@@ -60,7 +61,13 @@ class Partitions:
             if node.args and isinstance(enter := node.args[0], fx.Node) and self.exits.get(enter) is node:
                 entered = tuple(each for each in entered if each is not enter)
 
+    def inputs_of(self, node: fx.Node) -> Iterator[fx.Node]:
+        """What a piece needs in order to run the node, which includes entering the modes around it."""
+        for user in self.modes_at[node] if self.is_mode(node) else (*self.modes_at[node], node):
+            yield from user.all_input_nodes
+
     def is_mode(self, node: fx.Node) -> bool:
+        """Whether the node enters or leaves a mode that each piece enters and leaves for itself."""
         return any(node is enter or node is self.exits[enter] for enter in self.modes_at[node])
 
     def _sort(self, graph: fx.Graph, effects: Effects) -> list[Hashable]:
@@ -73,9 +80,8 @@ class Partitions:
                 needs[self.of[later]].setdefault(self.of[earlier], (earlier, later, why))
 
         for node in self.of:
-            for user in (*self.modes_at[node], *([] if self.is_mode(node) else [node])):
-                for used in user.all_input_nodes:
-                    require(used, node, "needs the result of")
+            for used in self.inputs_of(node):
+                require(used, node, "needs the result of")
         ranks = [rank[partition] for partition in self.of.values()]
         if ranks != sorted(ranks):  # consecutive pieces keep every order
             ignored = {node for node in graph.nodes if node not in self.of or self.is_mode(node)}
@@ -116,6 +122,6 @@ class Partitions:
 
 def _can_be_entered_again(node: fx.Node) -> bool:
     """Leaving `fork_rng` restores the generator, so that one stays open from piece to piece."""
-    if not any(node.target is enter for enter in _EXITS) or node.args[:1] == ("fork_rng",):
+    if not calls(node, *_EXITS) or node.args[:1] == ("fork_rng",):
         return False
-    return [user.target for user in node.users] == [_EXITS[node.target]] and not next(iter(node.users)).users  # type: ignore[index]
+    return [user.target for user in node.users] == [_EXITS[node.target]] and not next(iter(node.users)).users

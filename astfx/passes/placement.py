@@ -14,12 +14,15 @@ from torch import fx, nn
 from astfx.ir import root, tree
 from astfx.ir.effects import Effects
 from astfx.ir.effects import rules as effect_rules
+from astfx.ir.nodes import calls
 from astfx.ir.regions import Region, all_graphs
 from astfx.ir.tree import MISSING, fetch
 from astfx.torch_private import modules
 
 
 class Placement:
+    """`holders` has each piece's attributes, and `original_names` the path in `module` of each of them."""
+
     def __init__(self, module: fx.GraphModule, effects: Effects) -> None:
         self.module = module
         self.holders: dict[Hashable, nn.Module] = {}
@@ -71,6 +74,7 @@ class Placement:
         return found
 
     def note_readers(self, path: str, pieces: Iterable[Hashable]) -> None:
+        """Say, before anything is placed, which pieces read an attribute. Several have to share its owner."""
         self._readers[path].update(pieces)
 
     def holder(self, piece: Hashable) -> nn.Module:
@@ -116,4 +120,4 @@ def _is_constant(path: str) -> bool:
 def _stores(node: fx.Node, effects: Effects) -> bool:
     if isinstance(effects.called_module(node), (Region, fx.GraphModule)):
         return bool(effects.of(node).writes)
-    return node.op == "call_function" and any(node.target is store for store in effect_rules.STORES)
+    return calls(node, *effect_rules.STORES)

@@ -11,8 +11,8 @@ from torch import fx, nn
 
 from astfx.ir import modes
 from astfx.ir.graph import Graph, adopt, empty_like, with_graph
-from astfx.ir.lowering.refusing import describe
 from astfx.ir.lowering.truth import with_plain_tests
+from astfx.ir.nodes import describe
 from astfx.ir.regions import PIECE, all_graphs, region_of
 from astfx.ir.tree import fetch, prefixes
 from astfx.ir.types import Types, hints
@@ -80,9 +80,8 @@ class _Splitter:
                 self.nodes[partition].append(node)
             elif node.op != "output":
                 continue
-            for user in (*self.partitions.modes_at[node], *([] if self.partitions.is_mode(node) else [node])):
-                for used in user.all_input_nodes:
-                    self.readers[used].add(partition)
+            for used in self.partitions.inputs_of(node):
+                self.readers[used].add(partition)
         for node in module.graph.find_nodes(op="get_attr"):
             self.placement.note_readers(str(node.target), self.readers[node])
         self.top = _Builder(self, _TOP, empty_like(module.graph))
@@ -93,22 +92,12 @@ class _Splitter:
         return self.types.of(node) if node.type is None else node.type
 
     def add_piece(self, partition: Hashable, name: str, keep_input_names: bool, as_tuple: bool) -> None:
-        piece, nodes = _Builder(self, partition, Graph()), self.nodes[partition]
-        if self._grad_mode is not None:
-            piece.copy(self._grad_mode)
-        for node in nodes:
-            piece.switch_modes(self.partitions.modes_at[node])
-            if not self.partitions.is_mode(node):
-                piece.copy(node)
-                self._open_modes += (node.target is modes.enter_mode) - (node.target is modes.exit_mode)
-                self._open_modes += bool(node.meta.get(modes.LEAVES_MODE_OPEN))
-            if node.target is operators.set_grad_enabled and not node.all_input_nodes:
-                self._grad_mode = node
-        piece.switch_modes(())
+        """Build the next piece, and call it from the top graph."""
+        piece = self._filled(partition)
         if not keep_input_names:
             for position, used in enumerate(piece.inputs):
                 piece.copies[used].target = piece.copies[used].name = f"arg_{position}"
-        outputs = [node for node in nodes if self.readers[node] - {partition}]
+        outputs = [node for node in self.nodes[partition] if self.readers[node] - {partition}]
         single = len(outputs) == 1 and not as_tuple
         results = tuple(piece.copies[node] for node in outputs)
         hint = results[0].type if single else hints.generic(tuple, [result.type for result in results])
@@ -123,6 +112,22 @@ class _Splitter:
         for position, node in enumerate(outputs):
             pick = ("call_function", operator.getitem, (call, position))
             self.top.copies[node] = call if single else self.top.graph.create_node(*pick, type_expr=self.hint(node))
+
+    def _filled(self, partition: Hashable) -> _Builder:
+        """A piece with its nodes, and without its output. It starts in the grad mode that the last one left."""
+        piece = _Builder(self, partition, Graph())
+        if self._grad_mode is not None:
+            piece.copy(self._grad_mode)
+        for node in self.nodes[partition]:
+            piece.switch_modes(self.partitions.modes_at[node])
+            if not self.partitions.is_mode(node):
+                piece.copy(node)
+                self._open_modes += (node.target is modes.enter_mode) - (node.target is modes.exit_mode)
+                self._open_modes += bool(node.meta.get(modes.LEAVES_MODE_OPEN))
+            if node.target is operators.set_grad_enabled and not node.all_input_nodes:
+                self._grad_mode = node
+        piece.switch_modes(())
+        return piece
 
     def finish(self) -> fx.GraphModule:
         self.top.copy(self.module.graph.output_node())
@@ -169,6 +174,7 @@ class _Builder:
         return twin
 
     def switch_modes(self, wanted: tuple[fx.Node, ...]) -> None:
+        """Leave and enter modes until just these are entered, outermost first."""
         while self._entered != wanted[: len(self._entered)]:
             self.copy(self.splitter.partitions.exits[self._entered[-1]])
             self._entered = self._entered[:-1]

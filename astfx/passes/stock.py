@@ -34,6 +34,8 @@ def apply_pass(module: fx.GraphModule, fx_pass: Callable[[fx.GraphModule], Any])
 
 
 class _Outcome(NamedTuple):
+    """What the pass made of one graph, and the paths that the graph named when the pass got it."""
+
     original: fx.GraphModule
     result: fx.GraphModule
     named_before: list[str]
@@ -53,7 +55,9 @@ def _references(graph: fx.Graph) -> list[fx.Node]:
     return [node for node in graph.nodes if node.op in ("get_attr", "call_module")]
 
 
-def _run(binder: Binder, fx_pass: Any, module: fx.GraphModule, paths: Mapping[int, str]) -> _Outcome:
+def _run(
+    binder: Binder, fx_pass: Callable[[fx.GraphModule], Any], module: fx.GraphModule, paths: Mapping[int, str]
+) -> _Outcome:
     view = binder.view(module, paths)
     named = [str(node.target) for node in _references(view.graph)]
     inputs, outputs = len(view.graph.find_nodes(op="placeholder")), results_of(view.graph)
@@ -139,9 +143,8 @@ class _Lifter:
             self._numbers[path] = self._numbers.get(path, 0) + 1
             place = f"{path.replace('.', '_')}_{self._numbers[path]}"
         self._claim(place)
-        tree.put(
-            *tree.own_parent(self.holder, place, self._own), fetch(source, path), tree.parent_and_name(source, path)
-        )
+        parent, name = tree.own_parent(self.holder, place, self._own)
+        tree.put(parent, name, fetch(source, path), like=tree.parent_and_name(source, path))
         return place
 
     def _drop_unused(self, named_before: set[str]) -> None:
@@ -202,8 +205,10 @@ class _Lifter:
             return operands[path] if needs is not None else graph.create_node("get_attr", path, name=name_for(path))
 
         for node in nodes:
-            if node.op == "placeholder" or (node.op == "get_attr" and needs is not None):
-                copies.setdefault(node, operands.get(self.paths.get(node, "")))  # type: ignore[arg-type]
+            if node.op == "placeholder":
+                continue
+            if node.op == "get_attr" and needs is not None:
+                copies[node] = operands[self.paths[node]]
                 continue
             op, target, meta = node.op, self.paths.get(node) or _restored_target(node, effects), dict(node.meta)
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), copies.__getitem__)
@@ -244,7 +249,7 @@ def _alike(before: Any, after: Any) -> bool:
             return facts[0] == facts[1]
         return torch.equal(*(t if t.layout == torch.strided else t.to_dense() for t in (before, after)))
     if isinstance(before, nn.Module):
-        return _alike(*({k: v for k, v in vars(each).items() if k != "_flat_weight_refs"} for each in (before, after)))
+        return _alike(modules.without_caches(before), modules.without_caches(after))
     if isinstance(before, dict):
         return before.keys() == after.keys() and all(_alike(item, after[key]) for key, item in before.items())
     if isinstance(before, (list, tuple)):

@@ -20,6 +20,7 @@ _EMPTY_TABLES = [(name, type(value)) for name, value in _TEMPLATE.items() if isi
 GRAPH_MODULE_ATTRIBUTES = frozenset(_TEMPLATE) - frozenset(vars(nn.Module())) | {"_wrapped_call"}
 """The attributes that a GraphModule has and other modules do not."""
 
+_LINE_OF_DEF = 4  # in generated code, which starts with three empty lines
 
 is_jit_tracing = torch._C._is_tracing
 
@@ -72,7 +73,7 @@ def recompile_quickly(module: fx.GraphModule) -> PythonCode | None:
     if not isinstance(generator, ReplaceableCodeGen) or generator._body_transformer:
         return None
     code = PythonCode(*generator.write(graph.nodes, "self"))
-    vars(module).update(_code=code.src, _lineno_map=code._lineno_map, _prologue_start=4)
+    vars(module).update(_code=code.src, _lineno_map=code._lineno_map, _prologue_start=_LINE_OF_DEF)
     type(module).forward = compile_function(code.src, code.globals)  # type: ignore[method-assign]
     for child in module._modules.values():
         if isinstance(child, fx.GraphModule):

@@ -116,6 +116,11 @@ def with_tensors(module: M, convert: Callable[[Tensor], Tensor]) -> M:
     return twin
 
 
+def without_caches(module: nn.Module) -> dict[str, Any]:
+    """A module's `__dict__`, less the weak references to its weights that an RNN makes anew for each copy."""
+    return {name: value for name, value in vars(module).items() if name != "_flat_weight_refs"}
+
+
 def without_compilation(module: nn.Module) -> nn.Module:
     """The module inside a `torch.compile` wrapper, or the module itself."""
     return children(module)["_orig_mod"] if type(module).__name__ == "OptimizedModule" else module

@@ -24,7 +24,6 @@ enter_autocast = torch.amp.autocast_mode._enter_autocast
 exit_autocast = torch.amp.autocast_mode._exit_autocast
 assert_async = torch._assert_async
 unwrap_optional = torch.jit._unwrap_optional
-assert_symbolic = torch._check
 ASSERTIONS = (torch._assert, torch._check, torch._check_index, torch._check_type, torch._check_value)
 
 

@@ -32,7 +32,9 @@ ARROW_STYLES = {
     "control": ' [style=dashed, color="#bf9000"]',
     "back": ' [style=dashed, color="#bf9000", constraint=false, tailport=e, headport=e]',
 }
-_MOST_BOXES_IN_A_NOTEBOOK = 150
+_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
+_MOST_READABLE_BOXES = 150
+_MOST_BOXES_TO_LAY_OUT = 1500  # beyond that, Graphviz would keep a notebook waiting
 
 
 class GraphvizError(RuntimeError):
@@ -68,12 +70,11 @@ def _members(group: Group, numbers: dict[Box | Group, int], indent: str) -> Iter
 def _quoted(*lines: str) -> str:
     """Graphviz reads backslash escapes and HTML entities even in plain labels, and XML bans control characters."""
     visible = ("".join(each if each.isprintable() else repr(each)[1:-1] for each in line) for line in lines)
-    return (
-        '"' + "\\n".join(line.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for line in visible) + '"'
-    )
+    return '"' + "\\n".join(line.translate(_ESCAPES) for line in visible) + '"'
 
 
 def to_svg(picture: Picture) -> str:
+    """Runs the `dot` program, and raises GraphvizError if it is missing or fails."""
     program = shutil.which("dot")
     if program is None:
         raise GraphvizError("SVG needs the `dot` program, which is not in PATH; install Graphviz, or ask for DOT")
@@ -87,10 +88,10 @@ def for_notebook(module: fx.GraphModule) -> dict[str, str]:
     """The deepest picture that is small enough to read. Without one, a notebook shows the text."""
     picture = Picture(module, None)
     for depth in (4, 3, 2, 1, 0):
-        if _boxes(picture.top) > _MOST_BOXES_IN_A_NOTEBOOK:
+        if _boxes(picture.top) > _MOST_READABLE_BOXES:
             picture = Picture(module, depth)
     try:
-        return {"image/svg+xml": to_svg(picture)} if _boxes(picture.top) <= 10 * _MOST_BOXES_IN_A_NOTEBOOK else {}
+        return {"image/svg+xml": to_svg(picture)} if _boxes(picture.top) <= _MOST_BOXES_TO_LAY_OUT else {}
     except GraphvizError:
         return {}
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import operator
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,11 +13,11 @@ from torch import fx, nn
 from astfx.ir import checks, modes, ops, root
 from astfx.ir.codegen import Printer
 from astfx.ir.effects import Effects
+from astfx.ir.nodes import calls, calls_operator, last_frame, nodes_in
 from astfx.ir.regions import If, Region, Switch, While, region_of
 
 _LONGEST_LINE = 44
 _Scope = tuple[str, str, str]  # one call of a module: a key of its own, the module's path, and its class
-_FRAME = re.compile(r'File "([^\n]*)", line (\d+), in [^\n]*(?:\n +(?!File ")([^\n]*))?')
 
 
 @dataclass(eq=False)
@@ -85,7 +84,7 @@ class Picture:
     def _region(
         self, node: fx.Node, region: Region, place: Group, scopes: Sequence[_Scope], sources: dict[fx.Node, _Sources]
     ) -> Box:
-        arguments = [_union(sources[each] for each in _nodes_in(argument)) for argument in node.args]
+        arguments = [_union(sources[each] for each in nodes_in(argument)) for argument in node.args]
         operands = arguments[region.leading :]
         frame = Group("region", _title(node, region))
         place.members.append(frame)
@@ -180,14 +179,14 @@ class Picture:
         name = f".{target}" if node.op == "call_method" else getattr(target, "__name__", str(target))
         if target is getattr or target is ops.read_state:
             return Box("operation", [f".{node.args[1]}"])
-        if getattr(target, "__module__", None) == operator.add.__module__:
+        if calls_operator(node):
             text = self._printer.expression(node)
             if not text.startswith(name):  # Python has a symbol for it
                 return Box("operation", [_short(text)])
         if target is checks.guard_argument:
             return Box("check", ["guard", _short(self._printer.arguments((), node.kwargs))])
         is_check = getattr(target, "__module__", None) == checks.__name__
-        kind = "check" if is_check else "mode" if target in (modes.enter_mode, modes.exit_mode) else "operation"
+        kind = "check" if is_check else "mode" if calls(node, modes.enter_mode, modes.exit_mode) else "operation"
         args = node.args[1:] if node.op == "call_method" else node.args
         if all(isinstance(each, fx.Node) for each in (*args, *node.kwargs.values())):
             return Box(kind, [name])
@@ -216,21 +215,15 @@ class _ArgumentPrinter(Printer):
 
 
 def _title(node: fx.Node, region: Region) -> str:
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    if not frames:
+    frame = last_frame(node)
+    if frame is None:
         return node.name
-    file, line, text = frames[-1]
+    line, text = frame["line"], frame["text"].strip()
     return _short(f"line {line}: {text}" if text else f"{node.name}, line {line}")
 
 
 def _short(text: str) -> str:
     return text if len(text) <= _LONGEST_LINE else text[: _LONGEST_LINE - 1] + "…"
-
-
-def _nodes_in(argument: Any) -> list[fx.Node]:
-    found: list[fx.Node] = []
-    fx.node.map_arg(argument, found.append)  # type: ignore[arg-type]
-    return found
 
 
 def _union(many: Iterable[_Sources]) -> _Sources:

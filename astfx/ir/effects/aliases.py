@@ -30,6 +30,7 @@ class Aliases:
             self._add(node, effects)
 
     def group(self, key: Hashable) -> Hashable:
+        """The one key that stands for the whole group of a node, or of a key from `held`."""
         path = []
         while key in self._parents:
             path.append(key)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import types
 import typing
 from typing import Any
@@ -11,14 +10,16 @@ import torch
 from torch import fx, nn
 
 from astfx.ir import modes, ops, root
-from astfx.ir.effects import rules
+from astfx.ir.effects import freshness, rules
 from astfx.ir.effects.rules import PURE, UNKNOWN, Effect
+from astfx.ir.nodes import calls, calls_operator, first_argument, nodes_in
 from astfx.ir.regions import Region
 from astfx.ir.tree import MISSING, fetch
 from astfx.torch_private import operators
 
 _NUMBERS = (bool, int, float, complex)
 _BUILT_IN = (list, tuple, dict, set, frozenset, str)
+_DEEPEST_ARITHMETIC = 4  # how far `is_number` follows operands; it remembers nothing, so each level may double its work
 
 
 def has_effect(node: fx.Node, owner_module: nn.Module | None = None) -> bool:
@@ -34,13 +35,14 @@ class Effects:
 
     def __init__(self, module: nn.Module | None) -> None:
         self.module = module
-        self._origins: dict[fx.Node, Any] = {}
+        self._origins: dict[fx.Node, Any] = {}  # the operand that each placeholder of a region stands for
         self._effects: dict[fx.Node, Effect] = {}
         self._layers: dict[nn.Module, Effect] = {}
-        self._foreign: dict[fx.Node, bool] = {}
-        self._inner: set[fx.Graph] = set()
+        self._foreign: dict[fx.Node, bool] = {}  # the answers of `may_be_no_tensor`
+        self._inner: set[fx.Graph] = set()  # the graphs of the regions entered so far
 
     def of(self, node: fx.Node) -> Effect:
+        """What the node does besides giving its result. The answer is false if that is nothing."""
         if node not in self._effects:
             self._effects[node] = self._find(node)
         return self._effects[node]
@@ -120,7 +122,7 @@ class Effects:
         if isinstance(called, Region):
             self.enter(node, called)
             return self._of_graphs(node, list(called.graphs().values()))
-        inputs = node.all_input_nodes if node.op == "call_module" else rules.nodes_in(node.args[1:], node.kwargs)
+        inputs = node.all_input_nodes if node.op == "call_module" else nodes_in(node.args[1:], node.kwargs)
         if isinstance(called, fx.GraphModule) and not rules.has_hooks(called):
             effect = self._of_graphs(node, [called])
             return effect._replace(own_state=True) if effect.writes else effect
@@ -143,17 +145,17 @@ class Effects:
             return total
         return total._replace(writes=tuple(call.all_input_nodes), ordered=total.ordered or not call.all_input_nodes)
 
-    def is_number(self, value: Any, depth: int = 4) -> bool:
+    def is_number(self, value: Any, depth: int = _DEEPEST_ARITHMETIC) -> bool:
         """Whether the value surely is a Python number. `node.type` is no proof: Python does not enforce annotations."""
         if not isinstance(value, fx.Node):
             return isinstance(value, _NUMBERS)
         if value.op == "call_method":
             return value.target in ("item", "dim", "numel") or (value.target == "size" and len(value.args) == 2)
-        if any(value.target is each for each in (len, int, float, bool)):
+        if calls(value, len, int, float, bool):
             return True
         return (
             bool(depth)
-            and rules.is_arithmetic(value.target)
+            and freshness.is_arithmetic(value.target)
             and all(self.is_number(each, depth - 1) for each in value.args)
         )
 
@@ -161,12 +163,11 @@ class Effects:
         """Whether the result surely shares nothing with the node's inputs or with the module's state."""
         if node.op == "call_module" or node.target is ops.call_module:
             layer = self.called_module(node)
-            return layer is not None and rules.layer_gives_fresh_result(layer)
-        if node.op == "call_function" and rules.is_arithmetic(node.target):
-            return not any(isinstance(operand, (list, tuple)) for operand in node.args) and not any(
-                map(self.may_be_no_tensor, node.all_input_nodes)
-            )
-        return node.op in ("call_function", "call_method") and rules.gives_fresh_result(node)
+            return layer is not None and freshness.of_layer(layer)
+        if node.op == "call_function" and freshness.is_arithmetic(node.target):
+            has_display = any(isinstance(operand, (list, tuple)) for operand in node.args)
+            return not has_display and not any(map(self.may_be_no_tensor, node.all_input_nodes))
+        return node.op in ("call_function", "call_method") and freshness.of_call(node)
 
     def may_be_no_tensor(self, node: fx.Node, arguments_may: bool = False) -> bool:
         """Whether something suggests an object other than a tensor or a number. An untyped argument does not."""
@@ -188,9 +189,8 @@ class Effects:
             kind = typing.get_origin(node.type) or node.type
             if not isinstance(kind, type) or not issubclass(kind, (torch.Tensor, *_NUMBERS)):
                 return True
-            if (
-                node.op == "placeholder" and not arguments_may
-            ):  # an inferred type may rest on no more than an untyped argument
+            # Only an argument's own annotation counts: an inferred type may rest on an untyped argument.
+            if node.op == "placeholder" and not arguments_may:
                 return False
         if node.op == "get_attr":
             return not isinstance(self.attribute(node), (torch.Tensor, *_NUMBERS))
@@ -202,11 +202,11 @@ class Effects:
         if node.op == "call_module" or node.target is ops.call_module:
             layer = self.called_module(node)
             return layer is None or not rules.is_stock_layer(layer)
-        first = rules.first_argument(node)
+        first = first_argument(node)
         if node.op == "call_method":
             if node.target in ("tolist", "numpy") or not hasattr(torch.Tensor, str(node.target)):
                 return True
             return first if isinstance(first, fx.Node) and node.target in rules.AMBIGUOUS_METHODS else False
-        if getattr(node.target, "__module__", None) == operator.add.__module__:
+        if calls_operator(node):
             return first if isinstance(first, fx.Node) else not isinstance(first, _NUMBERS)
         return not (operators.tensor_function_name(node.target) or operators.as_operator(node.target))

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import builtins
-import functools
-import inspect
 import operator
 import sys
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import fx, nn
 
 from astfx.ir import checks, modes, ops, root
+from astfx.ir.effects import schemas
+from astfx.ir.nodes import calls, first_argument, is_hashable, nodes_in
 from astfx.torch_private import modules, operators
 
 T = TypeVar("T")
@@ -33,8 +33,13 @@ class Effect(NamedTuple):
         return any(self)
 
     def __or__(self, other: Effect) -> Effect:
-        flags = (mine or theirs for mine, theirs in zip(self[1:], other[1:]))
-        return Effect(tuple(dict.fromkeys(self.writes + other.writes)), *flags)  # type: ignore[arg-type]
+        return Effect(
+            tuple(dict.fromkeys(self.writes + other.writes)),
+            self.own_state or other.own_state,
+            self.ordered or other.ordered,
+            self.ambient or other.ambient,
+            self.unknown or other.unknown,
+        )
 
 
 PURE, ORDERED, UNKNOWN = Effect(), Effect(ordered=True), Effect(ordered=True, unknown=True)
@@ -51,37 +56,37 @@ STORES = frozenset([setattr, delattr, ops.write_state, ops.delete_state])
 _WRITE_FIRST = IN_PLACE_OPERATORS | STORES | {operator.setitem, operator.delitem, next, ops.refill}
 _LAZY_ITERATORS = frozenset([iter, zip, enumerate, reversed, map, filter])
 
+_PURE_FUNCTIONS = [
+    *_named(builtins, "abs all any bool callable chr complex dict divmod enumerate float format frozenset"),
+    *_named(builtins, "getattr hasattr id int isinstance issubclass iter len list max min ord pow range repr"),
+    *_named(builtins, "reversed round set slice sorted str sum tuple type zip"),
+    *_named(ops, "choose pick given_or closure imported text sequence sorting_order"),
+    *_named(ops, "read_state has_state present rebuild"),
+    *_named(torch, "Size device finfo iinfo is_tensor is_storage typename Tensor LongTensor FloatTensor"),
+    *_named(torch, "is_grad_enabled is_autocast_enabled is_inference_mode_enabled get_autocast_dtype"),
+    *_named(torch, "get_default_dtype get_default_device sym_int sym_float sym_max sym_min sym_not sym_ite"),
+    *_named(nn.utils.rnn, "pad_sequence pack_padded_sequence pad_packed_sequence pack_sequence"),
+    root.root_module,
+    root.root_model,
+    checks.type_name,
+]
+_ORDERED_FUNCTIONS = [
+    *_named(checks, "fail check check_not throw check_length check_index check_key handler_for"),
+    *_named(checks, "guard guard_argument guard_distinct"),
+    *operators.ASSERTIONS,
+    print,
+]
+_AMBIENT_FUNCTIONS = [
+    modes.enter_mode,
+    modes.exit_mode,
+    operators.enter_autocast,
+    operators.exit_autocast,
+    operators.set_grad_enabled,
+]
 _FUNCTIONS: dict[Any, Effect] = {
-    **dict.fromkeys(
-        [
-            *_named(builtins, "abs all any bool callable chr complex dict divmod enumerate float format frozenset"),
-            *_named(builtins, "getattr hasattr id int isinstance issubclass iter len list max min ord pow range repr"),
-            *_named(builtins, "reversed round set slice sorted str sum tuple type zip"),
-            *_named(ops, "closure sorting_order choose given_or imported text sequence read_state has_state rebuild"),
-            ops.present,
-            *_named(torch, "Size device finfo iinfo is_tensor is_storage typename Tensor LongTensor FloatTensor"),
-            *_named(torch, "is_grad_enabled is_autocast_enabled is_inference_mode_enabled get_autocast_dtype"),
-            *_named(torch, "get_default_dtype get_default_device sym_int sym_float sym_max sym_min sym_not sym_ite"),
-            *_named(nn.utils.rnn, "pad_sequence pack_padded_sequence pad_packed_sequence pack_sequence"),
-            ops.pick,
-            root.root_module,
-            root.root_model,
-            checks.type_name,
-        ],
-        PURE,
-    ),
-    **dict.fromkeys(
-        [
-            *_named(checks, "fail check check_not throw check_length check_index check_key guard guard_argument"),
-            *operators.ASSERTIONS,
-            checks.guard_distinct,
-            checks.handler_for,
-            print,
-        ],
-        ORDERED,
-    ),
-    operators.set_grad_enabled: AMBIENT,
-    **dict.fromkeys([modes.enter_mode, modes.exit_mode, operators.enter_autocast, operators.exit_autocast], AMBIENT),
+    **dict.fromkeys(_PURE_FUNCTIONS, PURE),
+    **dict.fromkeys(_ORDERED_FUNCTIONS, ORDERED),
+    **dict.fromkeys(_AMBIENT_FUNCTIONS, AMBIENT),
 }
 
 _WRITING_METHODS = frozenset(
@@ -115,7 +120,8 @@ _HIDDEN_WRITES = {  # the switch, and the arguments that are written while it is
     "embedding_bag": ("max_norm", ("weight",)),
 }
 _NAMESPACES = {"profiler": AMBIENT, "debugprims": UNKNOWN}
-_NUMPY_WITH_EFFECTS = tuple(
+_NUMPY_HOMES = ("numpy", "numpy.linalg", "numpy.fft")
+_NUMPY_WITH_EFFECTS = tuple(  # how their names start
     "copyto put place fill_diagonal save load from genfrom set apply vectorize piecewise nan_to_num info".split()
 )
 
@@ -134,13 +140,7 @@ def mark_pure(target: T) -> T:
 
 
 def is_marked_pure(target: Any) -> bool:
-    return type(target).__hash__ is not None and target in _marked_pure
-
-
-def nodes_in(*arguments: Any) -> tuple[fx.Node, ...]:
-    found: list[fx.Node] = []
-    fx.node.map_arg(arguments, found.append)  # type: ignore[arg-type]
-    return tuple(found)
+    return is_hashable(target) and target in _marked_pure
 
 
 def _writing(*arguments: Any) -> Effect:
@@ -148,16 +148,14 @@ def _writing(*arguments: Any) -> Effect:
 
 
 def accesses_state(node: fx.Node) -> bool:
-    return any(node.target is each for each in (ops.read_state, ops.write_state, ops.has_state, ops.delete_state))
-
-
-def first_argument(node: fx.Node) -> Any:
-    return node.args[0] if node.args else next(iter(node.kwargs.values()), None)
+    """Whether the node reads or writes an attribute that the model assigns to."""
+    return calls(node, ops.read_state, ops.write_state, ops.has_state, ops.delete_state)
 
 
 def of_function(node: fx.Node) -> Effect:
+    """For a `call_function` node. What no rule covers is unknown."""
     target: Any = node.target
-    if type(target).__hash__ is None:
+    if not is_hashable(target):
         return UNKNOWN
     if target in _marked_pure:
         return PURE
@@ -171,7 +169,7 @@ def of_function(node: fx.Node) -> Effect:
     if operators.is_declared_effectful(target):
         return UNKNOWN
     if name := operators.tensor_function_name(target):
-        return of_tensor_operation(node, name, target)
+        return _of_tensor_operation(node, name, target)
     home, name = getattr(target, "__module__", None) or "", getattr(target, "__name__", "")
     if home == "math" or (home == "_operator" and name != "call") or _is_named_tuple(target):
         return PURE
@@ -190,14 +188,15 @@ def _is_named_tuple(target: Any) -> bool:
 
 
 def _is_numpy(target: Any, name: str) -> bool:
-    return any(getattr(sys.modules.get(home), name, None) is target for home in ("numpy", "numpy.linalg", "numpy.fft"))
+    """Not by `getattr`: NumPy warns when it is asked for a name such as `bytes`."""
+    return any(home in sys.modules and vars(sys.modules[home]).get(name) is target for home in _NUMPY_HOMES)
 
 
 def _of_numpy(node: fx.Node, name: str) -> Effect:
     if name.startswith(_NUMPY_WITH_EFFECTS):
         return UNKNOWN
     inputs = getattr(node.target, "nin", len(node.args))  # a ufunc takes its outputs after its inputs
-    return _writing(node.args[inputs:], _bind(node, _parameters(node.target)).get("out"))
+    return _writing(node.args[inputs:], schemas.bind(node, schemas.parameters_of(node.target)).get("out"))
 
 
 def of_method(node: fx.Node) -> Effect:
@@ -207,7 +206,7 @@ def of_method(node: fx.Node) -> Effect:
         return _writing(node.args[0])
     if name in ("__call__", "__enter__", "__exit__") or not hasattr(torch.Tensor, name):
         return UNKNOWN
-    return of_tensor_operation(node, name, getattr(torch.Tensor, name))
+    return _of_tensor_operation(node, name, getattr(torch.Tensor, name))
 
 
 def _of_operator(node: fx.Node, registered: Any) -> Effect:
@@ -220,28 +219,20 @@ def _of_operator(node: fx.Node, registered: Any) -> Effect:
     return _by_schemas(node, name, overloads, None)
 
 
-def of_tensor_operation(node: fx.Node, name: str, function: Any) -> Effect:
+def _of_tensor_operation(node: fx.Node, name: str, function: Any) -> Effect:
     if name in _CALLING_BACK:
         return UNKNOWN
     if name in _WRITING_METHODS:
         return _writing(node.args[0])
-    effect = _by_schemas(node, name, _tensor_overloads(name), function)
+    effect = _by_schemas(node, name, schemas.tensor_overloads(name), function)
     if name.endswith("_") and not name.endswith("__"):
         effect |= _writing(first_argument(node))
     return effect
 
 
-@functools.cache
-def _tensor_overloads(name: str) -> list[Any]:
-    """TorchScript registers its list and dict methods under aten as well."""
-    return [
-        overload for overload in operators.aten_overloads(name) if name != "sort" or operators.schema(overload).returns
-    ]
-
-
 def _by_schemas(node: fx.Node, name: str, overloads: list[Any], function: Any) -> Effect:
-    facts = _schema_facts(tuple(overloads))
-    python = _parameters(function) if isinstance(function, types.FunctionType) else {}
+    facts = schemas.facts_of(tuple(overloads))
+    python = schemas.parameters_of(function) if isinstance(function, types.FunctionType) else {}
     spellings = [python] if python else facts.spellings
     effect = _writing(node.kwargs.get("out")) | (ORDERED if facts.void else PURE)
     if not (python or facts.written or facts.random or name in _HIDDEN_WRITES or name in _RANDOM):
@@ -249,7 +240,7 @@ def _by_schemas(node: fx.Node, name: str, overloads: list[Any], function: Any) -
     for parameters in spellings or [{}]:
         if len(node.args) > len(parameters) and len(spellings) > 1:
             continue
-        given = _bind(node, parameters)
+        given = schemas.bind(node, parameters)
         effect |= _writing([given.get(written) for written in facts.written], given.get("out"))
         if "self" in facts.written and "input" in node.kwargs:
             effect |= _writing(node.kwargs["input"])
@@ -261,40 +252,6 @@ def _by_schemas(node: fx.Node, name: str, overloads: list[Any], function: Any) -
         if (facts.random or name in _RANDOM) and _draws(name, given):
             effect |= ORDERED
     return effect
-
-
-class _SchemaFacts(NamedTuple):
-    spellings: list[dict[str, Any]]  # for each overload, its parameters and their defaults
-    written: frozenset[str]
-    random: bool
-    void: bool
-
-
-@functools.cache
-def _schema_facts(overloads: tuple[Any, ...]) -> _SchemaFacts:
-    schemas = [operators.schema(overload) for overload in overloads]
-    plain = [schema for schema in schemas if not any(each.is_out for each in schema.arguments)] or schemas
-    written = {each.name for schema in schemas for each in schema.arguments if each.is_write}
-    return _SchemaFacts(
-        [{each.name: each.default_value for each in schema.arguments} for schema in plain],
-        frozenset(written),
-        any(torch.Tag.nondeterministic_seeded in overload.tags for overload in overloads),
-        bool(schemas) and not any(schema.returns or schema.is_mutable for schema in schemas),
-    )
-
-
-@functools.cache
-def _parameters(function: Callable[..., Any]) -> dict[str, Any]:
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):
-        return {}
-    named = (each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
-    return {each.name: None if each.default is each.empty else each.default for each in named}
-
-
-def _bind(node: fx.Node, parameters: dict[str, Any]) -> dict[str, Any]:
-    return {**parameters, **dict(zip(parameters, node.args)), **node.kwargs}
 
 
 def _draws(name: str, given: dict[str, Any]) -> bool:
@@ -312,6 +269,7 @@ _DRAWING_LAYERS = (nn.RReLU, nn.FractionalMaxPool2d, nn.FractionalMaxPool3d)
 
 
 def is_stock_layer(layer: nn.Module) -> bool:
+    """Whether its very class is one of torch's, so that its settings tell what it does."""
     return type(layer).__module__.startswith(_STOCK_LAYERS)
 
 
@@ -345,57 +303,10 @@ def of_layer(layer: nn.Module, inputs: Iterable[Any]) -> Effect:
 
 
 def treats_as_container(user: fx.Node) -> bool:
+    """Whether this use of a value shows that it is neither a tensor nor a number."""
     if user.target is checks.guard_argument:
         return user.kwargs.get("type", "Tensor") not in ("Tensor", "int", "float", "bool")
     return user.op == "call_method" and not hasattr(torch.Tensor, str(user.target))
-
-
-_ARITHMETIC = frozenset(_named(operator, "add sub mul truediv floordiv mod pow matmul neg eq ne lt le gt ge"))
-_FRESH_FUNCTIONS = frozenset([len, int, float, bool, isinstance, operator.not_, operator.is_, operator.is_not])
-_FRESH_COMPOSITES = frozenset(
-    "linear conv1d conv2d conv3d matmul layer_norm group_norm batch_norm softmax log_softmax max_pool2d square size "
-    "dim numel item adaptive_avg_pool2d scaled_dot_product_attention".split()
-)
-_UNDECLARED_ALIASES = frozenset("dequantize index resize resize_as unsafe_split unsafe_split_with_sizes".split())
-_FRESH_LAYERS = frozenset(
-    f"torch.nn.modules.{name}" for name in "linear conv batchnorm normalization activation pooling sparse loss".split()
-)
-
-
-def is_arithmetic(target: Any) -> bool:
-    return isinstance(target, types.BuiltinFunctionType) and target in _ARITHMETIC
-
-
-def gives_fresh_result(node: fx.Node) -> bool:
-    target = node.target
-    if isinstance(target, (type, types.BuiltinFunctionType)) and target in _FRESH_FUNCTIONS:
-        return True
-    if target is getattr:
-        return node.args[1] in ("shape", "dtype", "device", "ndim")
-    name = target if isinstance(target, str) else operators.tensor_function_name(target)
-    if name is None or "out" in node.kwargs or not hasattr(torch.Tensor, name) and node.op == "call_method":
-        return False
-    if isinstance(target, types.FunctionType) and _bind(node, _parameters(target)).get("inplace"):
-        return False
-    return _is_fresh_operation(name)
-
-
-@functools.cache
-def _is_fresh_operation(name: str) -> bool:
-    overloads = [
-        overload
-        for overload in _tensor_overloads(name)
-        if not any(each.is_out for each in operators.schema(overload).arguments)
-    ]
-    aliasing = any(each.alias_info for overload in overloads for each in operators.schema(overload).returns)
-    plain = bool(overloads) and not aliasing and not any(map(operators.is_composite, overloads))
-    hides_alias = name in _UNDECLARED_ALIASES or name.startswith("_") or "sparse" in name
-    return name in _FRESH_COMPOSITES or (plain and not hides_alias)
-
-
-def layer_gives_fresh_result(layer: nn.Module) -> bool:
-    passes_input_on = isinstance(layer, nn.Identity) or vars(layer).get("inplace") or has_hooks(layer)
-    return type(layer).__module__ in _FRESH_LAYERS and not passes_input_on
 
 
 def _tell_stock_passes() -> None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
+from astfx.ir.nodes import calls, nodes_in
 from astfx.ir.regions import While, result_position, results_of
 
 
@@ -17,8 +18,9 @@ class CountedLoop(NamedTuple):
     bookkeeping: list[fx.Node]  # the nodes of the body that `for` makes needless
 
 
-def _is_call(node: Any, *targets: Any) -> bool:
-    return isinstance(node, fx.Node) and any(node.target is target for target in targets) and len(node.args) == 2
+def _operands(value: Any, *operators: Any) -> tuple[Any, ...] | None:
+    """The two operands, if the value is the result of one of these operators."""
+    return value.args if isinstance(value, fx.Node) and calls(value, *operators) and len(value.args) == 2 else None
 
 
 def _is_int(value: Any) -> bool:
@@ -32,28 +34,30 @@ def counted_loop(call: fx.Node, region: While) -> CountedLoop | None:
     body = region.graphs()["body"].graph
     inner = list(body.find_nodes(op="placeholder"))
     test, *results = results_of(body)
-    if not _is_call(test, operator.lt) or not _is_call(step := test.args[0], operator.add, operator.iadd):
+    if not (compared := _operands(test, operator.lt)) or len(test.users) > 1:
         return None
-    (counter, stride), limit = step.args, test.args[1]
-    if counter not in inner[: region.carried] or type(stride) is not int or stride != 1 or len(test.users) > 1:
+    step, limit = compared
+    if not (added := _operands(step, operator.add, operator.iadd)):
+        return None
+    counter, stride = added
+    if counter not in inner[: region.carried] or type(stride) is not int or stride != 1:
         return None
     if isinstance(limit, fx.Node) and limit not in inner[region.carried :]:
         return None
+
+    first_test, *passed = call.args
     position = inner.index(counter)
-    start, stop = call.args[1 + position], call.args[1 + inner.index(limit)] if isinstance(limit, fx.Node) else limit
+    start = passed[position]
+    stop = passed[inner.index(limit)] if isinstance(limit, fx.Node) else limit
     if type(start) is not int or not _is_int(stop) or results[position] is not step:
         return None
-    first = call.args[0]
-    starts_alike = (_is_call(first, operator.lt) and first.args == (start, stop)) or (  # type: ignore[union-attr]
-        _is_call(first, operator.gt) and first.args == (stop, start)  # type: ignore[union-attr]
-    )
-    returned: list[fx.Node] = []
-    fx.node.map_arg(results, returned.append)
-    if (
-        not starts_alike
-        or test in returned
-        or any(result_position(user) in (None, position) for user in call.users if user.users)
-    ):
+    if _operands(first_test, operator.lt) != (start, stop) and _operands(first_test, operator.gt) != (stop, start):
         return None
-    step_is_read = len(step.users) > 2 or returned.count(step) > 1
+
+    returned = nodes_in(results)
+    # After a `for`, the counter is one less than after the `while`.
+    counter_is_read = any(result_position(user) in (None, position) for user in call.users if user.users)
+    if counter_is_read or test in returned:
+        return None
+    step_is_read = len(step.users) > 2 or returned.count(step) > 1  # by more than the test and the next round
     return CountedLoop(position, start, stop, [test] if step_is_read else [test, step])

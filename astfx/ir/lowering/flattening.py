@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
 from astfx.ir.lowering import symbolic
-from astfx.ir.lowering.symbolic import Inexpressible
+from astfx.ir.lowering.refusing import Inexpressible
 from astfx.torch_private import exporting, operators
 
 
@@ -35,7 +35,7 @@ class Operands:
         self._numbers: set[int] = set()
         self._map(values, self._add)
 
-    def _map(self, value: Any, change: Any) -> Any:
+    def _map(self, value: Any, change: Callable[[Any], Any]) -> Any:
         if _is_sequence(value):
             return _like(value, [self._map(item, change) for item in value])
         if isinstance(value, dict):
@@ -45,7 +45,7 @@ class Operands:
     def _add(self, value: Any) -> None:
         if isinstance(value, nn.Module):
             tensors = [*value.named_parameters(remove_duplicate=False), *value.named_buffers(remove_duplicate=False)]
-            for _, tensor in self._modules.setdefault(value, dict(tensors)).items():
+            for tensor in self._modules.setdefault(value, dict(tensors)).values():
                 self._add(tensor)
         elif isinstance(value, symbolic.DYNAMIC) and id(value) not in self._positions:
             self._positions[id(value)] = len(self.flat)
@@ -55,6 +55,7 @@ class Operands:
             self.flat.append(value)
 
     def signature(self) -> str:
+        """Equal for operands on which a body does the same."""
         return repr([symbolic.describe(value) for value in self.flat])
 
     @contextlib.contextmanager
@@ -135,7 +136,9 @@ class _SequenceSlot(Slot):
         self.value, self.items = value, items
 
     def pack(self, value: Any, inputs: Sequence[Any]) -> list[Tensor]:
-        values = [None] * len(self.items) if value is None else value.values() if isinstance(value, dict) else value
+        if value is None:
+            value = [None] * len(self.items)
+        values = value.values() if isinstance(value, dict) else value
         return [tensor for slot, item in zip(self.items, values) for tensor in slot.pack(item, inputs)]
 
     def unpack(self, tensors: Iterator[Tensor]) -> Any:
@@ -175,59 +178,3 @@ def _are_alike(first: Any, other: Any, in_loop: bool) -> bool:
     if _is_sequence(first) or type(first) is dict:
         return len(first) == len(other) and (_is_sequence(first) or list(first) == list(other))
     return first is other or (not hasattr(first, "__dict__") and first == other)
-
-
-def _tensors_in(*values: Any) -> list[Tensor]:
-    found: list[Any] = []
-    fx.node.map_aggregate(values, found.append)
-    return [operators.base_of(value) for value in found if isinstance(value, Tensor)]
-
-
-class Watch:
-    """A region's result is a copy, where the model may have one tensor under two names. Notices when that shows."""
-
-    _PROBLEM = "an in-place change of a tensor that a branch or loop may have passed on under a second name"
-
-    def __init__(self, arguments: Sequence[Any]) -> None:
-        self._lasting = {id(tensor): tensor for tensor in _tensors_in(arguments)}
-        self._groups: dict[int, list[Tensor]] = {}
-        self._versions: dict[int, int] = {}
-        self._stale: dict[int, Tensor] = {}
-
-    def lasting(self, value: Any) -> Any:
-        """Note a value that somebody can look at after the call."""
-        self._lasting.update({id(tensor): tensor for tensor in _tensors_in(value)})
-        return value
-
-    def may_be_one(self, pairs: Iterable[tuple[int, int]], inputs: Sequence[Any], results: Sequence[Any]) -> None:
-        for source, position in pairs:
-            tensors = _tensors_in(inputs[source] if source >= 0 else results[~source], results[position])
-            groups = [self._groups.setdefault(id(tensor), [tensor]) for tensor in tensors]
-            largest = max(groups, key=len, default=[])
-            for group in groups:
-                if self._groups[id(group[0])] is not largest:
-                    largest += group
-                    self._groups.update({id(tensor): largest for tensor in group})
-            self._versions.update({id(tensor): operators.version(tensor) for tensor in tensors})
-
-    def read(self, *values: Any) -> None:
-        if self._stale and any(id(tensor) in self._stale for tensor in _tensors_in(values)):
-            raise Inexpressible(f"a read after {self._PROBLEM}")
-
-    def after(self, *values: Any) -> None:
-        """Look for writes to a node's arguments."""
-        for tensor in _tensors_in(values) if self._groups else ():
-            if self._versions.get(id(tensor), operators.version(tensor)) != operators.version(tensor):
-                self._versions[id(tensor)] = operators.version(tensor)
-                self._outdate(other for other in self._groups[id(tensor)] if other is not tensor)
-
-    def spoil(self, values: Sequence[Any]) -> None:
-        """The model writes to these, and the exported program to copies."""
-        for tensor in _tensors_in(values):
-            self._outdate(self._groups.get(id(tensor), [tensor]))
-
-    def _outdate(self, tensors: Iterable[Tensor]) -> None:
-        for tensor in tensors:
-            if id(tensor) in self._lasting:
-                raise Inexpressible(f"{self._PROBLEM}, and that is an argument or belongs to the model")
-            self._stale[id(tensor)] = tensor

@@ -31,6 +31,7 @@ class {name}({torch}.nn.Module):
 
 
 def write_folder(module: fx.GraphModule, folder: str | os.PathLike[str], module_name: str) -> None:
+    """Write `module.py` with the class, `state.pt` with its attributes, and an `__init__.py`."""
     if not is_name(module_name):
         raise ValueError(f"module_name must be a Python name, not {module_name!r}")
     writer = SourceWriter(module)

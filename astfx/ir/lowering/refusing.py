@@ -1,17 +1,17 @@
-"""How passes and lowerings name a node to the user."""
+"""How a lowering says what it cannot express."""
 
 from __future__ import annotations
 
 from torch import fx
 
+from astfx.ir.nodes import describe
 from astfx.ir.regions import LoweringError
-from astfx.ir.types.rules import last_frame
 
 
-def describe(node: fx.Node) -> str:
-    frame = last_frame(node)
-    return f"`{node.name}`" + (f" ({frame['file']}:{frame['line']}: {frame['text'].strip()})" if frame else "")
+class Inexpressible(Exception):
+    """Raised where the node is not at hand. Its message is the construct, and the interpreter adds the node."""
 
 
 def cannot_lower(target: str, construct: str, node: fx.Node) -> LoweringError:
+    """The error for a construct that the format `target` has no form for."""
     return LoweringError(f"{target} cannot express {construct}: node {describe(node)}")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import builtins
 import contextlib
 import operator
-import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,10 +12,11 @@ import torch
 from torch import fx, nn
 
 from astfx.ir import checks, modes, ops, root
-from astfx.ir.codegen import IN_PLACE, Printer, is_name, parameter_name
+from astfx.ir.codegen import DEEPEST_WITH, IN_PLACE, Printer, is_in_place, is_name, parameter_name
 from astfx.ir.effects.rules import has_hooks
-from astfx.ir.lowering.counting import CountedLoop, counted_loop
+from astfx.ir.lowering.counting import counted_loop
 from astfx.ir.naming import locate, resolve
+from astfx.ir.nodes import calls, calls_operator, nodes_in
 from astfx.ir.regions import (
     PIECE,
     Checkpoint,
@@ -32,8 +32,8 @@ from astfx.ir.regions import (
 )
 from astfx.ir.tree import MISSING, fetch
 
-_DEEPEST_BLOCK = 14  # CPython allows 20 nested loops, `with` and `try` blocks,
-_DEEPEST_INDENT = 60  # and 100 levels of indentation
+_DEEPEST_BLOCK = DEEPEST_WITH - 2  # a deeper region stays a call; this leaves an inlined one room for its modes
+_DEEPEST_INDENT = 60  # CPython allows 100 levels of indentation
 
 
 class SourceWriter(Printer):
@@ -51,10 +51,12 @@ class SourceWriter(Printer):
         self._indent = self._blocks = 0
 
     def function(self) -> str:
+        """The text of `forward`. A writer writes it once."""
         self.finish(self.graph(self.module))
         return "\n".join([f"def forward({self.header()}:", *(f"    {line}" for line in self.lines)]) + "\n"
 
     def header(self) -> str:
+        """What stands between `def forward(` and the colon."""
         result = self.module.graph.output_node().type
         return self.signature(self.placeholders) + (")" if result is None else f") -> {self.annotation(result)}")
 
@@ -65,6 +67,7 @@ class SourceWriter(Printer):
         return self.names[node]
 
     def variable(self, wish: str) -> str:
+        """A new local name. All graphs share one scope, so the names of nodes may collide."""
         name = wish
         while name in self.taken or name in self.globals or not is_name(name):
             self._counts[wish] = self._counts.get(wish, 0) + 1
@@ -78,23 +81,27 @@ class SourceWriter(Printer):
     @contextlib.contextmanager
     def block(self, header: str) -> Iterator[None]:
         self.emit(f"{header}:")
-        counts = not header.startswith(("if ", "elif ", "else"))
-        self._indent, self._blocks, start = self._indent + 1, self._blocks + counts, len(self.lines)
+        counts = not header.startswith(("if ", "elif ", "else"))  # towards CPython's limit on nested blocks
+        start = len(self.lines)
+        self._indent += 1
+        self._blocks += counts
         yield
         if len(self.lines) == start:
             self.emit("pass")
-        self._indent, self._blocks = self._indent - 1, self._blocks - counts
+        self._indent -= 1
+        self._blocks -= counts
 
     def graph(self, module: fx.GraphModule, skipped: Sequence[fx.Node] = ()) -> Any:
         """Write the statements. Returns what the graph returns, as an argument."""
         nodes = [node for node in module.graph.nodes if node.op != "placeholder" and node not in skipped]
-        if modes.are_nested(nodes, _DEEPEST_BLOCK + 2 - self._blocks):
+        if modes.are_nested(nodes, DEEPEST_WITH - self._blocks):
             self._statements(module, nodes[:-1], True)
         else:
             self.unwinding(module, nodes[:-1])
         return nodes[-1].args[0]
 
     def unwinding(self, module: fx.GraphModule, nodes: list[fx.Node]) -> None:
+        """Write nodes whose modes are no `with` blocks, so that an error still leaves those modes."""
         depth = self.variable("depth")
         self.emit(f"{depth} = {self.reference(modes.depth)}()")
         with self.block("try"):
@@ -104,7 +111,7 @@ class SourceWriter(Printer):
             self.emit("raise")
 
     def _statements(self, module: fx.GraphModule, nodes: list[fx.Node], native_modes: bool) -> None:
-        entered: list[Any] = []
+        entered: list[contextlib.AbstractContextManager[None]] = []
         written: set[fx.Node] = set()
         for node in nodes:
             if node in written:
@@ -116,11 +123,11 @@ class SourceWriter(Printer):
                 entered.pop().__exit__(None, None, None)
             elif (region := self.inlined(node, module)) is not None:
                 written.update(self._inline(node, region))
-            elif not self._is_spelled_in_place(node, module):
+            elif not self.spell_in_place(node, module):
                 self.node(node)
 
-    def _is_spelled_in_place(self, node: fx.Node, module: fx.GraphModule) -> bool:
-        """Modules, and a test right before its branch, need no variable."""
+    def spell_in_place(self, node: fx.Node, module: fx.GraphModule) -> bool:
+        """Modules, and a test right before its branch, need no variable. Says whether this node is such a one."""
         held = fetch(module, str(node.target)) if node.op == "get_attr" else MISSING
         if isinstance(held, (nn.Module, root.Root)):
             self.names[node], self.modules[node] = self.path(str(node.target)), held
@@ -136,28 +143,33 @@ class SourceWriter(Printer):
         return getattr(self.modules.get(handle), "module", None) is self.original
 
     def _is_next_test(self, node: fx.Node, module: fx.GraphModule) -> bool:
-        if len(node.users) != 1 or self.is_statement(node):
+        if len(node.users) != 1 or not calls_operator(node) or is_in_place(node) or node.target is operator.setitem:
             return False
         user, following = next(iter(node.users)), node.next
         while following.op == "get_attr":
             following = following.next
-        tests = user.target in (checks.check, checks.check_not) or isinstance(self.inlined(user, module), If)
-        simple = getattr(node.target, "__module__", None) == operator.add.__module__
-        if not (simple and tests and following is user and user.args[0] is node):
-            return False
-        others: list[fx.Node] = []
-        fx.node.map_arg(user.args[1:], others.append)
-        return node not in others
-
-    def is_statement(self, node: fx.Node) -> bool:
-        syntax = isinstance(node.target, types.BuiltinFunctionType)
-        return syntax and (node.target in IN_PLACE or node.target is operator.setitem)
+        tests = calls(user, checks.check, checks.check_not) or isinstance(self.inlined(user, module), If)
+        return tests and following is user and user.args[0] is node and node not in nodes_in(user.args[1:])
 
     def node(self, node: fx.Node) -> None:
-        target, args = node.target, node.args
+        """Write the statement of one node."""
         name = self.names[node] = self.variable(node.name)
+        if self._write_without_result(node):
+            self.names[node] = "None"
+        elif is_in_place(node):
+            self.emit(f"{name} = {self.value(node.args[0])}")
+            self.emit(f"{name} {IN_PLACE[node.target]} {self.value(node.args[1])}")
+        elif node.users:
+            self.emit(f"{self.declared(node)} = {self.expression(node)}")
+        else:
+            self.emit(self.expression(node))
+
+    def _write_without_result(self, node: fx.Node) -> bool:
+        """Write the node if Python spells it as a `raise` or a store, and say whether it does."""
+        target, args = node.target, node.args
         if target is checks.check or target is checks.check_not:
-            with self.block(f"if {'not ' * (target is checks.check)}{self.value(args[0])}"):
+            negation = "not " if target is checks.check else ""
+            with self.block(f"if {negation}{self.value(args[0])}"):
                 self.emit(self.failure(args[1], args[2:]))
         elif target is checks.fail:
             self.emit(self.failure(args[0], args[1:]))
@@ -167,16 +179,12 @@ class SourceWriter(Printer):
             self.emit(f"{self.receiver(args[0])}[{self.subscript(args[1])}] = {self.value(args[2])}")
         elif target is ops.write_state and self._stores_plainly(args[0], args[1]):
             self.emit(f"{self.value(args[0])}.{args[1]} = {self.value(args[2])}")
-        elif self.is_statement(node):
-            self.emit(f"{name} = {self.value(args[0])}")
-            return self.emit(f"{name} {IN_PLACE[target]} {self.value(args[1])}")
         else:
-            return self.emit(
-                f"{self.declared(node)} = {self.expression(node)}" if node.users else self.expression(node)
-            )
-        self.names[node] = "None"
+            return False
+        return True
 
     def declared(self, node: fx.Node) -> str:
+        """What stands left of the `=` in the node's statement."""
         return self.names[node]
 
     def _stores_plainly(self, owner: Any, name: Any) -> bool:
@@ -184,6 +192,7 @@ class SourceWriter(Printer):
         return type(held).__setattr__ is nn.Module.__setattr__ and isinstance(name, str) and is_name(name)
 
     def failure(self, error: Any, steps: Sequence[Any]) -> str:
+        """The `raise` statement for the arguments of `checks.fail`."""
         if isinstance(error, str):
             return f"raise {self.reference(getattr(builtins, error))}({', '.join(map(self._deferred, steps))})"
         parts = f"[{', '.join(map(self._deferred, steps))}]"
@@ -198,9 +207,11 @@ class SourceWriter(Printer):
         name, parts = step[0], [self._deferred(part) for part in step[1:]]
         if name == "tuple_of":
             return f"({''.join(f'{part}, ' for part in parts)})"
-        if name == "text" or name.startswith("."):
-            method = "format" if name == "text" else name[1:]
-            return f"{self.attribute(parts[0] if name == 'text' else f'({parts[0]})', method)}({', '.join(parts[1:])})"
+        if name == "text":
+            return f"{parts[0]}.format({', '.join(parts[1:])})"
+        if name.startswith("."):
+            method = self.attribute(f"({parts[0]})", name[1:])
+            return f"{method}({', '.join(parts[1:])})"
         return f"{self.reference(checks.DEFERRABLE[name])}({', '.join(parts)})"
 
     def expression(self, node: fx.Node) -> str:
@@ -224,7 +235,7 @@ class SourceWriter(Printer):
             return ", ".join(self.subscript(part, True) for part in key)
         return self.value(key)
 
-    def inlined(self, node: fx.Node, module: fx.GraphModule) -> nn.Module | None:
+    def inlined(self, node: fx.Node, module: fx.GraphModule) -> Region | fx.GraphModule | None:
         """The region, or the piece of a split graph, whose statements stand in place of this call."""
         if node.op != "call_module" or self._blocks >= _DEEPEST_BLOCK or self._indent >= _DEEPEST_INDENT:
             return None
@@ -238,13 +249,13 @@ class SourceWriter(Printer):
     def inlines_piece(self, piece: fx.GraphModule) -> bool:
         return not has_hooks(piece)
 
-    def _inline(self, call: fx.Node, region: nn.Module) -> list[fx.Node]:
+    def _inline(self, call: fx.Node, region: Region | fx.GraphModule) -> list[fx.Node]:
         """Returns the nodes that only picked a result, which have their variables now."""
         outer, prefix = self.root, self.path(str(call.target))
         if not isinstance(region, Region):
             self.root = prefix
-            self.bind(region, call.args)  # type: ignore[arg-type]
-            result = self.graph(region)  # type: ignore[arg-type]
+            self.bind(region, call.args)
+            result = self.graph(region)
             self.root, self.names[call] = outer, self.variable(call.name)
             self.emit(f"{self.names[call]} = {self.value(result)}")
             return []
@@ -268,12 +279,16 @@ class SourceWriter(Printer):
         results = [self.variable(wishes.get(each, f"{call.name}_result")) for each in range(count)]
         if isinstance(region, (If, Switch)):
             self._branch(call, region, prefix, results)
+            return results
+        self.root = f"{prefix}.body"
+        if isinstance(region, (Checkpoint, Transform)):
+            self.nested_function(call, region, results)
         else:
-            self.root = f"{prefix}.body"
-            (self._try if isinstance(region, Try) else self.nested_function)(call, region, results)
+            self._try(call, region, results)
         return results
 
     def bind(self, body: fx.GraphModule, operands: Sequence[Any], skip: int = 0) -> None:
+        """Spell the body's placeholders, but for the first `skip`, as the operands that they stand for."""
         for inner, outer in list(zip(body.graph.find_nodes(op="placeholder"), operands))[skip:]:
             if isinstance(outer, fx.Node):
                 self.names[inner] = self.names[outer]
@@ -283,7 +298,7 @@ class SourceWriter(Printer):
                 self.names[inner] = self.variable(inner.name)
                 self.emit(f"{self.names[inner]} = {self.value(outer)}")
 
-    def _assign(self, variables: Sequence[str], values: Sequence[str]) -> None:
+    def assign(self, variables: Sequence[str], values: Sequence[str]) -> None:
         pairs = [(variable, value) for variable, value in zip(variables, values) if variable != value]
         if pairs:
             self.emit(" = ".join(", ".join(side) for side in zip(*pairs)))
@@ -296,14 +311,14 @@ class SourceWriter(Printer):
             with self.block(header):
                 self.root = f"{prefix}.{name}"
                 self.bind(arm, call.args[1:])
-                self._assign(results, [self.value(each) for each in self.graph(arm)])
+                self.assign(results, [self.value(each) for each in self.graph(arm)])
         if self.lines[-1].strip() == "pass" and self.lines[-2] == "    " * self._indent + "else:":
             del self.lines[-2:]
 
     def _loop(self, call: fx.Node, region: While) -> list[str]:
         body = region.graphs()["body"]
         inner = list(body.graph.find_nodes(op="placeholder"))[: region.carried]
-        counted = self.counted(call, region)
+        counted = counted_loop(call, region)
         self.bind(body, call.args[1:], region.carried)
         carried = [self.variable(node.name) for node in inner]
         self.names.update(zip(inner, carried))
@@ -314,33 +329,32 @@ class SourceWriter(Printer):
             bounds = self.arguments((counted.start, counted.stop) if counted.start else (counted.stop,), {})
             with self.block(f"for {carried[counted.position]} in {self.reference(range)}({bounds})"):
                 results = self.graph(body, counted.bookkeeping)[1:]
-                self._assign([carried[each] for each in moving], [self.value(results[each]) for each in moving])
+                self.assign([carried[each] for each in moving], [self.value(results[each]) for each in moving])
             return carried
         again = self.variable(f"{call.name}_test")
         self.emit(f"{again} = {self.truth(call.args[0])}")
         with self.block(f"while {again}"):
             test, *results = self.graph(body)
-            self._assign([again, *carried], [self.truth(test), *map(self.value, results)])
+            self.assign([again, *carried], [self.truth(test), *map(self.value, results)])
         return carried
 
-    def counted(self, call: fx.Node, region: While) -> CountedLoop | None:
-        return counted_loop(call, region)
-
     def carried_variable(self, placeholder: fx.Node) -> str:
+        """What stands left of the `=` that gives a loop's variable its first value."""
         return self.names[placeholder]
 
     def truth(self, test: Any) -> str:
+        """What a loop's test variable is assigned."""
         return self.value(test)
 
     def _try(self, call: fx.Node, region: Region, results: list[str]) -> None:
         body, error = region.graphs()["body"], self.variable("error")
         self.bind(body, call.args)
         with self.block("try"):
-            self._assign(results, ["None", *map(self.value, self.graph(body))])
+            self.assign(results, ["None", *map(self.value, self.graph(body))])
         with self.block(f"except {self.reference(Exception)} as {error}"):
-            self._assign(results, [error, *["None"] * len(results)])
+            self.assign(results, [error, *["None"] * len(results)])
 
-    def nested_function(self, call: fx.Node, region: Any, results: list[str]) -> None:
+    def nested_function(self, call: fx.Node, region: Checkpoint | Transform, results: list[str]) -> None:
         """A checkpoint runs its body again later, so the other operands are bound now, as defaults."""
         body, function = region.graphs()["body"], self.variable(call.name)
         inner = list(body.graph.find_nodes(op="placeholder"))

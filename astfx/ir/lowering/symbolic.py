@@ -11,15 +11,12 @@ import torch
 from torch import Tensor
 
 from astfx.ir import checks, ops
+from astfx.ir.lowering.refusing import Inexpressible
 from astfx.torch_private import operators
 
 SYMBOLS = (torch.SymBool, torch.SymInt, torch.SymFloat)
 DYNAMIC = (Tensor, *SYMBOLS)
 _KINDS = {torch.bool: (bool, torch.SymBool), torch.int64: (int, torch.SymInt), torch.float64: (float, torch.SymFloat)}
-
-
-class Inexpressible(Exception):
-    """Its message is the construct. The interpreter adds the node."""
 
 
 class Range(NamedTuple):
@@ -30,13 +27,13 @@ class Range(NamedTuple):
     step: int
 
     def length(self) -> Any:
-        distance, stride = (
-            (self.stop - self.start, self.step) if self.step > 0 else (self.start - self.stop, -self.step)
-        )
+        distance = self.stop - self.start if self.step > 0 else self.start - self.stop
+        stride = abs(self.step)
         return torch.sym_max(0, (distance + stride - 1) // stride)
 
 
 def number_dtype(value: Any) -> torch.dtype | None:
+    """The dtype that holds a Python number or a symbol without loss; None for any other value."""
     return next((dtype for dtype, kinds in _KINDS.items() if isinstance(value, kinds)), None)
 
 
@@ -53,6 +50,7 @@ def flag(test: Any) -> Tensor:
 
 
 def truth(value: Any) -> Any:
+    """The truth of a value, as a bool or a symbol."""
     if isinstance(value, Tensor):
         return flag(value).item()
     if isinstance(value, SYMBOLS):
@@ -79,7 +77,9 @@ def _float(value: Any) -> Any:
 
 
 def _len(value: Any) -> Any:
-    return value.shape[0] if isinstance(value, Tensor) else value.length() if isinstance(value, Range) else len(value)
+    if isinstance(value, Range):
+        return value.length()
+    return value.shape[0] if isinstance(value, Tensor) else len(value)
 
 
 def _range(*bounds: Any) -> Any:
@@ -144,6 +144,7 @@ def _check(negated: bool, holds: Any, error: Any, *steps: Any) -> None:
 
 
 def message_of(error: Any, steps: tuple[Any, ...]) -> str:
+    """The fixed part of a check's message, from the arguments of `checks.fail`."""
     texts = [step[1] if type(step) is tuple else step for step in steps[:1]]
     return ": ".join([getattr(error, "__name__", error), *(text for text in texts if isinstance(text, str))])
 
@@ -190,6 +191,7 @@ def _refuse(construct: str) -> Callable[..., Any]:
 
 
 def describe(value: Any) -> str:
+    """How a message names the kind of a value."""
     if isinstance(value, Tensor):
         return f"a {str(value.dtype).removeprefix('torch.')} tensor of shape {tuple(value.shape)}"
     if isinstance(value, (tuple, list, dict)):

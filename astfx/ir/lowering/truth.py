@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor, fx
 
 from astfx.ir import checks, ops
-from astfx.ir.effects.rules import nodes_in
 from astfx.ir.graph import copy_graph, holder_of, with_graph
+from astfx.ir.nodes import calls, nodes_in
 from astfx.ir.regions import If, Region, Switch, While, region_of, result_position, results_of
 from astfx.ir.types import Types, hints
 from astfx.torch_private import modules
@@ -88,17 +88,18 @@ class _Finder:
             elif node.target is ops.choose and node in tested:
                 positions = (0, 1, 2)
                 self.conversions[node] = {1, 2} if self._is_mixed(self.types.of(node)) else set()
-            elif any(node.target is test for test in _TESTS_FIRST):
+            elif calls(node, *_TESTS_FIRST):
                 positions = (0,)
             others = [each for position, each in enumerate(arguments) if position not in positions]
             fx.node.map_arg((others, node.kwargs), read.add)
         return tested
 
     def _tested_by(self, call: fx.Node, region: Region, tested: set[fx.Node]) -> set[int]:
+        """The positions of the call's arguments of which only the truth matters. Notes the region's conversions."""
         kinds, bodies, is_loop = self.types.results[call], list(region.graphs().values()), isinstance(region, While)
         read = {result_position(user) for user in call.users if user not in tested}
         results = set() if None in read else set(range(len(kinds))) - read
-        while True:
+        while True:  # a carried value is only tested if the next round only tests it as well
             outputs = {0, *(position + 1 for position in results)} if is_loop else results
             operands = set(range(len(call.args) - 1))
             for body in bodies:

@@ -7,7 +7,7 @@ import numbers
 import operator
 import types
 import typing
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ _PLAIN = (*NUMBERS, str, NONE, range, torch.dtype, torch.device)
 
 
 def origin(hint: Any) -> Any:
+    """`typing.get_origin`, with one answer for both spellings of a union."""
     found = typing.get_origin(hint)
     return typing.Union if found is types.UnionType else found
 
@@ -31,10 +32,12 @@ def is_named_tuple(hint: Any) -> bool:
 
 
 def alternatives(hint: Any) -> tuple[Any, ...]:
+    """The members of a union, or the one type."""
     return typing.get_args(hint) if origin(hint) is typing.Union else (hint,)
 
 
 def is_optional(hint: Any) -> bool:
+    """Whether a value may be None, and may be something else."""
     return hint is not NONE and NONE in alternatives(hint)
 
 
@@ -54,6 +57,7 @@ def required(hint: Any) -> Any:
 
 
 def generic(container: Any, parts: Iterable[Any]) -> Any:
+    """`container[parts]`, which is unknown if a part is."""
     parts = tuple(parts)
     return None if None in parts else container[parts]
 
@@ -73,10 +77,12 @@ def normal(hint: Any) -> Any:
         return list[int]
     if container is not None or not isinstance(hint, type) or hint in (Any, object, tuple, list, dict):
         return None
-    return Tensor if issubclass(hint, Tensor) or hint.__module__ == "torch" and "Tensor" in hint.__name__ else hint
+    is_legacy_tensor = hint.__module__ == "torch" and "Tensor" in hint.__name__  # `torch.LongTensor` is no subclass
+    return Tensor if issubclass(hint, Tensor) or is_legacy_tensor else hint
 
 
 def annotations_of(definition: Any) -> dict[str, Any]:
+    """The annotations of a function or class, in their normal spelling."""
     try:
         return {name: normal(hint) for name, hint in typing.get_type_hints(definition).items()}
     except Exception:  # an annotation is an expression of the user's, and may name what only a type checker imports
@@ -101,6 +107,7 @@ def field_position(hint: Any, name: str) -> int | None:
 
 
 def of_value(value: Any) -> Any:
+    """The type of a real value, or of one that stands for it under torch.export."""
     if isinstance(value, Tensor):
         return Tensor
     if isinstance(value, (torch.SymBool, torch.SymInt, torch.SymFloat)):
@@ -108,7 +115,7 @@ def of_value(value: Any) -> Any:
     return of_container(value, of_value)
 
 
-def of_container(value: Any, of_part: Any) -> Any:
+def of_container(value: Any, of_part: Callable[[Any], Any]) -> Any:
     """The type of a literal, whose parts `of_part` knows."""
     if type(value) in _PLAIN or is_named_tuple(type(value)):
         return type(value)
@@ -130,6 +137,7 @@ _SCRIPT_KINDS = {
 
 
 def of_script_type(found: Any) -> Any:
+    """The annotation for a type in an operator's schema."""
     kind = found.kind()
     parts = [of_script_type(part) for part in found.containedTypes()]
     if kind in ("OptionalType", "UnionType"):

@@ -13,8 +13,10 @@ from astfx.ir.codegen import parameter_name
 from astfx.ir.effects import Effects
 from astfx.ir.regions import Region, Transform, Try, While
 from astfx.ir.tree import MISSING
-from astfx.ir.types import hints
+from astfx.ir.types import annotated_locals, hints
 from astfx.ir.types import rules as type_rules
+
+_MOST_WIDENINGS = 4  # a loop's types settle in a round or two, or never
 
 
 class Types:
@@ -37,6 +39,7 @@ class Types:
             self._walk(module.graph, arguments)
 
     def of(self, value: Any) -> Any:
+        """The type of a node, or of a literal that may hold nodes."""
         if isinstance(value, fx.Node):
             return self._types.get(value)
         return Tensor if isinstance(value, Tensor) else hints.of_container(value, self.of)
@@ -112,7 +115,7 @@ class Types:
 
     def _of_loop(self, body: fx.Graph, arguments: list[Any], count: int) -> list[Any]:
         carried, fixed = arguments[:count], arguments[count:]
-        for _ in range(4):
+        for _ in range(_MOST_WIDENINGS):
             results = self._walk(body, carried + fixed)[1:]
             widened = [hints.union([before, self.of(after)]) for before, after in zip(carried, results)]
             if widened == carried:
@@ -124,7 +127,7 @@ class Types:
 
 def _recorded(node: fx.Node) -> Any:
     """What the user's annotation of a local, or an earlier run that left its values in `meta`, says."""
-    if node.op != "get_attr" and (declared := type_rules.of_annotated_local(node)):
+    if node.op != "get_attr" and (declared := annotated_locals.type_of(node)):
         return declared
     for key in ("val", "example_value"):
         if node.meta.get(key) is not None:

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import ast
 import functools
 import inspect
 import math
 import operator
-import re
-import sys
 import types
 import typing
 import warnings
@@ -20,6 +17,7 @@ from torch import Tensor, fx, nn
 
 from astfx.ir import checks, ops
 from astfx.ir.effects import rules as effect_rules
+from astfx.ir.nodes import is_hashable, nodes_in
 from astfx.ir.types import hints
 from astfx.ir.types.hints import NONE, NUMBERS
 from astfx.torch_private import modules, operators
@@ -27,20 +25,20 @@ from astfx.torch_private import modules, operators
 TypeOf = Callable[[Any], Any]
 
 
-def _all(module: Any, names: str, hint: Any) -> dict[Any, Any]:
-    return {getattr(module, name): hint for name in names.split()}
+def _named(module: types.ModuleType, names: str) -> list[Any]:
+    return [getattr(module, name) for name in names.split()]
 
 
 _RESULTS = {
     **dict.fromkeys([bool, isinstance, hasattr, callable, any, all, ops.has_state], bool),
-    **_all(operator, "not_ truth is_ is_not contains", bool),
-    **_all(torch, "is_tensor is_grad_enabled is_autocast_enabled", bool),
-    **_all(math, "isnan isinf isfinite", bool),
+    **dict.fromkeys(_named(operator, "not_ truth is_ is_not contains"), bool),
+    **dict.fromkeys(_named(torch, "is_tensor is_grad_enabled is_autocast_enabled"), bool),
+    **dict.fromkeys(_named(math, "isnan isinf isfinite"), bool),
     **dict.fromkeys([int, len, operator.index, checks.check_index, checks.check_key, checks.handler_for], int),
-    **_all(math, "floor ceil trunc gcd", int),
-    **_all(math, "sqrt exp log log2 log10 pow sin cos tan tanh fabs", float),
+    **dict.fromkeys(_named(math, "floor ceil trunc gcd"), int),
+    **dict.fromkeys(_named(math, "sqrt exp log log2 log10 pow sin cos tan tanh fabs"), float),
     **dict.fromkeys([str, repr, format, ops.text, checks.type_name], str),
-    **_all(checks, "check check_not check_length guard guard_argument", NONE),
+    **dict.fromkeys(_named(checks, "check check_not check_length guard guard_argument"), NONE),
     **dict.fromkeys([print, operator.setitem, ops.write_state], NONE),
     float: float,
     range: range,
@@ -56,39 +54,73 @@ _TENSOR_METHODS = {
     **dict.fromkeys("float double half bfloat16 int long short bool byte char cpu cuda to new_tensor".split(), Tensor),
     **dict.fromkeys("ndimension nelement".split(), int),
 }
-_COMPARISONS = frozenset(_all(operator, "eq ne lt le gt ge", None))
+_COMPARISONS = frozenset(_named(operator, "eq ne lt le gt ge"))
 _ARITHMETIC = "add sub mul truediv floordiv mod pow matmul lshift rshift and_ or_ xor neg pos invert abs"
-_OPERATORS = frozenset([*_all(operator, _ARITHMETIC, None), *effect_rules.IN_PLACE_OPERATORS, abs, min, max])
-_BITWISE = frozenset(_all(operator, "and_ or_ xor iand ior ixor", None)) | {min, max}
+_OPERATORS = frozenset([*_named(operator, _ARITHMETIC), *effect_rules.IN_PLACE_OPERATORS, abs, min, max])
+_BITWISE = frozenset(_named(operator, "and_ or_ xor iand ior ixor")) | {min, max}
+
+
+def _first(node: fx.Node, type_of: TypeOf) -> Any:
+    return hints.required(type_of(node.args[0])) if node.args else None
+
+
+def _of_choice(node: fx.Node, type_of: TypeOf) -> Any:
+    return hints.union(map(type_of, node.args[-2:]))
+
+
+def _of_attribute(node: fx.Node, type_of: TypeOf) -> Any:
+    return _attribute_type(_first(node, type_of), node.args[1])
+
+
+def _of_list(node: fx.Node, type_of: TypeOf) -> Any:
+    return hints.generic(list, [element_type(_first(node, type_of))])
+
+
+def _of_tuple(node: fx.Node, type_of: TypeOf) -> Any:
+    """TorchScript has no tuple of unknown length, so such a one counts as a list."""
+    first = _first(node, type_of)
+    return first if hints.fields(first) else _of_list(node, type_of)
+
+
+def _of_dict(node: fx.Node, type_of: TypeOf) -> Any:
+    first = _first(node, type_of)
+    return first if hints.origin(first) is dict else None
+
+
+def _of_operands(node: fx.Node, type_of: TypeOf) -> Any:
+    return _of_operator(node.target, [hints.required(type_of(operand)) for operand in node.args])
+
+
+_RULES: dict[Any, Callable[[fx.Node, TypeOf], Any]] = {
+    **dict.fromkeys(_COMPARISONS | _OPERATORS, _of_operands),
+    operator.getitem: lambda node, type_of: _item_type(_first(node, type_of), node.args[1], type_of),
+    getattr: _of_attribute,
+    list: _of_list,
+    sorted: _of_list,
+    tuple: _of_tuple,
+    dict: _of_dict,
+    sum: lambda node, type_of: _of_operator(operator.add, [element_type(_first(node, type_of)), int]),
+    ops.choose: _of_choice,
+    ops.given_or: _of_choice,
+    ops.pick: lambda node, type_of: element_type(_first(node, type_of)),
+    ops.read_state: _of_attribute,
+    ops.sequence: _first,
+    ops.rebuild: lambda node, _: node.args[0] if hints.is_named_tuple(node.args[0]) else None,
+}
+"""The functions whose result depends on their arguments."""
 
 
 def of_function(node: fx.Node, type_of: TypeOf) -> Any:
-    target: Any = node.target
-    if type(target).__hash__ is None:
+    """For a `call_function` node. `type_of` gives the type of an argument."""
+    target = node.target
+    if not is_hashable(target):
         return None
     if target in _RESULTS:
         return _RESULTS[target]
-    if target in _COMPARISONS or target in _OPERATORS:
-        return _of_operator(target, [hints.required(type_of(operand)) for operand in node.args])
-    if target is ops.choose or target is ops.given_or:
-        return hints.union(map(type_of, node.args[-2:]))
-    first = hints.required(type_of(node.args[0])) if node.args else None
-    if target is ops.pick:
-        return element_type(first)
-    if target is operator.getitem:
-        return item_type(first, node.args[1], type_of)
-    if target is getattr or target is ops.read_state:
-        return attribute_type(first, node.args[1])
-    if target is ops.sequence or (target is tuple and hints.fields(first)):
-        return first
-    if target in (list, tuple, sorted):
-        return hints.generic(list, [element_type(first)])
-    if target is dict:
-        return first if hints.origin(first) is dict else None
-    if target is sum:
-        return _of_operator(operator.add, [element_type(first), int])
-    if hints.is_named_tuple(target) or (target is ops.rebuild and hints.is_named_tuple(node.args[0])):
-        return node.args[0] if target is ops.rebuild else target
+    if target in _RULES:
+        return _RULES[target](node, type_of)
+    if hints.is_named_tuple(target):
+        return target
     if registered := operators.as_operator(target):
         return _by_schema(operators.overloads(registered), node, type_of)
     if name := operators.tensor_function_name(target):
@@ -127,20 +159,20 @@ def element_type(container: Any) -> Any:
     return hints.union(hints.fields(container) or ())
 
 
-def item_type(container: Any, key: Any, type_of: TypeOf) -> Any:
+def _item_type(container: Any, key: Any, type_of: TypeOf) -> Any:
     if hints.origin(container) is dict:
         return typing.get_args(container)[1]
     fields = hints.fields(container)
     if isinstance(key, slice):
         if fields is None:
             return container
-        return None if effect_rules.nodes_in(key) else hints.generic(tuple, fields[key])
+        return None if nodes_in(key) else hints.generic(tuple, fields[key])
     if fields is not None and isinstance(key, int):
         return fields[key] if -len(fields) <= key < len(fields) else None
     return element_type(container) if container is Tensor or type_of(key) is not None else None
 
 
-def attribute_type(owner: Any, name: Any) -> Any:
+def _attribute_type(owner: Any, name: Any) -> Any:
     if owner is Tensor:
         return _TENSOR_ATTRIBUTES.get(name)
     if owner is torch.device:
@@ -152,6 +184,7 @@ def attribute_type(owner: Any, name: Any) -> Any:
 
 
 def of_method(node: fx.Node, type_of: TypeOf) -> Any:
+    """For a `call_method` node."""
     receiver, name = hints.required(type_of(node.args[0])), str(node.target)
     if receiver is Tensor:
         return _TENSOR_METHODS.get(name) or _by_schema(operators.aten_overloads(name), node, type_of)
@@ -255,16 +288,22 @@ def _of_python_function(function: Any) -> Any:
 
 
 def of_layer(layer: nn.Module) -> Any:
+    """For any call of this layer."""
     if isinstance(layer, nn.RNNBase):
         return tuple[Tensor, tuple[Tensor, Tensor]] if isinstance(layer, nn.LSTM) else tuple[Tensor, Tensor]
     if effect_rules.is_stock_layer(layer) and vars(layer).get("return_indices"):
         return tuple[Tensor, Tensor]
     if isinstance(layer, torch.jit.ScriptModule):
-        return _result_of(layer.forward.schema)  # type: ignore[attr-defined]
+        return _result_of_script(layer)
     if declared := _declared_result(type(layer).forward):
         return declared
     # Scripting replaces children in place, so it gets a copy of the tree.
     return Tensor if effect_rules.is_stock_layer(layer) else _ask_torchscript(modules.with_tensors(layer, lambda t: t))
+
+
+def _result_of_script(compiled: Any) -> Any:
+    function: Any = compiled.forward if isinstance(compiled, nn.Module) else compiled
+    return _result_of(function.schema)
 
 
 def _ask_torchscript(callee: Any) -> Any:
@@ -273,67 +312,6 @@ def _ask_torchscript(callee: Any) -> Any:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             compiled = torch.jit.script(callee)
-        return _result_of((compiled.forward if isinstance(callee, nn.Module) else compiled).schema)
+        return _result_of_script(compiled)
     except Exception:
         return None
-
-
-_LAST_FRAME = re.compile(r'File "(?P<file>[^\n]*)", line (?P<line>\d+), in [^\n]*\n(?P<text>[^\n]*)[\s~^]*\Z')
-
-
-def last_frame(node: fx.Node) -> re.Match[str] | None:
-    """The `file`, `line` and `text` of the user's source that a node came from."""
-    trace = node.meta.get("stack_trace") or ""
-    return _LAST_FRAME.search(trace, max(trace.rfind('File "'), 0))
-
-
-def of_annotated_local(node: fx.Node) -> Any:
-    """The `T` of the line `name: T = callee(...)`, if the node is that call."""
-    frame = last_frame(node)
-    if frame is None or not re.match(r"\s*\w+\s*:.*=", frame["text"]):
-        return None
-    for ending in ("", ")"):  # the call may go on in the next lines
-        try:
-            statement = ast.parse(frame["text"].strip() + "\n" + ending).body[0]
-        except SyntaxError:
-            continue
-        if isinstance(statement, ast.AnnAssign) and _is_outermost(statement.value, node, frame["text"]):
-            files = (vars(module) for module in list(sys.modules.values()) if isinstance(module, types.ModuleType))
-            scope = next((names for names in files if names.get("__file__") == frame["file"]), {})
-            try:
-                return hints.normal(_look_up(statement.annotation, {**_ALWAYS_KNOWN, **scope}))
-            except (AttributeError, KeyError, TypeError, SyntaxError):
-                return None
-    return None
-
-
-def _is_outermost(value: ast.expr | None, node: fx.Node, text: str) -> bool:
-    if isinstance(value, ast.Subscript):
-        return node.target is operator.getitem and not any(user.stack_trace == node.stack_trace for user in node.users)
-    callee = value.func if isinstance(value, ast.Call) else None
-    spelled = getattr(callee, "attr", None) or getattr(callee, "id", None)
-    called = node.meta.get("module") or (node.target if isinstance(node.target, str) else node.target.__name__)
-    return spelled == called.rpartition(".")[2] and text.count(f"{spelled}(") == 1
-
-
-_ALWAYS_KNOWN = {**vars(typing), "torch": torch} | {cls.__name__: cls for cls in (*NUMBERS, str, list, tuple, dict)}
-
-
-def _look_up(expression: ast.expr, scope: dict[str, Any]) -> Any:
-    """The value of an annotation. Python never evaluates those of locals, so no call in one may run here."""
-    match expression:
-        case ast.Name(name):
-            return scope[name]
-        case ast.Constant(str(text)):
-            return _look_up(ast.parse(text, mode="eval").body, scope)
-        case ast.Constant(value):
-            return value
-        case ast.Attribute(owner, name):
-            return getattr(_look_up(owner, scope), name)
-        case ast.Tuple(items):
-            return tuple(_look_up(item, scope) for item in items)
-        case ast.Subscript(container, parts):
-            return _look_up(container, scope)[_look_up(parts, scope)]
-        case ast.BinOp(left, ast.BitOr(), right):
-            return _look_up(left, scope) | _look_up(right, scope)
-    raise TypeError("not a type")

@@ -1,0 +1,65 @@
+"""Small questions about one node: what it calls, what its arguments hold, and which line it came from."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from torch import fx
+
+T = TypeVar("T")
+
+_LAST_FRAME = re.compile(r'File "(?P<file>[^\n]*)", line (?P<line>\d+), in [^\n]*\n(?P<text>[^\n]*)[\s~^]*\Z')
+
+
+def calls(node: fx.Node, *functions: Any) -> bool:
+    """Whether the node calls one of these. A target may be any of the user's objects, so `==` is no safe test."""
+    return any(node.target is function for function in functions)
+
+
+def calls_operator(node: fx.Node) -> bool:
+    """Whether the node calls a function of Python's `operator` module."""
+    return getattr(node.target, "__module__", None) == operator.add.__module__
+
+
+def is_hashable(target: Any) -> bool:
+    """A callable object of the user's need not be, and then no table can be asked about it."""
+    return type(target).__hash__ is not None
+
+
+def row_for(node: fx.Node, table: Mapping[Any, T]) -> T | None:
+    """What the table has for the node's target, if anything."""
+    return table.get(node.target) if is_hashable(node.target) else None
+
+
+def first_argument(node: fx.Node) -> Any:
+    """By position or by keyword; None for a call without arguments."""
+    return node.args[0] if node.args else next(iter(node.kwargs.values()), None)
+
+
+def leaves_in(*arguments: Any) -> list[Any]:
+    """All that stands in these tuples, lists, dicts and slices, in order."""
+    found: list[Any] = []
+    fx.node.map_aggregate(arguments, found.append)
+    return found
+
+
+def nodes_in(*arguments: Any) -> tuple[fx.Node, ...]:
+    """The nodes in these arguments, each as often as it occurs."""
+    found: list[fx.Node] = []
+    fx.node.map_arg(arguments, found.append)
+    return tuple(found)
+
+
+def last_frame(node: fx.Node) -> re.Match[str] | None:
+    """The `file`, `line` and `text` of the user's source that a node came from."""
+    trace = node.meta.get("stack_trace") or ""
+    return _LAST_FRAME.search(trace, max(trace.rfind('File "'), 0))
+
+
+def describe(node: fx.Node) -> str:
+    """How a message names the node to the user."""
+    frame = last_frame(node)
+    return f"`{node.name}`" + (f" ({frame['file']}:{frame['line']}: {frame['text'].strip()})" if frame else "")
