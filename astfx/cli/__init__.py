@@ -7,7 +7,7 @@ import importlib
 import os
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from astfx.cli.terminal import CommandError, painter
 
@@ -17,6 +17,7 @@ _COMMANDS = {
     "draw": "draw the graph of a model as SVG or DOT",
     "rewrite": "rewrite source files so that stock torch.fx can trace them",
 }
+_INTERRUPTED, _BROKEN_PIPE = 130, 141  # as a shell reports them: 128 plus the number of the signal
 _EXAMPLES = """\
 examples:
   astfx trace model.py:Net
@@ -33,7 +34,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:  # type: ignore[override]
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
         from importlib.metadata import version  # slow to import
 
         print(f"astfx {version('astfx')}")
@@ -70,6 +71,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return error.status
     except BrokenPipeError:  # as in `astfx trace ... | head`; Python would report it again when it exits
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return _BROKEN_PIPE
     except KeyboardInterrupt:
-        return 130
+        return _INTERRUPTED

@@ -36,10 +36,9 @@ def run(args: argparse.Namespace) -> int:
     if args.format is None:
         model.check_output(args.output, (".svg", ".dot", ".gv"))
     traced = model.apply(astfx.symbolic_trace, args)
+    by_name = args.output.suffix[1:].lower() if args.output else "dot"
     try:
-        text = draw(
-            traced, depth=args.depth, format=args.format or (args.output.suffix[1:].lower() if args.output else "dot")
-        )
+        text = draw(traced, depth=args.depth, format=args.format or by_name)
     except GraphvizError as error:
         raise CommandError(str(error), status=1) from error
     if args.output:

@@ -117,6 +117,7 @@ def check_output(path: Path | None, suffixes: tuple[str, ...]) -> None:
 
 
 def write(path: Path, data: bytes, target: str) -> None:
+    """Write a command's output, but never over the file that `target` names."""
     from astfx.rewriting.files import write_atomically
 
     source = Path(target.rpartition(":")[0])

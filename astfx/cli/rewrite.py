@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from astfx.cli.terminal import CommandError, wants_colour
 from astfx.rewriting.files import decode, write_atomically
 from astfx.rewriting.source_to_source import rewrite_text
 
@@ -24,11 +25,8 @@ examples:
   astfx rewrite models/ --check                exit with 1 if any file would change
 
 exit status: 0 on success, 1 if --check found a file to change, 2 after a mistake or a bad file"""
+_FEWEST_FILES_FOR_A_WORKER = 4  # it has to earn its import of libcst
 _DIFF_COLOURS = {b"+": b"\x1b[32m", b"-": b"\x1b[31m", b"@": b"\x1b[36m"}
-
-
-class _UsageError(Exception):
-    pass
 
 
 class _Job(NamedTuple):
@@ -67,9 +65,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     try:
         jobs = _plan(args)
-    except (_UsageError, OSError) as error:
-        print(f"astfx rewrite: {error}", file=sys.stderr)
-        return 2
+    except OSError as error:
+        raise CommandError(str(error)) from error
     changed = failed = 0
     unmatched = set(args.only)
     with _progress(len(jobs)) as progress:
@@ -95,19 +92,19 @@ def _plan(args: argparse.Namespace) -> list[_Job]:
     jobs: dict[Path, _Job] = {}
     for path in args.paths:
         if not path.exists():
-            raise _UsageError(f"{path}: no such file or folder")
+            raise CommandError(f"{path}: no such file or folder")
         if path.suffix == ".ipynb":  # its JSON can pass for a Python expression
-            raise _UsageError(f"{path}: a notebook is not Python source; call astfx.rewrite() in the notebook")
+            raise CommandError(f"{path}: a notebook is not Python source; call astfx.rewrite() in the notebook")
         sources = list(_python_files(path, skip=output)) if path.is_dir() else [path]
         if not sources:
-            raise _UsageError(f"{path}: no Python files in this folder")
+            raise CommandError(f"{path}: no Python files in this folder")
         for source in sources:
             target = source if args.in_place else None
             if output is not None:
                 target = _target(source, path, output, to_folder, among_several=len(args.paths) > 1)
             jobs.setdefault(source.resolve() if target is None else target.resolve(), _Job(source, target))
             if target is not None and not jobs[target.resolve()].source.samefile(source):
-                raise _UsageError(f"{jobs[target.resolve()].source} and {source} would both be written to {target}")
+                raise CommandError(f"{jobs[target.resolve()].source} and {source} would both be written to {target}")
     return list(jobs.values())
 
 
@@ -115,7 +112,7 @@ def _target(source: Path, given: Path, output: Path, to_folder: bool, among_seve
     if not (to_folder or given.is_dir() or among_several):
         return output
     if output.is_file():
-        raise _UsageError(f"{output} is a file, but there is a folder or several files to write")
+        raise CommandError(f"{output} is a file, but there is a folder or several files to write")
     if not given.is_dir():
         return output / source.name
     return output / (given.resolve().name if among_several else "") / source.relative_to(given)
@@ -135,7 +132,7 @@ def _python_files(root: Path, skip: Path | None) -> Iterator[Path]:
 
 def _outcomes(jobs: list[_Job], patterns: Sequence[str], workers: int) -> Iterable[_Outcome]:
     process = functools.partial(_process, patterns=patterns)
-    workers = min(workers, len(jobs) // 4)  # a worker has to earn its import of libcst
+    workers = min(workers, len(jobs) // _FEWEST_FILES_FOR_A_WORKER)
     if workers < 2:
         yield from map(process, jobs)
         return
@@ -187,7 +184,7 @@ def _show(job: _Job, outcome: _Outcome, args: argparse.Namespace, among_several:
 
 
 def _diff(name: bytes, before: bytes, after: bytes) -> Iterator[bytes]:
-    coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    coloured = wants_colour(sys.stdout)
     for line in difflib.diff_bytes(difflib.unified_diff, before.splitlines(True), after.splitlines(True), name, name):
         if not line.endswith((b"\n", b"\r")):
             line += b"\n\\ No newline at end of file\n"

@@ -30,9 +30,14 @@ class CommandError(Exception):
         self.status = status
 
 
+def wants_colour(stream: TextIO) -> bool:
+    """Only a terminal does, and not if the user has switched colour off."""
+    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
 def painter(stream: TextIO) -> Callable[[str, str], str]:
     """Colours a text by its role if the stream is a terminal that wants colour."""
-    wanted = stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    wanted = wants_colour(stream)
     return lambda role, text: f"\x1b[{_COLOURS[role]}m{text}\x1b[0m" if wanted and role in _COLOURS else text
 
 

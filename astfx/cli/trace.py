@@ -62,7 +62,9 @@ def run(args: argparse.Namespace) -> int:
     except CommandError:
         raise
     except Exception as error:
-        raise CommandError(f"the model is traced, but its graph cannot be written: {one_line(error)}", 1) from error
+        raise CommandError(
+            f"the model is traced, but its graph cannot be written: {one_line(error)}", status=1
+        ) from error
     if args.output:
         model.write(args.output, f"{text}\n".encode(), args.target)
     else:

@@ -43,7 +43,8 @@ def tensor_or_constant(text: str) -> Any:
     match = _TENSOR.fullmatch(text)
     if not match or not (match["dtype"] or "x" in text):
         value = constant(text)
-        if value is text and re.match(r"[\d:]", text) or re.fullmatch(r"\d+(,\d+)+", text):
+        starts_like_a_shape = value is text and re.match(r"[\d:]", text)
+        if starts_like_a_shape or re.fullmatch(r"\d+(,\d+)+", text):  # `2,3` would pass for a tuple
             raise CommandError(f"{text!r} is not a shape; write it like 2x3, 2x3:int64 or 5:float32")
         return value
     dtype = getattr(torch, match["dtype"] or "float32", None)

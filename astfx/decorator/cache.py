@@ -24,8 +24,8 @@ MOST_GRAPHS = 8
 class _Entry:
     key: keys.Key
     module: fx.GraphModule
-    changed: Callable[[], str | None]
-    runs_eagerly: bool
+    changed: Callable[[], str | None]  # names something that the trace read, and that is different now
+    runs_eagerly: bool  # a guard of the graph could fail after an effect
 
 
 class Graphs:
@@ -43,9 +43,11 @@ class Graphs:
 
     @property
     def current(self) -> fx.GraphModule | None:
+        """The graph that was used last."""
         return self.entries[0].module if self.entries else None
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run the most recently used graph that holds for this call, or else a new one."""
         key, entries = keys.key_of(self.names, args, kwargs), self.entries
         cause = None
         for entry in entries:

@@ -21,6 +21,7 @@ _ASPECTS = ("rank", "dtype", "device", "layout")
 
 
 def positional_names(function: Callable[..., Any]) -> tuple[str, ...]:
+    """The parameters that a call can fill by position."""
     parameters = inspect.signature(function).parameters.values()
     return tuple(each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD))
 
@@ -53,9 +54,8 @@ def _describe(value: Any, seen: dict[int, int], depth: int) -> tuple[Any, ...]:
         seen[id(value)] = len(seen)
     parts = [(f".{name}", part) for name, part in getattr(value, "__dict__", {}).items()]
     if isinstance(value, (tuple, list, dict, deque)):
-        parts += [
-            (f"[{key!r}]", part) for key, part in (value.items() if isinstance(value, dict) else enumerate(value))
-        ]
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        parts += [(f"[{key!r}]", part) for key, part in items]
     return cls, "structure", [(step, _describe(part, seen, depth + 1)) for step, part in parts]
 
 

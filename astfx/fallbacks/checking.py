@@ -38,7 +38,8 @@ class _Run(NamedTuple):
 
 def brief(error: BaseException) -> str:
     """An error on one line."""
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}".removesuffix(": ")
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}".removesuffix(": ")
 
 
 def find_difference(root: Callable[..., Any], traced: fx.GraphModule, example: Example) -> str | None:
@@ -178,9 +179,13 @@ def _first_difference(expected: Seen, found: Seen) -> str | None:
     return None
 
 
+def _is_nan(value: Any) -> bool:
+    return bool(value != value)
+
+
 def _same(expected: Any, found: Any) -> bool:
     if not (torch.is_tensor(expected) and torch.is_tensor(found)):
-        return type(expected) is type(found) and bool(expected == found or (expected != expected and found != found))
+        return type(expected) is type(found) and bool(expected == found or (_is_nan(expected) and _is_nan(found)))
     try:
         torch.testing.assert_close(found, expected, equal_nan=True)
     except (AssertionError, RuntimeError, TypeError):

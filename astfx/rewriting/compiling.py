@@ -64,6 +64,7 @@ def nested_codes(code: CodeType) -> Iterator[CodeType]:
 
 
 def all_codes(code: CodeType) -> Iterator[CodeType]:
+    """`code` and all that is nested in it, at any depth."""
     yield code
     for nested in nested_codes(code):
         yield from all_codes(nested)

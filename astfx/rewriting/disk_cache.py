@@ -56,6 +56,7 @@ def entry_for(live: CodeType, lines: list[str], *context: object) -> Path | None
 
 
 def load(entry: Path) -> CodeType | None:
+    """The entry's code, or None if it is missing, damaged, or in a folder that others can write to."""
     try:
         if not _is_private(entry.parent):
             return None
@@ -72,6 +73,7 @@ def load(entry: Path) -> CodeType | None:
 
 
 def store(entry: Path, code: CodeType) -> None:
+    """Write the entry if that is possible, and now and then prune the folder."""
     payload = marshal.dumps(code)
     directory = entry.parent
     with suppress(OSError):
@@ -80,9 +82,14 @@ def store(entry: Path, code: CodeType) -> None:
             return
         write_atomically(entry, _digest(entry, payload) + payload)
         _unchecked[directory] = _unchecked.get(directory, MAX_BYTES) + len(payload)
-        if _unchecked[directory] > MAX_BYTES // 8:
+        if _unchecked[directory] > _slack():
             _unchecked[directory] = 0
             _prune(directory)
+
+
+def _slack() -> int:
+    """How much a process may write before it checks the folder's size again."""
+    return MAX_BYTES // 8
 
 
 def _prune(directory: Path) -> None:
@@ -92,7 +99,7 @@ def _prune(directory: Path) -> None:
         with suppress(OSError):  # another process may be pruning too
             status = item.stat()
             entries.append((status.st_mtime_ns, status.st_size, item.path))
-    room = MAX_BYTES - MAX_BYTES // 8
+    room = MAX_BYTES - _slack()
     for _, size, path in sorted(entries, reverse=True):
         room -= size
         if room < 0:

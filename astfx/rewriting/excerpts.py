@@ -20,6 +20,7 @@ def unwrapped(definition: Any) -> Any:
 
 
 def excerpt(definition: Any) -> str:
+    """The definition's text, moved to column 0. Raises NotRewritable if there is none to rewrite."""
     if isinstance(definition, ModuleType):
         return _inspected(definition)
     if isinstance(definition, FunctionType):

@@ -25,6 +25,8 @@ COMPARISONS: dict[type, str] = {
     cst.In: "in",
     cst.NotIn: "not in",
 }
+_BOOLEANS: dict[type, str] = {cst.And: "and_", cst.Or: "or_"}
+_TESTS: dict[type, str] = {cst.And: "all_of", cst.Or: "any_of"}  # the same, where only the truth matters
 _KINDS: dict[type, str] = {cst.ListComp: "list", cst.SetComp: "set", cst.DictComp: "dict"}
 _SPACE = cst.SimpleWhitespace(" ")
 
@@ -46,6 +48,7 @@ class ExpressionLowering(cst.CSTTransformer):
         self._parenthesize = False
 
     def lower(self, node: Node) -> Any:
+        """The node with all expressions in it lowered."""
         try:
             return node.visit(self)
         except cst.CSTValidationError:
@@ -56,6 +59,7 @@ class ExpressionLowering(cst.CSTTransformer):
                 return node.visit(self)
 
     def value(self, node: cst.BaseExpression) -> cst.BaseExpression:
+        """Lower an expression so that it can be an argument."""
         return operand(self.lower(node))
 
     def test(self, node: cst.BaseExpression) -> cst.BaseExpression:
@@ -65,6 +69,7 @@ class ExpressionLowering(cst.CSTTransformer):
         return self.value(node)
 
     def thunk(self, node: cst.BaseExpression, as_test: bool = False) -> cst.BaseExpression:
+        """`lambda: node`, lowered. Ask `can_defer` first."""
         with self._setting(_deferred=True):
             return self.code.expression("lambda: BODY", BODY=self.test(node) if as_test else self.value(node))
 
@@ -136,7 +141,7 @@ class ExpressionLowering(cst.CSTTransformer):
                 break
         if not self.can_defer(*rest):
             return self._native(node)
-        name = (("or_", "any_of"), ("and_", "all_of"))[kind is cst.And][as_test]
+        name = (_TESTS if as_test else _BOOLEANS)[kind]
         arguments = [self.test(first) if as_test else self.value(first)]
         arguments += [self.thunk(later, as_test) for later in reversed(rest)]
         return self.runtime_call(name, arguments, node, gaps[::-1])
@@ -238,12 +243,11 @@ class ExpressionLowering(cst.CSTTransformer):
         gaps: Sequence[cst.BaseParenthesizableWhitespace] = (),
     ) -> cst.Call:
         """`_fx.name(*arguments)`, with `gaps` after its commas, laid out like the parentheses around `replaced`."""
-        commas = [cst.Comma(whitespace_after=gap) for gap in gaps] or [cst.Comma(whitespace_after=_SPACE)] * (
-            len(arguments) - 1
-        )
-        opening = closing = cst.SimpleWhitespace("")
+        commas = [cst.Comma(whitespace_after=gap) for gap in gaps or [_SPACE] * (len(arguments) - 1)]
+        opening: cst.BaseParenthesizableWhitespace = cst.SimpleWhitespace("")
+        closing = opening
         if replaced is not None and replaced.lpar:
-            opening, closing = replaced.lpar[0].whitespace_after, replaced.rpar[-1].whitespace_before  # type: ignore
+            opening, closing = replaced.lpar[0].whitespace_after, replaced.rpar[-1].whitespace_before
         args = [cst.Arg(argument, comma=comma) for argument, comma in zip(arguments, commas)]
         args.append(cst.Arg(arguments[-1], whitespace_after_arg=closing))
         call = cst.Call(self.code.expression(f"_fx.{name}"), args, whitespace_before_args=opening)

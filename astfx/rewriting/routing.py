@@ -6,7 +6,7 @@ Its output is only ever compiled, so it works on `ast`, where each new node take
 from __future__ import annotations
 
 import ast
-from typing import Any
+from typing import Any, TypeGuard
 
 from astfx.rewriting.names import Reserved, mangled
 from astfx.rewriting.scopes import UNTOUCHED, evaluated_fields
@@ -99,7 +99,7 @@ class Routing(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.expr:
         function = node.func
         if self._is_runtime_call(function, "callee"):  # stage 1 has already routed this call
-            function = function.args[0]  # type: ignore[attr-defined]
+            function = function.args[0]
         elif self._is_runtime_call(node, "Frame") or self._is_runtime_call(node, "bind"):
             node.args[1:] = map(self.visit, node.args[1:])  # the first is a lambda that only lists variables
             return node
@@ -257,11 +257,11 @@ class Routing(ast.NodeTransformer):
         nodes = [value if isinstance(value, ast.expr) else ast.Constant(value, **start) for value in arguments]
         return ast.copy_location(ast.Call(function, nodes, []), position)
 
-    def _is_reserved(self, node: ast.expr) -> bool:
+    def _is_reserved(self, node: ast.expr) -> TypeGuard[ast.Attribute]:
         return isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name) and node.value.id in self._reserved
 
-    def _is_runtime_call(self, node: Any, name: str) -> bool:
-        return isinstance(node, ast.Call) and self._is_reserved(node.func) and node.func.attr == name  # type: ignore
+    def _is_runtime_call(self, node: ast.expr, name: str) -> TypeGuard[ast.Call]:
+        return isinstance(node, ast.Call) and self._is_reserved(node.func) and node.func.attr == name
 
 
 def _has_star(nodes: list[ast.expr]) -> bool:

@@ -31,6 +31,7 @@ class Scope(NamedTuple):
 
 
 def scope_of(function: ast.FunctionDef) -> Scope:
+    """The function's own scope, without those nested in it. Raises NotRewritable for `except*`."""
     variables = [parameter.arg for parameter in parameters(function)]
     declared: set[str] = set()
     needs_frame = False
@@ -95,13 +96,15 @@ def evaluated_fields(node: ast.AST) -> tuple[str, ...]:
 
 
 def is_control_expression(node: ast.AST) -> bool:
+    """Whether the expression may skip or repeat one of its parts."""
     if isinstance(node, ast.Compare):
         return len(node.ops) > 1
     return isinstance(node, (ast.IfExp, ast.BoolOp, *COMPREHENSIONS))
 
 
 def lists_variables(node: ast.AST) -> bool:
-    return called_name(node) in VARIABLE_LISTERS and not node.args  # type: ignore[attr-defined]
+    """Whether this is `locals()`, `vars()` or `dir()`."""
+    return isinstance(node, ast.Call) and not node.args and called_name(node) in VARIABLE_LISTERS
 
 
 def called_name(node: ast.AST) -> str | None:

@@ -37,6 +37,7 @@ _STACK_READERS = frozenset({"_getframe", "currentframe"})  # they would see the 
 
 
 def is_spelled_callee(name: str) -> bool:
+    """Whether a stored function calls this dotted name through the runtime."""
     return name in SPELLED_BUILTINS or name == "torch.Size" or name.startswith("random.")
 
 
@@ -118,25 +119,31 @@ def _needs_rewriting(function: ast.FunctionDef) -> bool:
 def _is_beyond_proxies(node: ast.AST) -> bool:
     if isinstance(node, ast.Attribute):
         return not isinstance(node.ctx, ast.Load) or node.attr == "training"
-    if isinstance(node, ast.Subscript):  # a buffer is a real tensor, which refuses a Proxy for a bound
-        bounds = [
-            part for each in ast.walk(node.slice) if isinstance(each, ast.Slice) for part in (each.lower, each.upper)
-        ]
-        is_cut = _dotted(node.value).startswith("self.") and any(isinstance(b, (ast.Name, ast.Call)) for b in bounds)
-        return is_cut or not isinstance(node.ctx, ast.Load)
+    if isinstance(node, ast.Subscript):
+        return not isinstance(node.ctx, ast.Load) or _cuts_own_tensor(node)
     if isinstance(node, ast.keyword):
         return node.arg is None
     if isinstance(node, ast.Dict):
         return None in node.keys
     if isinstance(node, ast.Call):
-        name = _dotted(node.func)
-        is_source = name.startswith("torch.") and name.rpartition(".")[2] in _TORCH_SOURCES
-        *owners, last = name.split(".")
-        changes_state = owners[:1] == ["self"] and len(owners) > 1 and last.endswith("_") and not last.endswith("__")
-        is_class = (owners[-1] if owners and last == "apply" else last)[0].isupper()  # or an autograd.Function
-        return is_source or changes_state or is_class or is_spelled_callee(name) or ".random." in name
+        return _is_callee_beyond_proxies(_dotted(node.func))
     kinds = (*CONTROL_STATEMENTS, *_SPELLED_OPERATORS, ast.Assert, ast.AugAssign, ast.Starred, ast.FormattedValue)
     return isinstance(node, kinds) or is_control_expression(node)
+
+
+def _cuts_own_tensor(node: ast.Subscript) -> bool:
+    """A buffer is a real tensor, which refuses a Proxy for a bound."""
+    slices = (each for each in ast.walk(node.slice) if isinstance(each, ast.Slice))
+    may_be_proxy = any(isinstance(bound, (ast.Name, ast.Call)) for each in slices for bound in (each.lower, each.upper))
+    return may_be_proxy and _dotted(node.value).startswith("self.")
+
+
+def _is_callee_beyond_proxies(name: str) -> bool:
+    *owners, last = name.split(".")
+    is_source = name.startswith("torch.") and last in _TORCH_SOURCES
+    changes_state = owners[:1] == ["self"] and len(owners) > 1 and last.endswith("_") and not last.endswith("__")
+    is_class = (owners[-1] if owners and last == "apply" else last)[0].isupper()  # or an autograd.Function
+    return is_source or changes_state or is_class or is_spelled_callee(name) or ".random." in name
 
 
 def _is_hands_off(definition: ast.FunctionDef | ast.ClassDef) -> bool:

@@ -11,7 +11,7 @@ import ast
 import copy
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from astfx.rewriting.names import Reserved
 from astfx.rewriting.scopes import (
@@ -162,7 +162,7 @@ class _Masking:
                         pending.append(child)
         if isinstance(original, ast.Lambda):
             constructs.append(ast.Lambda(_first_parameter(original), self._expression(original.body)))
-            mask.setters.append(lambda lowered: setattr(original, "body", lowered.body))  # type: ignore[attr-defined]
+            mask.setters.append(lambda lowered: setattr(original, "body", cast(ast.Lambda, lowered).body))
         return ast.Subscript(ast.Name(name), ast.Tuple(constructs)) if constructs else ast.Name(name)
 
 

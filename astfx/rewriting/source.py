@@ -140,8 +140,10 @@ def _functions_by_line(source: str) -> dict[int, list[tuple[Any, str | None]]]:
             first = next(iter(getattr(node, "decorator_list", ())), node)
             found.setdefault(first.lineno, []).append((node, class_name))
         for child in ast.iter_child_nodes(node):
-            in_body = isinstance(node, ast.ClassDef) and isinstance(child, ast.stmt)
-            pending.append((child, node.name if in_body else class_name))  # type: ignore[attr-defined]
+            if isinstance(node, ast.ClassDef) and isinstance(child, ast.stmt):  # not its bases or decorators
+                pending.append((child, node.name))
+            else:
+                pending.append((child, class_name))
     return found
 
 

@@ -69,7 +69,7 @@ def _mirror(fn: FunctionType) -> Callable[..., Any]:
         flat.__astfx_flattened__ = fn  # type: ignore[attr-defined]
         return _call(flat, values, {})
 
-    signature = [*names[:positional], *names[positional:named]]
+    signature = list(names[:named])
     if has_args or code.co_kwonlyargcount:
         signature.insert(positional, f"*{names[named]}" if has_args else "*")
     if has_kwargs:

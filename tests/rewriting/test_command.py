@@ -1,6 +1,5 @@
 """`astfx rewrite`."""
 
-import argparse
 import errno
 import io
 import os
@@ -9,7 +8,7 @@ import sys
 
 import pytest
 
-from astfx.cli import rewrite as command
+from astfx.cli import main
 from astfx.rewriting import rewrite
 
 BRANCHY = "def f(x):\n    return x or 'é'\n"
@@ -22,9 +21,7 @@ def run(tmp_path, monkeypatch, capsysbinary):
     monkeypatch.chdir(tmp_path)
 
     def run(*arguments):
-        parser = argparse.ArgumentParser()
-        command.add_arguments(parser)
-        code = command.run(parser.parse_args(arguments))
+        code = main(["rewrite", *arguments])
         output, messages = capsysbinary.readouterr()
         return code, output, messages.decode()
 
