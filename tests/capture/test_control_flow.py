@@ -347,6 +347,18 @@ def test_two_hundred_elif_arms(tmp_path, test, arm):
     agree(model, *[(torch.tensor([n - 0.5]), n) for n in (0, 100, 199, 200)])
 
 
+@pytest.mark.parametrize("example", [True, False])
+def test_a_loop_over_one_of_two_lists(example):
+    def model(x):
+        rows = [x, x * 2] if x.sum() > 0 else [x]
+        table = {"a": x}
+        if x.mean() > 1:
+            table = {"a": x, "b": -x}
+        return [row + k for k, row in zip(range(len(x)), rows)], sum(table.values())
+
+    agree(model, example=example)
+
+
 def test_two_hundred_early_returns_in_a_row():
     def model(x):
         for k in range(200):

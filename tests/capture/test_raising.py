@@ -138,6 +138,64 @@ def finally_that_cancels_a_raise_on_one_path(x):
             return x * 2
 
 
+@case
+def inner_clauses_that_only_assign(x):
+    y, stage = -x, "none"
+    try:
+        try:
+            stage = "body"
+            x = x[1]
+        except IndexError:
+            y = x
+            raise
+        finally:
+            stage = "none"
+    except IndexError:
+        pass
+    return y, stage
+
+
+@case
+def list_that_a_managed_block_changes(x):
+    rows = []
+    with forgiving():
+        rows = [x[0]]
+        rows.append(x[1])
+    return rows
+
+
+@pytest.mark.parametrize("example", [True, False])
+def test_an_item_that_a_handler_yields_is_not_lost(example):
+    def rows(x):
+        try:
+            y = x[1]
+        except IndexError:
+            yield x * 2
+            raise
+        yield y
+
+    def model(x, log):
+        for row in rows(x):
+            log.append(row)
+
+    agree_or_refuse(model, (POSITIVE, []), (SMALL, []), example=example)
+
+
+def test_a_global_is_written_in_each_round_of_a_loop(monkeypatch):
+    def model(x, n):
+        global TOTAL
+        for index in range(n):
+            x = x + x[index]
+            TOTAL += 1
+        return x
+
+    monkeypatch.setitem(globals(), "TOTAL", 0)
+    graph = astfx.symbolic_trace(model)
+    with pytest.raises(IndexError):
+        graph(POSITIVE, 5)
+    assert TOTAL == 2
+
+
 def first_row(x):
     try:
         yield x[0]

@@ -103,6 +103,10 @@ class Memory(Knowledge):
     """What the graph last put in a place that it can overwrite. Unlike other knowledge, it goes out of date."""
 
 
+class Written(Memory):
+    """What the graph last put in a variable outside it. Each round of a loop ends with that up to date."""
+
+
 class Attribute(Slot):
     """An attribute of an instance, a class or a torch module, stored with no descriptor or `__setattr__` involved."""
 

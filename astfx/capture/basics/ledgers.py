@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import types
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from torch import fx
 
@@ -42,6 +42,13 @@ class Arguments:
             self.unwritten[id(value)] = value
 
 
+class Watcher(Protocol):
+    """Keeps copies of some variables for the handlers of a `try`."""
+
+    def __call__(self) -> None: ...
+    def values(self) -> tuple[Any, ...]: ...
+
+
 class Errors:
     """The paths that raise, and the handlers that may see them."""
 
@@ -52,7 +59,7 @@ class Errors:
         """What paths changed before they raised."""
         self.protections: list[Any] = []
         """The `try` and `with` statements whose body is running, perhaps in a suspended generator."""
-        self.watchers: list[Callable[[], None]] = []
+        self.watchers: list[Watcher] = []
         """Called before each node that may raise, to save what a handler would read."""
         self.trials = 0
         """How many handlers are being tried out around the running code."""

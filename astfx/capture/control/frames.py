@@ -136,9 +136,8 @@ class Frame(Scope):
         return Managed(self, manager)
 
     def try_(self) -> Iterable[None]:
-        assert self._code is not None
         # contextlib's handlers only pass errors between a `with` and a generator, whose own `try` answers for them.
-        reacts_to = () if self._code.co_filename == contextlib.__file__ else Exception
+        reacts_to = () if self.is_contextlibs else Exception
         return Protection(self, not self.is_generator, reacts_to).passes()
 
     def protected(self) -> _Protected:

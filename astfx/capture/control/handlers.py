@@ -196,26 +196,29 @@ class Protection(Construct):
         depths = len(scope.open), len(scope.loops), len(trace.open_sites)
         after = self._after.nodes
         is_quiet = normal_error is None and not hazards.may_raise(trace, after) and not hazards.effects_in(trace, after)
-        outer, clauses, shows = (errors.watchers, errors.trials), Clauses(), False
+        watchers, trials, clauses, shows = errors.watchers, errors.trials, Clauses(), False
         while not (self.always_runs and clauses):
-            errors.watchers, errors.trials = [], outer[1] + 1
+            errors.watchers, errors.trials = [], trials + 1
             scope.touch()
             block = trace.block = Block()
             path = self._enter_error_path(trace.compute(_error), max(clauses, default=0))
+            watched = [watcher.values() for watcher in watchers]
             yield
             if path.fault is not None:
                 trace.failure = None
                 del scope.open[depths[0] :], scope.loops[depths[1] :], trace.open_sites[depths[2] :]
+            self._error = scope.join_deferred(self._error)
+            is_seen_outside = not all(objects.same(each.values(), old) for each, old in zip(watchers, watched))
             error, changes = self._take_back()
             if path.caught is None and not self.always_runs:
                 break
             clauses[path.clause] = Exception if self.always_runs else path.caught
             if path.fault is None:
-                shows |= self._shows(path, block, error)
+                shows |= is_seen_outside or self._shows(path, block, error)
                 errors.abandoned.append({key: each for key, each in changes.items() if not is_lost(each.after)})
             else:  # a clean-up that was quiet on the normal path is so here, unless it swallows the error
                 shows |= (self.may_swallow and isinstance(path.fault, Limit)) or not (self.always_runs and is_quiet)
-        self._path, (errors.watchers, errors.trials) = None, outer
+        self._path, errors.watchers, errors.trials = None, watchers, trials
         return clauses if shows else {}
 
     def _shows(self, path: _ErrorPath, block: Block, error: BaseException | None) -> bool:

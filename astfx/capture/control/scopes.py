@@ -7,6 +7,7 @@ the merged flag, so that a long run of exits is a flat row.
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import types
 from collections.abc import Iterable
@@ -68,9 +69,15 @@ class Scope(objects.Internal):
     def is_generator(self) -> bool:
         return self._code is not None and bool(self._code.co_flags & inspect.CO_GENERATOR)
 
+    @property
+    def is_contextlibs(self) -> bool:
+        return self._code is not None and self._code.co_filename == contextlib.__file__
+
     def interleaved(self) -> list[Scope]:
         """The scopes whose code may run while a construct of this one is open, as a `with` body does at a `yield`."""
-        return list(self.trace.python.scopes) if self.is_generator else [self]
+        if not self.is_generator:
+            return [self]
+        return [scope for scope in self.trace.python.scopes if not scope.is_contextlibs]
 
     def holds(self) -> Iterable[Any]:
         return self._thunk, self.value.value, *self.open

@@ -47,6 +47,9 @@ class Scratch:
             trace.attached.setdefault(cell, []).append(trace.compute(operator.setitem, cell, 0, self._pair(value)).node)
             trace.remember(key, (value,))
 
+    def values(self) -> tuple[Any, ...]:
+        return tuple(slot.read() for slot, _ in self._first)
+
     def _can_keep(self, value: Any) -> bool:
         return _can_copy(value) or (self._moves_objects and (objects.is_data(value) or objects.is_record(value)))
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Protocol
 
 from astfx.capture.basics.blocks import Block, Staged
-from astfx.capture.basics.journal import Changes, Contents, Flag, Knowledge, Moved, Slot
+from astfx.capture.basics.journal import Changes, Contents, Flag, Knowledge, Moved, Slot, Written
 from astfx.capture.basics.limits import is_models_own
 from astfx.capture.basics.values import UNBOUND, UNSET, GraphValue
 from astfx.capture.control import carrying, forks, merging
@@ -14,7 +14,7 @@ from astfx.capture.control.carrying import Carried, Fixed, Items, Template
 from astfx.capture.control.forks import RESULT
 from astfx.capture.control.scopes import Scope
 from astfx.capture.control.walks import Walk
-from astfx.capture.nodes import lasting, lifting, raising
+from astfx.capture.nodes import lasting, lifting, raising, write_through
 
 _MOST_PASSES = 24
 
@@ -118,6 +118,7 @@ class StagedLoop:
                     scope.set(again, loop.test())
                 scope.join_deferred()
                 staged.again = lifting.operand(trace, again.value)
+                write_through.flush(trace)
         except BaseException as raised:
             if not is_models_own(raised):
                 raise
@@ -132,7 +133,7 @@ class StagedLoop:
         trace, grew = self._trace, False
         for key, change in changes.items():
             slot, before, after = change
-            if isinstance(slot, Flag) or slot.name is RESULT or lasting.is_memo(trace, change):
+            if isinstance(slot, (Flag, Written)) or slot.name is RESULT or lasting.is_memo(trace, change):
                 continue
             if isinstance(slot, Knowledge):
                 if before is not UNBOUND:

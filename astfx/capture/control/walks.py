@@ -116,12 +116,19 @@ class IndexWalk(_Positioned):
 
     @property
     def bounded(self) -> bool:  # type: ignore[override]
+        is_known = type(self.length) is int or not any(type(each) is GraphValue for each in self._candidates())
+        return type(self.position.value) is int and is_known
+
+    def _candidates(self) -> list[Any]:
         sequence = self.trace.resolve(self.sequence)
-        return type(self.position.value) is int and (type(self.length) is int or type(sequence) is not GraphValue)
+        return [self.trace.resolve(each) for each in sequence.options] if type(sequence) is Choice else [sequence]
 
     def has_next(self) -> Any:
         if self.length is None and self._is_plain():
             return self.position.value < len(self.sequence)
+        if type(self.sequence) is Choice and self.bounded:
+            if all(type(each) in (list, tuple) and len(each) <= self.position.value for each in self._candidates()):
+                return False
         length = (
             settling.decide(self.trace, self.trace.call(len, self.sequence)) if self.length is None else self.length
         )
@@ -205,7 +212,8 @@ class GeneratorWalk(_Positioned):
         return [] if self._shared is None else [self._shared]
 
     def _step(self) -> list[Any]:
-        trace, before = self.trace, list(self.trace.errors.protections)
+        trace, errors = self.trace, self.trace.errors
+        block, protections, trials = trace.block, list(errors.protections), errors.trials
         try:
             if isinstance(self.source, types.GeneratorType):
                 item = native.run(next, self.source)
@@ -213,10 +221,16 @@ class GeneratorWalk(_Positioned):
                 item = trace.call(type(self.source).__next__, self.source)
         except StopIteration:
             return []
-        left_open = [each for each in trace.errors.protections if each not in before]
-        if left_open and (site := trace.site()) and site.file != contextlib.__file__:  # that throws errors back in
-            for protection in left_open:
-                protection.is_interrupted = True
+        left_open = [each for each in errors.protections if each not in protections]
+        is_after_body = trace.block is not block and trace.block.path_from(block) is not None
+        if left_open or is_after_body:
+            site = trace.site()
+            if site is not None and site.file == contextlib.__file__:  # it throws its consumer's errors back in
+                left_open, is_after_body = [], False
+        if is_after_body or errors.trials > trials:
+            trace.limit("a generator yields in an `except`, `else` or `finally` clause", fix="yield after the `try`")
+        for protection in left_open:
+            protection.is_interrupted = True
         return [item]
 
     def has_next(self) -> Any:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from astfx.capture.basics import objects
-from astfx.capture.basics.journal import Global, Slot
+from astfx.capture.basics.journal import Global, Slot, Written
 from astfx.capture.basics.values import UNBOUND
 from astfx.capture.nodes import arguments, lifting
 from astfx.capture.nodes.trace import Trace
@@ -47,7 +47,7 @@ def load(trace: Trace, slot: Slot) -> None:
         loaded = trace.compute(access.read, *place, name=slot.name)
         trace.arguments.example[loaded.node] = slot.read()
         trace.journal.store(slot, loaded)
-    trace.remember(slot, (slot.read(),))
+    trace.journal.store(Written(trace.memory, slot), (slot.read(),))
     trace.arguments.variables[slot] = slot.read()
 
 
@@ -57,7 +57,7 @@ def is_behind(trace: Trace, slot: Slot) -> bool:
 
 
 def store(trace: Trace, slot: Slot, value: Any) -> None:
-    trace.remember(slot, (slot.read(),))
+    trace.journal.store(Written(trace.memory, slot), (slot.read(),))
     access, place = _place(trace, slot)
     trace.emit("call_function", access.write, (*place, lifting.escape(trace, value)))
 
