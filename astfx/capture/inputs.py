@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import inspect
 import operator
 import types
@@ -209,16 +210,21 @@ class Inputs:
             aspects["key_set" if is_star else "keys"] = tuple(sorted(keys)) if is_star else lifting.operand(trace, keys)
         elif contents is not None:
             aspects["length"] = len(contents)
+        if isinstance(given, collections.deque):
+            aspects["maxlen"] = given.maxlen
         if objects.is_python_class(type(given)) and hasattr(given, "__dict__"):
             aspects["attributes"] = tuple(sorted(vars(given)))
         self._fix(value, name, **aspects)
+        if is_star and isinstance(given, dict):
+            trace.arguments.keywords = trace.facts.assumptions[node]
+            trace.arguments.keywords.aspects["keys"] = tuple(given)
 
         def item(key: Any, part: Any) -> Any:
             return convert(lifting.spare(trace, operator.getitem, value, key), f"{name}[{key!r}]", part)
 
         if isinstance(given, tuple):
             return objects.like(given, [item(index, part) for index, part in enumerate(given)])
-        twin = ops.rebuild(type(given), None, {})
+        twin = objects.remade(given, None, {})
         self._stand_ins[id(given)] = twin, value
         if contents is not None:
             pairs = contents if isinstance(given, dict) else enumerate(contents)

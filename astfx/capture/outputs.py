@@ -22,7 +22,7 @@ def begin(trace: Trace) -> None:
     if len({trace.kinds.of(node) for node in nodes}) < len(nodes):
         trace.arguments.distinct = trace.compute(checks.guard_distinct, *nodes).node
     for slot in trace.plan.variables.values():
-        write_through.load(trace, slot)
+        write_through.begin(trace, slot)
 
 
 def _store_variable(trace: Trace, slot: Slot, first: Any) -> None:
@@ -34,7 +34,7 @@ def _store_variable(trace: Trace, slot: Slot, first: Any) -> None:
 
 def finish(trace: Trace, result: Any) -> Any:
     """The node argument for the result."""
-    for slot, first in trace.arguments.variables.items():
+    for slot, first in trace.arguments.variables.values():
         if write_through.is_behind(trace, slot):
             _store_variable(trace, slot, first)
     for origin in list(trace.arguments.origins.values()):

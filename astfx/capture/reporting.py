@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 import warnings
 from typing import Any
 
-from astfx.capture.basics.limits import PACKAGE, Callee, Limit, Note, TraceError, traceback_frames
+from astfx.capture.basics.limits import PACKAGE, Callee, Limit, Note, TraceError, level_of_caller, traceback_frames
 from astfx.capture.basics.options import Options
 from astfx.capture.basics.values import GraphValue
 from astfx.capture.nodes.trace import Trace
@@ -54,12 +53,5 @@ def warn(notes: list[Note], options: Options) -> None:
             left = len(found) - _MOST_LISTED
             more = f"\n  and {left} more, which astfx.explain lists" if left > 0 else ""
             warnings.warn(
-                f"part of the model was {consequence}:{listed}{more}", TraceWarning, stacklevel=_outside_level()
+                f"part of the model was {consequence}:{listed}{more}", TraceWarning, stacklevel=level_of_caller()
             )
-
-
-def _outside_level() -> int:
-    level, frame = 1, sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(PACKAGE):
-        level, frame = level + 1, frame.f_back
-    return level

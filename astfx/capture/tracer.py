@@ -21,11 +21,12 @@ from astfx.capture.calls import module_calls
 from astfx.capture.finishing import mirror
 from astfx.capture.finishing.assembly import Assembly
 from astfx.capture.finishing.assumptions import Assumptions
+from astfx.capture.finishing.pinning import pinned_modes
 from astfx.capture.inputs import Inputs, annotation_of
 from astfx.capture.nodes import lifting
 from astfx.capture.nodes.trace import Trace
 from astfx.ir import ops
-from astfx.ir.graph import Graph, GraphModule, adopt
+from astfx.ir.graph import PINNED_MODES, Graph, GraphModule, adopt
 from astfx.ir.regions import Region
 from astfx.ir.root import ROOT_ATTRIBUTE, Root
 from astfx.runtime.active import ACTIVE
@@ -245,4 +246,6 @@ def _capture(root: Any, concrete_args: ConcreteArgs, options: Options, live: boo
         notes=[note.to_dict() for note in assembly.notes()],
         example=_on_meta(example) if options.has_example else None,
     )
+    if not live and (pinned := pinned_modes(trace.model)):
+        module.meta[PINNED_MODES] = pinned
     return Captured(module, Assumptions(trace) if live else None)

@@ -114,9 +114,10 @@ def type_name(value: Any) -> str:
 
 _ASPECTS: dict[str, Callable[[Any], Any]] = {
     "type": type_name,
-    "rank": lambda value: value.dim(),
+    "rank": lambda value: value.ndim,
     "dtype": lambda value: value.dtype,
     "length": len,
+    "maxlen": lambda value: value.maxlen,
     "keys": tuple,
     "key_set": lambda value: tuple(sorted(value)),
     "attributes": lambda value: tuple(sorted(vars(value))),

@@ -21,6 +21,9 @@ from astfx.ir.regions import CAUGHT, Region
 from astfx.ir.root import ROOT_ATTRIBUTE, Root, root_model
 from astfx.torch_private import graphs, modules
 
+PINNED_MODES = "pinned_modes"
+"""The key in `meta` that gives, for each argument of `train`, the modules that are to end up in the other mode."""
+
 
 class Graph(fx.Graph):
     """An fx.Graph that writes its code with astfx's generator, and knows the effects of its nodes."""
@@ -93,6 +96,14 @@ class GraphModule(fx.GraphModule):
 
     def recompile(self) -> fx.graph.PythonCode:
         return graphs.recompile_quickly(self) or super().recompile()
+
+    def train(self, mode: bool = True) -> GraphModule:
+        """Leaves in the other mode those modules that the model's own `train` leaves there."""
+        super().train(mode)
+        for path, training in self.meta.get(PINNED_MODES, {}).get(mode, {}).items():
+            if isinstance(module := tree.fetch(self, path), nn.Module):
+                module.training = training
+        return self
 
     def delete_all_unused_submodules(self) -> None:
         """Keeps all that a module operand holds: torch's version drops `MultiheadAttention.out_proj`."""

@@ -106,6 +106,20 @@ def delete_state(owner: Any, name: str) -> None:
     base.__delattr__(owner, name)
 
 
+def converted(tensor: torch.Tensor, method: str, /, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """What a module's parameter or buffer is after a call of a method such as `to` on the module."""
+    holder = torch.nn.Module()
+    register: Any = holder.register_parameter if isinstance(tensor, torch.nn.Parameter) else holder.register_buffer
+    register("tensor", tensor)
+    getattr(holder, method)(*args, **kwargs)
+    return [*holder.parameters(), *holder.buffers()][0]
+
+
+def array_view(base: Any, shape: tuple[int, ...], dtype: str, offset: int, strides: tuple[int, ...]) -> Any:
+    """A NumPy array that shares the memory of another."""
+    return type(base)(shape, dtype, base.ravel("K"), offset, strides)
+
+
 def container_base(cls: type) -> Any:
     """The built-in mutable container that instances of this class are, if any."""
     return next((base for base in (list, OrderedDict, dict, set, deque) if issubclass(cls, base)), None)

@@ -15,7 +15,8 @@ M = TypeVar("M", bound=nn.Module)
 BOOKKEEPING = frozenset(vars(nn.Module()))
 """The attributes that nn.Module itself gives to every module."""
 
-TABLES = ("_parameters", "_buffers", "_modules")
+CHILDREN = "_modules"
+TABLES = ("_parameters", "_buffers", CHILDREN)
 HOOK_TABLES = tuple(name for name in BOOKKEEPING if "hook" in name and isinstance(vars(nn.Module())[name], dict))
 CALL_IMPLEMENTATIONS = (nn.Module._wrapped_call_impl, nn.Module._call_impl)
 
@@ -26,7 +27,7 @@ class Hook(NamedTuple):
 
 
 def children(module: nn.Module) -> dict[str, Any]:
-    return vars(module)["_modules"]
+    return vars(module)[CHILDREN]
 
 
 def parameters(module: nn.Module) -> dict[str, Any]:

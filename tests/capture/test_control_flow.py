@@ -303,6 +303,21 @@ class Recurrent(nn.Module):
         return torch.stack(outputs), state
 
 
+@case
+def list_that_a_loop_changes_and_replaces(x):
+    rows, count = [x], 0
+
+    def counted():
+        nonlocal count
+        count += 1
+        return count
+
+    for row in x:
+        rows[0] = row * 2
+        rows = [row * counted()]
+    return rows, count
+
+
 @case.each
 def test_graph_agrees_with_eager(model, calls, options):
     agree(model, *calls, **options)

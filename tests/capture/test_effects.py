@@ -349,6 +349,15 @@ class Checkpointed(nn.Module):
         return checkpoint_sequential(self.layers, 2, y, use_reentrant=False)
 
 
+@case.on((POSITIVE, []), (NEGATIVE, []))
+class AppendsBeforeATestOfTheMode(nn.Module):
+    def forward(self, x, log):
+        log.append(1)
+        if self.training and x.sum() < 0:
+            raise ValueError("negative")
+        return x
+
+
 @case.each
 def test_graph_agrees_with_eager(model, calls, options):
     agree(model, *calls, **options)

@@ -196,6 +196,43 @@ def test_a_global_is_written_in_each_round_of_a_loop(monkeypatch):
     assert TOTAL == 2
 
 
+@case
+def variable_that_is_assigned_before_a_raise_in_a_managed_block(x):
+    try:
+        with forgiving():
+            stage = "inside"
+            x[1].sum()
+            raise KeyError
+    except KeyError:
+        return x, stage
+    return None
+
+
+@case
+def error_that_is_raised_again_inside_another_try(x):
+    try:
+        x = x[1]
+    except IndexError:
+        try:
+            x = x + 1
+            raise
+        except ValueError:
+            pass
+    return x
+
+
+@case
+def variable_that_is_assigned_before_a_test_that_fails(x):
+    stage, test = 0, x[:, 0] > 0
+    try:
+        stage = 1
+        if test:
+            stage = 2
+    except RuntimeError:
+        pass
+    return stage
+
+
 def first_row(x):
     try:
         yield x[0]

@@ -12,6 +12,7 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
 from torch import fx, nn
 
 from astfx.capture.basics import objects
@@ -46,6 +47,8 @@ def _referents(value: Any) -> Iterable[Any]:
         if package in ("torch", "astfx") or objects.is_standard(package):
             return ()
         return [*value.__bases__, *(item for item in vars(value).values() if not hasattr(type(item), "__get__"))]
+    if isinstance(value, np.ndarray):
+        return (value.base,)
     if isinstance(value, _DEAD_ENDS) or type(value).__module__.partition(".")[0] in _LEAD_TO_EVERYTHING:
         return ()
     return (objects.own_dict(value) or None, *gc.get_referents(value))

@@ -34,8 +34,18 @@ class Arguments:
         """Those stand-ins that have changed since the last node."""
         self.distinct: Any = None
         """The guard that no two of them are one object, which is needed only if the model changes any."""
-        self.variables: dict[Slot, Any] = {}
+        self.keywords: Any = None
+        """What may be guarded of the root's `**kwargs`."""
+        self.variables: dict[Hashable, tuple[Slot, Any]] = {}
         """The global and closure variables that the model assigns, each with its value when the call began."""
+
+    def note_order(self, table: Any) -> None:
+        """A dict is iterated. If it may have been made from the root's `**kwargs`, their order has to be guarded."""
+        if (
+            self.keywords is not None
+            and sum(dict.__contains__(table, key) for key in self.keywords.aspects["keys"]) > 1
+        ):
+            self.keywords.used.add("keys")
 
     def note_change(self, value: Any) -> None:
         if id(value) in self.origins:
@@ -79,8 +89,6 @@ class PythonObjects:
         """The calls of functions with control flow that have begun and not ended, suspended generators included."""
         self.cursors: dict[int, Any] = {}
         """The one walk of each iterator."""
-        self.viewed_arrays: set[int] = set()
-        """The arrays that share memory with another."""
         self.closures: list[tuple[types.CellType, Any, str]] = []
         """The variables of the closures that the graph keeps, with the values that it gave them."""
         self.context_values: dict[Any, Any] = {}
@@ -91,7 +99,6 @@ class Tensors:
     """What the model does with tensors. Most of it keeps some answer about them from being folded."""
 
     def __init__(self) -> None:
-        self.assigned_attributes: set[str] = set()
         self.are_guarded = False
         """Whether the dtype, device or size of any tensor may be under a guard."""
         self.dtypes_change = False

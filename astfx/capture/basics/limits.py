@@ -113,6 +113,10 @@ class Plan:
     """The `with` and `try` statements that cannot be run again by themselves, and whose handlers show."""
     objects_watched: set[Location | None] = field(default_factory=set)
     """Those whose handlers read containers or objects that the body assigns, which therefore move into the graph."""
+    tensor_attributes: set[str] = field(default_factory=set)
+    """The names of the attributes that the model gives to tensors."""
+    cached: dict[tuple[int, str], Any] = field(default_factory=dict)
+    """The containers that cached properties would have kept, by their owner's id and their name."""
     set_up: Any = None
     """The hooks that the model installs at its first call."""
     hooks_stay: bool = False
@@ -120,7 +124,7 @@ class Plan:
     observes_facts: bool = False
     """Whether facts that stand-ins cannot give are taken from a run of the example."""
     ranks_change: bool = False
-    """Whether the model changes a tensor's rank in place."""
+    """Whether the model changes a tensor's rank or sizes in place, or its `data`."""
 
 
 def user_frames(frame: types.FrameType | None = None) -> Iterator[types.FrameType]:
@@ -169,3 +173,11 @@ def is_models_own(error: BaseException) -> bool:
         if code.co_filename.startswith(PACKAGE):
             return False
     return True
+
+
+def level_of_caller() -> int:
+    """The `stacklevel` with which a warning names the line that called astfx."""
+    level, frame = 1, sys._getframe(1)
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(PACKAGE):
+        level, frame = level + 1, frame.f_back
+    return level

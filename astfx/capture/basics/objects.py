@@ -6,6 +6,7 @@ import collections
 import dis
 import enum
 import functools
+import inspect
 import numbers
 import sys
 import types
@@ -17,7 +18,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from astfx.capture.basics.values import UNBOUND, Choice, GraphValue, Lost, Maybe
-from astfx.ir.ops import container_base
+from astfx.ir.ops import container_base, rebuild
 
 LITERALS = frozenset(
     {type(None), type(...), bool, int, float, complex, str, bytes, range}
@@ -28,6 +29,11 @@ LITERALS = frozenset(
 _IMMUTABLE = (numbers.Number, np.generic, np.dtype, enum.Enum, str, bytes, torch.finfo, torch.iinfo)
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.CodeType)
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
+DICT_VIEWS = {
+    type(getattr(cls(), name)()): name
+    for cls in (dict, collections.OrderedDict)
+    for name in ("keys", "values", "items")
+}
 DYNAMIC = (fx.Proxy, Tensor)
 """What only the graph can compute with."""
 
@@ -66,6 +72,12 @@ def package_of(definition: Any) -> str:
     scope = getattr(definition, "__globals__", None)
     name = scope.get("__name__") if isinstance(scope, dict) else getattr(definition, "__module__", None)
     return name.partition(".")[0] if isinstance(name, str) else ""
+
+
+def is_torchs(callee: Any) -> bool:
+    """Whether a call of it runs torch's own code, and not a function that a decorator of torch's has wrapped."""
+    callee = callee.__func__ if isinstance(callee, types.MethodType) else callee
+    return package_of(inspect.unwrap(callee) if isinstance(callee, types.FunctionType) else type(callee)) == "torch"
 
 
 @functools.cache
@@ -170,12 +182,22 @@ def like(template: tuple[Any, ...], items: Iterable[Any]) -> tuple[Any, ...]:
     return tuple.__new__(cls, items) if hasattr(cls, "_fields") or is_python_class(cls) else cls(items)
 
 
+def remade(template: Any, items: Iterable[Any] | None, state: dict[str, Any]) -> Any:
+    """A record of the template's class, with these contents and attributes."""
+    made = rebuild(type(template), None if items is None else list(items), state)
+    if isinstance(made, collections.deque):
+        collections.deque.__init__(made, tuple(made), template.maxlen)
+    return made
+
+
 def parts(value: Any) -> Iterable[Any]:
     """The data directly inside an object."""
     if type(value) in (tuple, list):
         return value
     if isinstance(value, slice):
         return (value.start, value.stop, value.step)
+    if type(value) in DICT_VIEWS:
+        return tuple(value)
     if isinstance(value, (tuple, frozenset)) or is_record(value):
         return (*(contents(value) or ()), *attributes(value).values())
     return ()

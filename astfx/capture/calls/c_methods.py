@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import types
 from typing import Any
 
@@ -12,20 +13,21 @@ from astfx.capture.basics import native, objects
 from astfx.capture.basics.values import UNBOUND, Choice
 from astfx.capture.calls import construction, unentered
 from astfx.capture.control import forks
-from astfx.capture.expressions import attributes, containers
+from astfx.capture.expressions import attributes, containers, prelude
 from astfx.capture.nodes import lifting
 from astfx.capture.nodes.trace import Trace
 
 UNBOUND_TYPES = (types.MethodDescriptorType, types.WrapperDescriptorType)
 _CONTAINERS = (list, dict, set, frozenset, tuple, collections.deque)
+_CLASS_METHODS = {"fromkeys": dict, "from_iterable": itertools.chain}
 _ONLY_HOLD = (BaseException, types.GeneratorType, types.SimpleNamespace)  # they never look into what they are given
 
 
 def unbound(method: Any, owner: Any) -> Any:
     """What the owner's class defines for this bound method. None for a class method, or one that no class lists."""
     name = method.__name__
-    if name == "fromkeys" and isinstance(owner, type):
-        return vars(dict)[name]
+    if isinstance(owner, type) and name in _CLASS_METHODS:
+        return vars(_CLASS_METHODS[name]).get(name)
     if isinstance(owner, type) and name not in ("__setattr__", "__getattribute__", "__call__"):
         return None
     bases = [method.__objclass__] if hasattr(method, "__objclass__") else type(owner).__mro__
@@ -92,6 +94,7 @@ _BY_NAME: dict[str, tuple[Any, Any]] = {
     "__getattribute__": (_is_instance, _get_attribute),
     "__call__": (_is_class, construction.construct),
     "fromkeys": (_is_class, _from_keys),
+    "from_iterable": (_is_class, lambda trace, cls, iterables: trace.call(prelude.chained, iterables)),
     "__next__": (_outlives_call, _advance("__next__")),
     "send": (_outlives_call, _advance("send")),
 }

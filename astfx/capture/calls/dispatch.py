@@ -11,12 +11,13 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from astfx.capture.basics import native, objects, wrapping
+from astfx.capture.basics import native, wrapping
 from astfx.capture.basics.values import Choice, GraphValue, Spread
 from astfx.capture.calls import (
     c_methods,
     construction,
     module_calls,
+    opaque,
     policy,
     recording,
     sourceless,
@@ -117,7 +118,7 @@ def _entered(trace: Trace, function: types.FunctionType) -> Callable[..., Any]:
 
 
 def _enter_if_needed(trace: Trace, function: types.FunctionType, /, *args: Any, **kwargs: Any) -> Any:
-    if objects.holds_dynamic((args, kwargs)):
+    if trace.depends_on_graph((args, kwargs)):
         return _entered(trace, function)(*args, **kwargs)
     return unentered.by_arguments(trace, function, *args, **kwargs)
 
@@ -130,14 +131,16 @@ def _record_method(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) ->
     return trace.stager.torch_function(function, args, kwargs)
 
 
-def _record_apply(trace: Trace, cls: type, name: str, /, *args: Any, **kwargs: Any) -> Any:
+def _record_apply(trace: Trace, cls: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    opaque.prepare(trace, cls.forward, args, kwargs)
     result = recording.method(trace, trace.constant(cls), name, args, kwargs)
     trace.facts.forget(result.node)
+    opaque.forget_state(trace)
     return result
 
 
 def _unseen(trace: Trace, function: Any, why_opaque: str, /, *args: Any, **kwargs: Any) -> Any:
-    return recording.unseen(trace, function, args, kwargs, why_opaque)
+    return opaque.call(trace, function, args, kwargs, why_opaque)
 
 
 def _partial(trace: Trace, partial: functools.partial[Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -157,7 +160,7 @@ def _call_value(trace: Trace, value: Any, /, *args: Any, **kwargs: Any) -> Any:
     is_expected = (
         trace.kinds.of(node) is not None or node.op in ("placeholder", "call_method") or node.target is getattr
     )
-    return recording.unseen(trace, value, args, kwargs, "" if is_expected else "it is chosen when the graph runs")
+    return opaque.call(trace, value, args, kwargs, "" if is_expected else "it is chosen when the graph runs")
 
 
 # A handler takes the trace, the ruling's operands, and the call's arguments. Those of this table also take a Spread.

@@ -37,8 +37,7 @@ _MODULES = _table(
         _D.AS_IS: "astfx",
     }
 )
-_LISTINGS = "parameters buffers children modules".split()
-_MODULE_READERS = [*_LISTINGS, *(f"named_{name}" for name in _LISTINGS), "get_submodule", "_get_name", "__repr__"]
+_MODULE_READERS = "modules named_modules named_children get_submodule _get_name __repr__".split()
 # The functions that differ from the rest of their module.
 _FUNCTIONS = _table(
     {

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -12,10 +11,10 @@ from torch import fx, nn
 from astfx.capture.basics import native, objects
 from astfx.capture.basics.randomness import generators_restored
 from astfx.capture.basics.values import GraphValue
-from astfx.capture.calls import hooks, recording
+from astfx.capture.calls import hooks, opaque, recording
 from astfx.capture.expressions import attributes, prelude
 from astfx.capture.inference import kinds
-from astfx.capture.nodes import lifting, state
+from astfx.capture.nodes import lifting
 from astfx.capture.nodes.recorder import overrides
 from astfx.capture.nodes.trace import Trace
 from astfx.ir.regions import Region
@@ -56,14 +55,10 @@ def _why_opaque(trace: Trace, module: nn.Module) -> str:
     return ""
 
 
-def _is_torch_hook(hook: Any) -> bool:
-    return objects.package_of(hook if inspect.isfunction(hook) else getattr(hook, "__func__", type(hook))) == "torch"
-
-
 def custom_call(trace: Trace, module: nn.Module) -> Any:
     """The `__call__` that the module's class has of its own, if that is to be traced; else None."""
     custom = type(module).__call__
-    if custom in modules.CALL_IMPLEMENTATIONS or objects.package_of(custom) == "torch":
+    if custom in modules.CALL_IMPLEMENTATIONS or objects.is_torchs(custom):
         return None
     path = trace.model.paths.get(id(module))
     return None if path and is_leaf(trace, module, path) else custom
@@ -79,33 +74,37 @@ def call(trace: Trace, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             "run the model once before tracing it",
         )
     if not path:
-        return run(trace, module, args, kwargs) if path == "" else _unregistered(trace, module, args, kwargs)
+        return (_root if path == "" else _unregistered)(trace, module, args, kwargs)
     if overrides(tracer, "path_of_module"):
         path = tracer.path_of_module(module)
     why = ""
-    stays_whole = is_leaf(trace, module, path) or bool(why := _why_opaque(trace, module))
-    outer, trace.stack_traces.callers = (
-        trace.stack_traces.callers,
-        trace.stack_traces.callers if stays_whole else (sys._getframe(), trace.stack_traces.current()),
-    )
+    if is_leaf(trace, module, path) or (why := _why_opaque(trace, module)):
+        return _hooked_leaf(trace, module, path, why, args, kwargs)
+    outer, trace.stack_traces.callers = trace.stack_traces.callers, (sys._getframe(), trace.stack_traces.current())
     try:
-        if not stays_whole:
-            return _in_scope(
-                trace, module, path, lambda *args, **kwargs: run(trace, module, args, kwargs), args, kwargs
-            )
-        if modules.has_forward_hooks(module) or trace.python.hooks:
-            before, after = _traced_hooks(trace, module, not trace.plan.hooks_stay and not why)
-            if before or after:
-                leaf = _Call(lambda *args, **kwargs: _leaf(trace, module, path, why, args, kwargs))
-                return trace.call(prelude.call_with_hooks, module, leaf, before, after, args, kwargs)
-        return _leaf(trace, module, path, why, args, kwargs)
+        return _in_scope(trace, module, path, lambda *args, **kwargs: run(trace, module, args, kwargs), args, kwargs)
     finally:
         trace.stack_traces.callers = outer
 
 
+def _root(trace: Trace, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    if modules.has_backward_hooks(module):
+        trace.refuse("the root module has backward hooks", "remove them, and register them on the graph")
+    return run(trace, module, args, kwargs)
+
+
+def _hooked_leaf(trace: Trace, module: nn.Module, path: str, why: str, args: Any, kwargs: Any) -> Any:
+    if modules.has_forward_hooks(module) or trace.python.hooks:
+        before, after = _traced_hooks(trace, module, not trace.plan.hooks_stay and not why)
+        if before or after:
+            leaf = _Call(lambda *args, **kwargs: _leaf(trace, module, path, why, args, kwargs))
+            return trace.call(prelude.call_with_hooks, module, leaf, before, after, args, kwargs)
+    return _leaf(trace, module, path, why, args, kwargs)
+
+
 def _traced_hooks(trace: Trace, leaf: nn.Module, can_unhook: bool) -> tuple[list[Hook], list[Hook]]:
     before, after = (
-        [hook for hook in listed(leaf) if can_unhook and not _is_torch_hook(hook.function)]
+        [hook for hook in listed(leaf) if can_unhook and not objects.is_torchs(hook.function)]
         for listed in (modules.pre_hooks, modules.post_hooks)
     )
     if before or after:
@@ -128,7 +127,7 @@ class _Call(objects.Internal):
 
 def without_user_hooks(module: nn.Module) -> nn.Module:
     twin = modules.shallow_copy(module)
-    modules.keep_forward_hooks(twin, _is_torch_hook)
+    modules.keep_forward_hooks(twin, objects.is_torchs)
     return twin
 
 
@@ -177,38 +176,44 @@ def adopted(trace: Trace, value: Any) -> Any:
 
 
 def _leaf(trace: Trace, module: nn.Module, path: str, why: str, args: Any, kwargs: Any) -> Any:
-    is_torch = type(module).__module__.startswith(_TORCH_LAYERS)
     trace.model.whole[id(module)] = module
-    if is_torch:
-        state.before_unseen_code(trace, module)
-    else:
-        recording.prepare_module(trace, module, type(module).forward)
-    lift = lifting.operand if is_torch else lifting.escape
-    if recording.has_spread(args, kwargs):
-        result = recording.function(trace, module, args, kwargs, lift)
-    else:
-        lifted = tuple([lift(trace, item) for item in args]), {name: lift(trace, item) for name, item in kwargs.items()}
-        if overrides(trace.tracer, "call_module"):
-            trace.prepare_for_error()
-            forward = lambda *args, **kwargs: lifting.record(trace, "call_module", path, args, kwargs)  # noqa: E731
-            result = _in_scope(trace, module, path, forward, trace.value_of(lifted[0]), dict(trace.value_of(lifted[1])))
-        else:
-            result = _in_scope(trace, module, path, trace.emit, ("call_module", path, *lifted), {})
+    runs_python = opaque.prepare_module(trace, module, with_own_hooks=id(module) not in trace.model.unhooked)
+    is_torch = type(module).__module__.startswith(_TORCH_LAYERS) and "forward" not in vars(module)
+    result = _record_leaf(trace, module, path, lifting.operand if is_torch else lifting.escape, args, kwargs)
     if type(result) is GraphValue and result.node.op == "call_module":
-        if is_torch and (
-            id(module) in trace.model.unhooked
-            or not modules.has_forward_hooks(module)
-            or all(_is_torch_hook(hook.function) for hook in modules.post_hooks(module))
-        ):
+        if is_torch and _is_as_built(trace, module):
             trace.facts.leaves[result.node] = module
             trace.kinds.set(result.node, kinds.module_kind(module))
         else:
             trace.facts.forget(result.node)
-    if not is_torch:
-        state.after_unseen_code(trace)
+    if runs_python or modules.has_forward_hooks(module):  # torch's own hooks assign the weight
+        opaque.forget_state(trace)
     if why:
-        recording.note_opaque(trace, result, module, why)
+        opaque.report(trace, result, module, why)
     return result
+
+
+def _record_leaf(trace: Trace, module: nn.Module, path: str, lift: lifting.Lift, args: Any, kwargs: Any) -> Any:
+    if recording.has_spread(args, kwargs):
+        return recording.function(trace, module, args, kwargs, lift)
+    lifted = tuple([lift(trace, item) for item in args]), {name: lift(trace, item) for name, item in kwargs.items()}
+    if not overrides(trace.tracer, "call_module"):
+        return _in_scope(trace, module, path, trace.emit, ("call_module", path, *lifted), {})
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return lifting.record(trace, "call_module", path, args, kwargs)
+
+    trace.prepare_for_error()
+    return _in_scope(trace, module, path, forward, trace.value_of(lifted[0]), dict(trace.value_of(lifted[1])))
+
+
+def _is_as_built(trace: Trace, layer: nn.Module) -> bool:
+    """Whether the layer as it is now tells what its calls give: no hook replaces that, and no setting is state."""
+    if any(owner is layer and name != "training" for (_, name), owner in trace.plan.state.items()):
+        return False
+    if not modules.has_forward_hooks(layer) or id(layer) in trace.model.unhooked:
+        return True
+    return all(objects.is_torchs(hook.function) for hook in modules.post_hooks(layer))
 
 
 def run(trace: Trace, module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -232,13 +237,19 @@ def _has_own_tensors(module: nn.Module) -> bool:
 
 def _unregistered(trace: Trace, module: nn.Module, args: Any, kwargs: Any) -> Any:
     """A module that is no part of the model: one made on the spot, or kept in a plain list or a global."""
+    if modules.has_backward_hooks(module):
+        return opaque.call(trace, module, args, kwargs, "it has backward hooks")
     if (
         not is_torch_layer(module)
         or not any(map(_has_own_tensors, module.modules()))
         or trace.python.hooks.get(id(module))
     ):
         return run(trace, module, args, kwargs)
+    runs_python = opaque.prepare_module(trace, module)
     result = recording.function(trace, module, args, kwargs)
+    if runs_python:
+        opaque.forget_state(trace)
+        return result
     trace.kinds.set(result.node, kinds.module_kind(module))
     trace.facts.leaves[result.node] = module
     return result

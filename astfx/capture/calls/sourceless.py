@@ -12,7 +12,7 @@ from torch import nn
 
 from astfx.capture.basics import native, objects
 from astfx.capture.basics.ages import global_names
-from astfx.capture.calls import construction, recording
+from astfx.capture.calls import construction, opaque
 from astfx.capture.control import walks
 from astfx.capture.expressions import attributes
 from astfx.capture.nodes import lifting, settling
@@ -148,7 +148,7 @@ def call(trace: Trace, function: types.FunctionType, reason: str, /, *args: Any,
                 f"{function.__qualname__} cannot be rewritten ({reason}), and it {obstacle}",
                 "define the model in a file",
             )
-        return recording.unseen(trace, function, args, kwargs, f"{reason}, and it {obstacle}")
+        return opaque.call(trace, function, args, kwargs, f"{reason}, and it {obstacle}")
     trace.note("proxied", f"{function.__qualname__} was traced with proxies: {reason}")
     for value in (*args, *kwargs.values()):
         if objects.is_container(value):

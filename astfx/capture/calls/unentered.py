@@ -14,7 +14,7 @@ from astfx.capture.basics.limits import Retrace
 from astfx.capture.basics.objects import LITERALS
 from astfx.capture.basics.randomness import generators_restored
 from astfx.capture.basics.values import Choice, GraphValue
-from astfx.capture.calls import recording
+from astfx.capture.calls import opaque, recording
 from astfx.capture.control import forks, loops, walks
 from astfx.capture.expressions import attributes, items
 from astfx.capture.nodes import hazards, lifting, settling
@@ -40,7 +40,7 @@ def by_arguments(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> A
         return forks.over_options(
             trace, args[at], lambda each: by_arguments(trace, function, *before, each, *after, **kwargs)
         )
-    if not objects.holds_dynamic((args, kwargs)):
+    if not trace.depends_on_graph((args, kwargs)):
         if any(isinstance(each, (types.FunctionType, types.MethodType)) for each in (*args, *kwargs.values())):
             return _with_callback(trace, function, args, kwargs)
         return at_trace_time(trace, function, *args, **kwargs)
@@ -54,7 +54,7 @@ def by_arguments(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> A
     package = objects.package_of(function) or ("numpy" if isinstance(function, np.ufunc) else "")
     if package in ("torch", "numpy", "math", "builtins", "cmath"):
         return recording.function(trace, function, args, kwargs)
-    return recording.unseen(
+    return opaque.call(
         trace, function, args, kwargs, "" if objects.is_standard(package) else "it is not written in Python"
     )
 
@@ -119,13 +119,14 @@ def memoized(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if objects.holds_dynamic((args, kwargs)):
         code = getattr(function.__wrapped__, "__code__", None)
         if code in trace.plan.opaque:
-            return recording.unseen(trace, function, args, kwargs, trace.plan.opaque[code])
+            return opaque.call(trace, function, args, kwargs, trace.plan.opaque[code])
         block, start = trace.block, len(trace.block.nodes)
         result = trace.call(function.__wrapped__, *args, **kwargs)
         if code is not None and hazards.draws_in(trace, block.nodes[start:]):
             trace.plan.opaque[code] = "it draws random numbers, which its cache then keeps"
             trace.signal(Retrace())
         return result
-    result = at_trace_time(trace, function, *args, **kwargs)
+    with generators_restored():
+        result = at_trace_time(trace, function, *args, **kwargs)
     trace.ages.add_root(result)
     return result

@@ -14,7 +14,7 @@ from astfx.capture.basics.limits import Retrace
 from astfx.capture.basics.values import UNBOUND, Lost
 from astfx.capture.control.forks import RESULT
 from astfx.capture.control.scratch import Scratch
-from astfx.capture.nodes import arguments, lifting
+from astfx.capture.nodes import arguments, lifting, write_through
 from astfx.capture.nodes.trace import Trace
 from astfx.errors import Location
 
@@ -68,11 +68,12 @@ class Aftermath:
     def enter(self, past: Past | None) -> None:
         """Put the state in place. `past` is None for a handler that is only tried out."""
         gone = Lost(lambda: self._complain(may_retry=past is not None))
-        for change in self._changes.values():
-            slot = change.slot
+        for slot, _, _ in self._changes.values():
             if isinstance(slot, Knowledge):
                 self._trace.journal.store(slot, UNBOUND)
-            elif not _is_bookkeeping(slot) and not change.is_void and (past is None or past.has_slot(slot)):
+        for change in self._changes.values():
+            slot = change.slot
+            if not _is_bookkeeping(slot) and not change.is_void and (past is None or past.has_slot(slot)):
                 self._lose(change, gone)
         if self._scratch is not None:
             self._scratch.load(gone)
@@ -80,7 +81,9 @@ class Aftermath:
     def _lose(self, change: Change, gone: Lost) -> None:
         trace, slot = self._trace, change.slot
         origin = trace.arguments.origins.get(id(slot.owner))
-        if not isinstance(slot, Contents):
+        if slot.key in trace.arguments.variables and change.before is not UNBOUND and arguments.is_flat(change.after):
+            write_through.load(trace, slot)  # the real variable is up to date
+        elif not isinstance(slot, Contents):
             trace.journal.store(slot, gone)
         elif origin is not None and arguments.is_written_through(change.after):
             trace.journal.store(slot, Moved(trace.value_of(origin.node)))  # the real argument is up to date

@@ -19,6 +19,9 @@ from astfx.capture.nodes.trace import Trace
 from astfx.ir import modes
 from astfx.torch_private import tracing
 
+GRAD, AUTOCAST = "grad", "autocast"
+"""Keys of `Trace.memory`, absent while the model has left that mode alone. None stands for "not known"."""
+
 
 class Mode(objects.Internal):
     """What `torch.no_grad()` and its kin give while tracing."""
@@ -29,14 +32,19 @@ class Mode(objects.Internal):
         self._call = None
         if kind == "set_grad_enabled":  # it takes effect at once, with or without a `with`
             self._call = lifting.call(trace, torch.set_grad_enabled, *args, **kwargs)
-            self._previous = self._set_grad()
+            self._previous = self._take_effect()
 
-    def _set_grad(self) -> Any:
+    def _take_effect(self) -> Any:
+        """Note what is known of the modes from here on. Gives what was known before."""
         trace, given = self._trace, (*self._args, *self._kwargs.values(), True)[0]
-        now = {"no_grad": False, "enable_grad": True, "set_grad_enabled": given, "inference_mode": None}
-        previous = trace.memory.get("grad", UNBOUND)
-        if self._kind in now:
-            trace.remember("grad", now[self._kind])
+        grad = {"no_grad": False, "enable_grad": True, "set_grad_enabled": given, "inference_mode": None}
+        now = {GRAD: grad[self._kind]} if self._kind in grad else {}
+        if self._kind == "autocast":
+            now[AUTOCAST] = None
+            trace.tensors.uses_autocast |= self._kwargs.get("enabled", (*self._args, True, True, True)[2]) is not False
+        previous = {key: trace.memory.get(key, UNBOUND) for key in now}
+        for key, value in now.items():
+            trace.remember(key, value)
         return previous
 
     def __enter__(self) -> None:
@@ -46,20 +54,16 @@ class Mode(objects.Internal):
             entered.node.target, entered.node.args = modes.enter_mode, (self._kind, *entered.node.args)
         else:
             entered = lifting.call(trace, modes.enter_mode, self._kind, *self._args, **self._kwargs)
-            self._previous = self._set_grad()
+            self._previous = self._take_effect()
         trace.facts.forget(entered.node)
-        if self._kind == "autocast":
-            trace.remember("autocast", True)
-            trace.tensors.uses_autocast |= self._kwargs.get("enabled", (*self._args, True, True, True)[2]) is not False
         self._entered.append(entered)
 
     def __exit__(self, *_: Any) -> None:
         lifting.call(
             self._trace, modes.exit_mode, self._entered[-1] if len(self._entered) == 1 else self._entered.pop()
         )
-        self._trace.remember("grad", self._previous)
-        if self._kind == "autocast":
-            self._trace.remember("autocast")
+        for key, value in self._previous.items():
+            self._trace.remember(key, value)
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def inside(*args: Any, **kwargs: Any) -> Any:
@@ -120,7 +124,7 @@ class Managed(Construct):
             self._passes = self._protection.passes()
             next(self._passes)
         if cls is Choice and any(type(option) is Mode for option in self._manager.options):
-            scope.trace.remember("grad", None)  # it differs by path, so a test of it is staged
+            scope.trace.remember(GRAD, None)  # it differs by path, so a test of it is staged
         scope.open.append(self)
         self._depth = len(scope.open)
         return entered
@@ -136,8 +140,7 @@ class Managed(Construct):
             error = self._leave(error)
         else:
             protection.always_runs = protection.may_swallow = True
-            protection.end_body(error)
-            error = self._with_error_paths(protection, self._leave(error))
+            error = self._with_error_paths(protection, self._leave(protection.end_body(error)))
         if error is not None and error is not raised:
             raise error
         return error is None

@@ -51,7 +51,7 @@ class Fork:
     ) -> None:
         self._trace, self.selector, self._touch = trace, selector.node, touch
         if mark is None:
-            write_through.flush(trace)
+            trace.prepare_for_error()  # a tensor may have no truth
         self._site, self._stack_trace = trace.site(), trace.stack_traces.current()
         enter_staged(trace, self._site)
         self._parent = trace.block

@@ -223,5 +223,4 @@ class _Protected(_Bounded):
     def _close(self, raised: BaseException | None) -> BaseException | None:
         error = super()._close(raised)
         self._protection.is_failing = error is not None
-        self._protection.end_body(error)
-        return error
+        return self._protection.end_body(error)

@@ -87,15 +87,15 @@ class Protection(Construct):
         self._error: BaseException | None = None  # what has ended this run of the statement
         self.is_staged = False
 
-    def end_body(self, error: BaseException | None) -> None:
-        """From here the normal path goes on in a block of its own, if there will be other paths."""
+    def end_body(self, error: BaseException | None) -> BaseException | None:
+        """From here the normal path goes on in a block of its own, if there will be other paths. Gives its error."""
         trace, running = self._trace, self._trace.errors.protections
         if self in running:
             self._suspended = running[running.index(self) + 1 :]
             running.remove(self)
         if isinstance(error, RunTimeError) and error.value is not None:
             raising.record_raise(trace, error)
-            error.value = None
+            error = RunTimeError(None)
         is_models = error is None or is_models_own(error)
         if is_models:
             write_through.flush(trace)
@@ -104,6 +104,7 @@ class Protection(Construct):
         if is_models and trace.block is self._parent and hazards.may_raise(trace, nodes, self._reacts_to):
             self._aftermath.note_changes(self._mark, trace.errors.abandoned[self._abandoned_before :])
             self._body, trace.block, self.is_staged = nodes, self._after, True
+        return error
 
     def selects(self, wanted: Any) -> bool:
         """Whether this error path is the one through the `except` clause that comes next."""

@@ -154,6 +154,7 @@ class StagedLoop:
         for key, (slot, template) in list(self._templates.items()):
             if isinstance(slot, Contents) and (isinstance(slot.read(), Moved) or not isinstance(template, Items)):
                 del self._templates[key]
+                grew = True  # this pass has counted its items among the carried values
         return grew
 
     def _facts_hold(self, initial: list[tuple[Carried, Any]], final: list[tuple[Carried, Any]]) -> bool:

@@ -338,9 +338,11 @@ def walk(trace: Trace, iterable: Any) -> Walk:
         return IndexWalk(trace, merged) if type(merged) is Choice else walk(trace, merged)
     if isinstance(value, (GraphValue, Tensor)):
         return _of_graph_value(trace, trace.value_of(lifting.operand(trace, value)))
+    if isinstance(value, dict):
+        trace.arguments.note_order(value)
     start = objects.class_attribute(cls, "__iter__")
     if start is nn.Sequential.__iter__ or start is nn.ModuleList.__iter__:
-        trace.stager.attr(value, "_modules")
+        trace.stager.attr(value, modules.CHILDREN)
         return IndexWalk(trace, tuple(modules.children(value).values()))
     if isinstance(start, types.FunctionType):
         iterator = trace.call(start, value)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import threading
 import types
@@ -12,12 +13,12 @@ from torch import Tensor, nn
 
 from astfx.capture.basics import native, objects
 from astfx.capture.basics.journal import Attribute, Global
-from astfx.capture.basics.limits import is_models_own
+from astfx.capture.basics.limits import Retrace, is_models_own
 from astfx.capture.basics.model import qualified
 from astfx.capture.basics.objects import LITERALS, class_attribute
 from astfx.capture.basics.values import UNBOUND, Choice, GraphValue, Maybe
 from astfx.capture.control import forks
-from astfx.capture.nodes import lifting, settling, state
+from astfx.capture.nodes import lasting, lifting, settling, state
 from astfx.capture.nodes.recorder import overrides
 from astfx.capture.nodes.trace import Trace
 from astfx.torch_private import modules
@@ -139,12 +140,7 @@ def _table(trace: Trace, owner: Any, name: str) -> Any:
 def _described(trace: Trace, descriptor: Any, owner: Any, name: str) -> Any:
     getter = type(descriptor).__get__
     if isinstance(descriptor, functools.cached_property):
-        value = trace.call(descriptor.func, owner)
-        if objects.holds_dynamic(value):
-            if trace.ages.is_outside(owner):
-                trace.limit(f"the cached property {name!r} holds a tensor", fix="run the model once before tracing it")
-            store(trace, owner, name, value)
-        return value
+        return _cached(trace, descriptor.func, owner, name)
     if type(getter) is types.FunctionType:
         return trace.call(getter, descriptor, owner, type(owner))
     if isinstance(descriptor, property) and descriptor.fget is not None:
@@ -152,6 +148,28 @@ def _described(trace: Trace, descriptor: Any, owner: Any, name: str) -> Any:
     if isinstance(descriptor, types.MemberDescriptorType):
         return Attribute(owner, name).read() if _is_slot(descriptor) else getattr(owner, name, UNBOUND)
     return native.run(getter, descriptor, owner, type(owner))
+
+
+def _cached(trace: Trace, function: Any, owner: Any, name: str) -> Any:
+    """A `cached_property` that has no value yet. An object from outside the trace is left without one."""
+    key, is_outside = (id(owner), name), trace.ages.is_outside(owner)
+    if key in trace.plan.cached:
+        trace.ages.add_root(trace.plan.cached[key])
+        return trace.plan.cached[key]
+    value = trace.call(function, owner)
+    if not is_outside:
+        store(trace, owner, name, value)
+    elif objects.holds_dynamic(value):
+        trace.limit(f"the cached property {name!r} holds a tensor", fix="run the model once before tracing it")
+    elif objects.is_container(value) and objects.is_data(value):  # the model may go on to change it
+        trace.plan.cached[key] = copy.deepcopy(value)
+        trace.signal(Retrace())
+    return value
+
+
+def children(trace: Trace, module: nn.Module) -> dict[str, Any]:
+    """The module's table of children, noted as read."""
+    return _table(trace, module, modules.CHILDREN)
 
 
 def of_tables(trace: Trace, module: nn.Module, name: str) -> Any:
@@ -193,7 +211,8 @@ def _of_super(trace: Trace, proxy: Any, name: str) -> Any:
 
 
 def _of_tensor(trace: Trace, tensor: Tensor, name: str) -> Any:
-    if name in objects.own_dict(tensor) or name in ("ndim", "__class__", "__dict__") or not hasattr(type(tensor), name):
+    is_own = name in objects.own_dict(tensor) or name in ("__class__", "__dict__") or not hasattr(type(tensor), name)
+    if (is_own and name not in trace.plan.tensor_attributes) or (name == "ndim" and not trace.plan.ranks_change):
         with trace.paused():
             return native.run(getattr, tensor, name)
     return _of_graph_value(trace, trace.value_of(lifting.tensor(trace, tensor)), name)
@@ -233,6 +252,8 @@ def has(trace: Trace, owner: Any, name: str) -> Any:
         return forks.over_options(trace, owner, lambda option: has(trace, option, name))
     if type(owner) is GraphValue:
         return _graph_value_has(trace, owner, name)
+    if isinstance(owner, Tensor) and name in trace.plan.tensor_attributes:
+        return lifting.spare(trace, hasattr, owner, name)
     if isinstance(owner, Tensor):
         return hasattr(type(owner), name) or name in objects.own_dict(owner)
     if state.is_state(trace, owner, name):
@@ -255,7 +276,7 @@ def _graph_value_has(trace: Trace, value: GraphValue, name: str) -> Any:
     if kind is not None and (hasattr(kind, name) or not kind.__dictoffset__):
         return hasattr(kind, name)
     test = trace.compute(hasattr, value.node, name)
-    if kind is Tensor and name not in trace.tensors.assigned_attributes:
+    if kind is Tensor and name not in trace.plan.tensor_attributes:
         source = trace.facts.objects.get(value.node)
         trace.facts.objects[test.node] = name in objects.own_dict(source)
         trace.facts.settleable[test.node] = f"whether a tensor has the attribute {name!r}"
@@ -280,9 +301,11 @@ def assign(trace: Trace, owner: Any, name: str, value: Any) -> None:
     if type(owner) is Choice:
         forks.over_options(trace, owner, lambda option: assign(trace, option, name, value))
     elif isinstance(owner, objects.DYNAMIC):
-        trace.tensors.assigned_attributes.add(name)
-        if name == "data" and not trace.plan.ranks_change:
-            trace.plan.ranks_change = trace.is_outdated = True
+        if name == "data":
+            lasting.expect_ranks_to_change(trace)
+        elif not hasattr(Tensor, name) and name not in trace.plan.tensor_attributes and _may_be_tensor(trace, owner):
+            trace.plan.tensor_attributes.add(name)
+            trace.is_outdated = True
         lifting.record(
             trace, "call_function", setattr if given else delattr, (owner, name, *given), lift=lifting.escape
         )
@@ -292,6 +315,10 @@ def assign(trace: Trace, owner: Any, name: str, value: Any) -> None:
             trace.call(custom, owner, name, *given)
         else:
             assign_generic(trace, owner, name, value)
+
+
+def _may_be_tensor(trace: Trace, value: Any) -> bool:
+    return type(value) is not GraphValue or trace.kinds.sure(value.node) in (None, Tensor)
 
 
 def assign_generic(trace: Trace, owner: Any, name: str, value: Any) -> None:
@@ -316,17 +343,28 @@ def assign_on_module(trace: Trace, module: nn.Module, name: str, value: Any) -> 
     """What `nn.Module.__setattr__` does."""
     if _is_data_descriptor(class_attribute(type(module), name)):
         assign_generic(trace, module, name, value)
-    elif isinstance(value, (nn.Module, nn.Parameter)) and not state.is_state(trace, module, name):
+    elif (table := _table_for(trace, module, value)) is not None and not state.is_state(trace, module, name):
         if modules.table_holding(module, name) is vars(module):
             store(trace, module, name, UNBOUND, vars(module))
-        table = modules.children(module) if isinstance(value, nn.Module) else modules.parameters(module)
         store(trace, module, name, value, table)
     else:
         store(trace, module, name, value)
 
 
+def _table_for(trace: Trace, module: nn.Module, value: Any) -> dict[str, Any] | None:
+    """Where a module registers the value, if it does. A layer or parameter that the graph makes counts as one."""
+    cls: Any = type(value)
+    if cls is GraphValue and isinstance(value.node.target, type):
+        cls = value.node.target
+    if issubclass(cls, nn.Module):
+        return modules.children(module)
+    return modules.parameters(module) if issubclass(cls, nn.Parameter) else None
+
+
 def store(trace: Trace, owner: Any, name: str, value: Any, table: dict[str, Any] | None = None) -> None:
     """Put the value in the object's own storage, with no descriptor or `__setattr__` involved."""
+    if name == "training" and id(owner) in trace.model.paths:
+        lasting.make_state(trace, owner, name)  # even if it has that value now: `train()` may come between two calls
     if state.is_state(trace, owner, name):
         state.write(trace, owner, name, value)
         return

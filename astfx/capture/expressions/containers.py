@@ -53,6 +53,8 @@ def call_method(
     owner = trace.resolve(owner)
     if isinstance(owner, GraphValue):
         return trace.stager.method(owner, name)(*args, **kwargs)
+    if name in ("keys", "values", "items", "__iter__", "__reversed__", "popitem") and isinstance(owner, dict):
+        trace.arguments.note_order(owner)
     if name in _SUBSCRIPTS:
         return _SUBSCRIPTS[name](trace, owner, method, *args)
     handler = _handler_for(owner, name) if args else _WITHOUT_ARGUMENTS.get(name, _Method.run)

@@ -23,7 +23,7 @@ class Field:
 
 def field(trace: Trace, value: Any, conversion: str, spec: Any) -> Any:
     value = trace.resolve(value)
-    if not objects.holds_dynamic((value, spec)):
+    if not trace.depends_on_graph((value, spec)):
         if type(value) in LITERALS:
             return native.run(format, plain.CONVERSIONS[conversion](value), spec)
         with trace.paused():

@@ -80,7 +80,7 @@ def get_natively(trace: Trace, container: Any, key: Any, getter: Any) -> Any:
     if type(key) not in LITERALS and (is_open(key) or (not is_mapping and objects.holds_dynamic(key))):
         return _by_graph_key(trace, container, key) if is_mapping else _by_graph_index(trace, container, key)
     if isinstance(container, nn.Module):
-        attributes.get(trace, container, "_modules")
+        attributes.children(trace, container)
         with trace.paused():
             return native.run(getter, container, key)
     if (owner := state.owner_of_entry(trace, container, key)) is not None:
@@ -88,10 +88,7 @@ def get_natively(trace: Trace, container: Any, key: Any, getter: Any) -> Any:
     if isinstance(container, collections.defaultdict) and key not in container and container.default_factory:
         value = trace.call(container.default_factory)
         assign_natively(trace, container, key, value, dict.__setitem__)
-    found = native.run(getter, container, key)
-    if isinstance(found, np.ndarray) and found.base is not None:
-        trace.python.viewed_arrays.update((id(found), id(found.base)))
-    return found
+    return native.run(getter, container, key)
 
 
 def _one_of(trace: Trace, selector: GraphValue, options: Sequence[Any]) -> Any:

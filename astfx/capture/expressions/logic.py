@@ -7,7 +7,7 @@ from typing import Any
 from astfx.capture.basics.blocks import Block
 from astfx.capture.control import forks
 from astfx.capture.expressions import operators
-from astfx.capture.nodes import settling
+from astfx.capture.nodes import settling, write_through
 from astfx.capture.nodes.trace import Trace
 from astfx.runtime.protocol import Thunk
 
@@ -45,6 +45,7 @@ def _staged(trace: Trace, stop_on: bool, as_test: bool, value: Any, test: Any, r
 
 def _gives_anyway(trace: Trace, outcome: bool, operands: tuple[Thunk, ...]) -> bool:
     """Whether the later operands decide by themselves, as a setting that is off does after `self.training and`."""
+    write_through.flush(trace)  # the trial's nodes are dropped
     trial, mark, depth = Block(follows=trace.block), trace.journal.mark(), len(trace.open_sites)
     try:
         with trace.inside(trial):

@@ -171,7 +171,7 @@ def _of_sizes(trace: Trace, name: str, left: Any, right: Any) -> Any:
 def _identity(trace: Trace, left: Any, right: Any, wanted: bool) -> Any:
     if not isinstance(left, GraphValue):
         if not isinstance(right, GraphValue):
-            return (left is right) == wanted
+            return _identity_of_objects(trace, left, right, wanted)
         left, right = right, left
     known = None
     if type(left) is GraphValue:
@@ -186,6 +186,15 @@ def _identity(trace: Trace, left: Any, right: Any, wanted: bool) -> Any:
         return known == wanted
     lifted = lifting.escape(trace, left), lifting.escape(trace, right)
     return trace.compute(operator.is_ if wanted else operator.is_not, *lifted)
+
+
+def _identity_of_objects(trace: Trace, left: Any, right: Any, wanted: bool) -> Any:
+    """An argument's stand-in is a copy, while the argument itself may be an object that the model knows."""
+    for stand_in, other in ((left, right), (right, left)) if type(left) is type(right) else ():
+        if id(stand_in) in trace.arguments.origins and trace.ages.is_outside(other):
+            argument = trace.arguments.origins[id(stand_in)].node
+            return trace.compute(operator.is_ if wanted else operator.is_not, argument, trace.constant(other).node)
+    return (left is right) == wanted
 
 
 def _contains(trace: Trace, container: Any, item: Any) -> Any:

@@ -26,6 +26,11 @@ def filtered(keep: Callable[[Any], Any] | None, items: Iterable[Any]) -> Iterato
             yield item
 
 
+def chained(iterables: Iterable[Iterable[Any]]) -> Iterator[Any]:
+    for items in iterables:
+        yield from items
+
+
 def zipped(iterators: tuple[Iterator[Any], ...], strict: bool) -> Iterator[tuple[Any, ...]]:
     """`zip` with one iterator in several places, so that each item is taken before the next is asked for."""
     for first in iterators[0]:

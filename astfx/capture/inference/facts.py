@@ -10,6 +10,7 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
@@ -101,6 +102,8 @@ def _of_tensor(node: fx.Node, fact: Fact, inputs: list[Fact]) -> Fact:
         doubtful, guessed = doubtful or name != "tensor", True  # sizes of unknown number, or data that may be empty
     if name in _SWITCHED_BY_BOOL and any(type(each.sample) is bool for each in others):
         doubtful = True
+    if name == "getitem" and any(isinstance(each.sample, Tensor) and each.sample.dim() != 1 for each in inputs[1:]):
+        guessed = True  # a mask in place of indices would give another rank
     if name in ("flatten", "squeeze") and others:
         doubtful = True  # the dimensions are graph values
     if name == "squeeze":
@@ -146,6 +149,8 @@ class Facts:
         if isinstance(value, Tensor):
             with tracing.without_torch_function():
                 aspects.update(rank=value.dim(), dtype=value.dtype)
+        elif isinstance(value, np.ndarray):
+            aspects.update(rank=value.ndim)
         return self.assume(node, name, **aspects)
 
     def rely(self, node: fx.Node, *aspects: str) -> None:
@@ -298,6 +303,8 @@ class Facts:
     def _qualified(self, node: fx.Node, sample: Any, inputs: list[Fact]) -> Fact:
         """Work out what about a result might be otherwise for other sizes and values."""
         inherited = Fact(sample, any(fact.doubtful for fact in inputs), guessed=any(fact.guessed for fact in inputs))
+        if _name_of(node) in ("item", "tolist"):  # their type follows from a dtype or a rank
+            self.assume(node, f"the result of {_name_of(node)}()", type=type(sample).__qualname__)
         if isinstance(sample, (tuple, list, range, str)):
             return self._of_sequence(node, inherited, inputs)
         if not isinstance(sample, Tensor):

@@ -123,7 +123,7 @@ class Concrete:
         if objects.is_record(value) and objects.holds_dynamic(value):
             contents = objects.contents(value)
             state = {name: self._copy(item) for name, item in objects.attributes(value).items()}
-            return ops.rebuild(type(value), contents and list(map(self._new_copy, contents)), state)
+            return objects.remade(value, contents and list(map(self._new_copy, contents)), state)
         is_stateful = objects.is_mutable(value) or isinstance(
             value, (torch.Generator, random.Random, np.random.Generator)
         )

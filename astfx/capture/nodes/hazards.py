@@ -43,6 +43,7 @@ _PURE_ON_PLAIN = (
     torch.finfo,
     ops.choose,
 )
+_TOTAL_ON: dict[Any, Any] = {len: (torch.Size, str, range), int: (int, bool), float: kinds.NUMBERS}
 _READS_OF_SIZE = ("size", "dim", "numel", "ndimension", "nelement")
 
 
@@ -138,7 +139,12 @@ def _errors_of(trace: Trace, node: fx.Node) -> tuple[type[BaseException], ...] |
     if node.op == "call_module":
         return _OF_OPERATIONS if node in trace.facts.leaves else None
     if all(kind in kinds.PLAIN for kind in found) and is_size_arithmetic(trace, node):
+        trace.facts.rely(node, "type")
+        if target in _TOTAL_ON and found and found[0] not in _TOTAL_ON[target]:
+            return _OF_OPERATIONS
         return (IndexError,) if target is operator.getitem else ()
+    if node.op == "call_method" and found[:1] == [Tensor] and not hasattr(Tensor, str(target)):
+        return None
     if node.op == "call_method" or target is getattr or target is operator.getitem or target is operator.setitem:
         receiver = trace.kinds.of(node.args[0])
         is_plain = receiver in (Tensor, torch.Size, tuple, list) and (target is not getattr or trace.kinds.of(node))

@@ -9,8 +9,8 @@ from typing import Any
 from torch import nn
 
 from astfx.capture.basics import objects
-from astfx.capture.basics.journal import START, Attribute, Change, Contents, Global, Moved, Variable
-from astfx.capture.basics.limits import Limit, TraceError
+from astfx.capture.basics.journal import START, Attribute, Change, Contents, Global, Moved, Slot, Variable
+from astfx.capture.basics.limits import Limit, Retrace, TraceError
 from astfx.capture.basics.values import UNBOUND
 from astfx.capture.nodes.trace import Trace
 
@@ -56,16 +56,19 @@ def plan_lasting_writes(trace: Trace) -> None:
             change._replace(before=start[key].before) if key in start else change for key, change in abandoned.items()
         ]
     for change in changes:
-        slot = change.slot
-        if not isinstance(slot, (Attribute, Contents, Variable, Global)) or change.is_void:
-            continue
-        if isinstance(slot, Variable) and slot.born is not None:
-            continue
-        is_outside = (
-            isinstance(slot, Global) or id(slot.owner) in trace.model.paths or trace.ages.is_outside(slot.owner)
-        )
-        if is_outside and not is_memo(trace, change):
-            _plan(trace, change)
+        plan_write(trace, change)
+
+
+def plan_write(trace: Trace, change: Change) -> None:
+    """Have the graph make this change from the next attempt on, if its place existed before the trace."""
+    slot = change.slot
+    if not isinstance(slot, (Attribute, Contents, Variable, Global)) or change.is_void:
+        return
+    if isinstance(slot, Variable) and slot.born is not None:
+        return
+    is_outside = isinstance(slot, Global) or id(slot.owner) in trace.model.paths or trace.ages.is_outside(slot.owner)
+    if is_outside and not is_memo(trace, change):
+        _plan(trace, change)
 
 
 def _plan(trace: Trace, change: Change) -> None:
@@ -88,8 +91,13 @@ def _plan(trace: Trace, change: Change) -> None:
             )
         plan.shared[id(slot.owner)] = slot.owner
         trace.is_outdated = True
-    elif slot.key not in plan.variables:
-        plan.variables[slot.key] = slot
+    else:
+        make_variable(trace, slot)
+
+
+def make_variable(trace: Trace, slot: Slot) -> None:
+    if slot.key not in trace.plan.variables:
+        trace.plan.variables[slot.key] = slot
         trace.is_outdated = True
 
 
@@ -97,3 +105,9 @@ def make_state(trace: Trace, owner: Any, name: str) -> None:
     if (id(owner), name) not in trace.plan.state:
         trace.plan.state[id(owner), name] = owner
         trace.is_outdated = True
+
+
+def expect_ranks_to_change(trace: Trace) -> None:
+    if not trace.plan.ranks_change:
+        trace.plan.ranks_change = True
+        trace.signal(Retrace())

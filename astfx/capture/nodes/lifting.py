@@ -21,12 +21,14 @@ from astfx.capture.basics import objects
 from astfx.capture.basics.journal import Moved
 from astfx.capture.basics.objects import LITERALS
 from astfx.capture.basics.values import UNBOUND, Choice, GraphValue, Maybe, Spread, split_bound
+from astfx.capture.nodes import lasting
 from astfx.capture.nodes.arguments import write_back
 from astfx.capture.nodes.recorder import overrides
 from astfx.capture.nodes.trace import Trace
 from astfx.ir import ops
 from astfx.ir.root import ROOT_ATTRIBUTE, root_model, root_module
 from astfx.rewriting import is_rewritten
+from astfx.torch_private import modules
 
 Lift = Callable[[Trace, Any], Any]
 
@@ -79,14 +81,19 @@ def escape(trace: Trace, value: Any) -> Any:
 def move(trace: Trace, value: Any) -> GraphValue:
     """The graph value that a mutable object is from now on."""
     value = trace.resolve(value)
-    if isinstance(value, np.ndarray) and id(value) in trace.python.viewed_arrays:
-        trace.limit("a graph value is written into an array that shares memory with another", sites=[trace.site()])
+    if _is_view(value):
+        move(trace, value.base)
+        return trace.resolve(value)
     if not isinstance(value, GraphValue) and trace.ages.is_outside(value) and id(value) not in trace.plan.shared:
         if id(value) in trace.python.tables:
             trace.limit("an object's __dict__ is used with a key that depends on the inputs")
         trace.plan.shared[id(value)] = value
         trace.is_outdated = True
     return GraphValue(escape(trace, value), trace.tracer)
+
+
+def _is_view(value: Any) -> bool:
+    return type(value) is np.ndarray and type(value.base) is np.ndarray and not value.dtype.hasobject
 
 
 def _is_own(trace: Trace, value: Any) -> bool:
@@ -154,6 +161,8 @@ def tensor(trace: Trace, value: Tensor) -> fx.Node:
     place = trace.model.places.get(id(value))
     if place is None:
         return trace.constant(value).node
+    if place.name in vars(place.owner) and any(objects.is_torchs(hook) for hook, _ in modules.pre_hooks(place.owner)):
+        lasting.make_state(trace, place.owner, place.name)  # such as the weight that `spectral_norm` assigns
     if (id(place.owner), place.name) in trace.plan.state:
         # Another name for the tensor goes on meaning it when this one is assigned.
         for other in trace.model.places_of(value):
@@ -191,6 +200,8 @@ _BUILDING = object()
 def _mutable(trace: Trace, value: Any) -> fx.Node:
     if trace.ages.is_outside(value):
         return trace.constant(value).node
+    if _is_view(value) and not trace.ages.is_outside(value.base):
+        return move(trace, value).node
     slot, origin = trace.contents(value), trace.arguments.origins.get(id(value))
     if origin is not None:
         state = objects.contents(value), objects.attributes(value)
@@ -199,7 +210,7 @@ def _mutable(trace: Trace, value: Any) -> fx.Node:
         write_back(trace, origin, *state, escape)
         return node
     if isinstance(value, np.ndarray):
-        node = trace.compute(np.array, trace.constant(value.copy()).node).node
+        node = trace.compute(np.array, trace.constant(value.copy("K")).node).node
         trace.facts.objects[node] = value.copy()
     else:
         if trace.knowledge.get((_BUILDING, id(value))):
@@ -248,6 +259,9 @@ def _other(trace: Trace, value: Any) -> fx.Node:
         return trace.emit("call_function", functools.partial, arguments, keywords, spare=True).node
     if isinstance(value, types.FunctionType) and is_rewritten(value.__code__):
         return _closure(trace, value)
+    if type(value) in objects.DICT_VIEWS:
+        viewed = escape(trace, dict(value.mapping))
+        return trace.emit("call_method", objects.DICT_VIEWS[type(value)], (viewed,), spare=True).node
     if isinstance(value, (KeysView, ValuesView, ItemsView)):
         return trace.compute(list, [escape(trace, item) for item in value]).node
     if isinstance(value, (objects.Internal, Spread)) or hasattr(type(value), "__next__"):

@@ -91,8 +91,7 @@ def record_as_check(trace: Trace, test: fx.Node, raises_if: bool, arm: Block) ->
         arguments = [_inline(step, inlined) for step in fail.args[1:]]
     except _NotDeferrable:
         return False
-    check = trace.emit(
-        "call_function", checks.check_not if raises_if else checks.check, (test, fail.args[0], *arguments)
-    )
+    # The arm had nothing to prepare for its error, and the state here is not the arm's.
+    check = trace.keep(trace.compute(checks.check_not if raises_if else checks.check, test, fail.args[0], *arguments))
     trace.notes[check.node] = trace.notes[fail]
     return True

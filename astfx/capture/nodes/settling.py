@@ -55,7 +55,7 @@ def type_of(trace: Trace, value: GraphValue) -> type | None:
     kind = trace.kinds.sure(value.node)
     if kind is None:
         fact = fact_of(trace, value)
-        if fact is None or (fact.doubtful and not isinstance(fact.sample, (Tensor, tuple, list))):
+        if fact is None or (fact.doubtful and not isinstance(fact.sample, (Tensor, tuple))):
             return None
         kind = kinds.kind_of_object(fact.sample)
     trace.facts.rely(value.node, "type")
@@ -71,6 +71,10 @@ def is_none(trace: Trace, value: GraphValue) -> bool | None:
         value.node.op == "placeholder" or value.node in trace.facts.assumptions or value.node in trace.results
     ):
         trace.facts.rely(value.node, "type")
+    if value.node.target is getattr and value.node in trace.kinds.presumed:  # its owner may be no tensor after all
+        what = f"whether the attribute {value.node.args[1]!r} is None"
+        _guard(trace, trace.compute(operator.is_, value.node, None).node, False, what, "guarded", f"{what}: it is not")
+        trace.learn(("none", value.node), False)
     return None if kind is None else kind is type(None)
 
 

@@ -43,8 +43,12 @@ def read(trace: Trace, owner: Any, name: str) -> Any:
         and modules.table_holding(owner, name) is not vars(owner)
     ):
         trace.kinds.set(value.node, Tensor)
-        trace.facts.objects[value.node] = first
-        trace.facts.assume_like(value.node, qualified(trace.model.paths.get(id(owner), ""), name), first)
+        path = qualified(trace.model.paths.get(id(owner), ""), name)
+        if first.numel():
+            trace.facts.objects[value.node] = first
+            trace.facts.assume_like(value.node, path, first)
+        else:  # it only holds the place of a tensor that is to come
+            trace.facts.assume(value.node, path, type="Tensor")
     trace.remember(key, value)
     return value
 
@@ -65,13 +69,13 @@ def write(trace: Trace, owner: Any, name: str, value: Any) -> None:
     trace.remember((id(owner), name), value)
 
 
-def before_unseen_code(trace: Trace, module: nn.Module) -> None:
+def publish_assigned(trace: Trace, module: nn.Module) -> None:
     """Code that is not traced will look at the module, so whatever the model has assigned on it has to be there."""
     for each in module.modules() if trace.python.written else ():
         for name in trace.python.written.get(id(each), ()):
             lasting.make_state(trace, each, name)
 
 
-def after_unseen_code(trace: Trace) -> None:
+def forget_all(trace: Trace) -> None:
     for key in [key for key in trace.memory if key in trace.plan.state]:
         trace.remember(key)

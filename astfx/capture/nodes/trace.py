@@ -6,14 +6,13 @@ import contextlib
 import gc
 import sys
 import weakref
-from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NoReturn, Protocol
 
 import numpy as np
 from torch import fx, nn
 
-from astfx.capture.basics import ledgers, limits
+from astfx.capture.basics import ledgers, limits, objects
 from astfx.capture.basics.ages import Ages, Past
 from astfx.capture.basics.journal import Changes, Contents, Homes, Journal, Knowledge, Mark, Memory
 from astfx.capture.basics.limits import Limit, Note, Plan, Signal, TraceError
@@ -21,7 +20,7 @@ from astfx.capture.basics.options import Options
 from astfx.capture.basics.values import UNBOUND, Choice, GraphValue, Lost, Maybe, Spread
 from astfx.capture.nodes.recorder import Recorder
 from astfx.errors import Location
-from astfx.ir import checks
+from astfx.ir import checks, ops
 from astfx.runtime import protocol
 from astfx.runtime.active import ACTIVE
 from astfx.torch_private import tracing
@@ -31,7 +30,6 @@ _UNBOUND_LOCAL = (
     if sys.version_info >= (3, 11)
     else "local variable {!r} referenced before assignment"
 )
-_VIEWS = {type(getattr(cls(), name)()): name for cls in (dict, OrderedDict) for name in ("keys", "values", "items")}
 
 
 class Staging(protocol.Stager, Protocol):
@@ -100,16 +98,26 @@ class Trace(Recorder):
                 value = self.require_bound(value, "UnboundLocalError", _UNBOUND_LOCAL.format(value.variable))
             elif cls is Choice and value.selector.node in self.knowledge:
                 value = value.options[self.knowledge[value.selector.node]]
-            elif cls in _VIEWS and id(viewed := gc.get_referents(value)[0]) in self.homes:
-                value = self.stager.method(viewed, _VIEWS[cls])()
+            elif cls in objects.DICT_VIEWS and id(viewed := gc.get_referents(value)[0]) in self.homes:
+                value = self.stager.method(viewed, objects.DICT_VIEWS[cls])()
             elif cls in weakref.ProxyTypes:
                 value = value.__repr__.__self__
             elif cls is np.ndarray and id(value.base) in self.homes:
-                self.limit("a view of an array is used after the array was handed to the graph", fix="copy the view")
+                return self._view_of_moved(value)
             elif cls is Lost:
                 value.complain()
             else:
                 return value
+
+    def _view_of_moved(self, view: Any) -> GraphValue:
+        offset = view.__array_interface__["data"][0] - view.base.__array_interface__["data"][0]
+        base = self.resolve(view.base)
+        if view.dtype.hasobject or view.dtype.names or type(base) is not GraphValue:
+            self.limit("a view of an array is used after the array was handed to the graph", fix="copy the view")
+        made = self.compute(ops.array_view, base.node, view.shape, view.dtype.str, offset, view.strides)
+        self.kinds.set(made.node, np.ndarray)
+        self.facts.objects[made.node] = view
+        return made
 
     def require_bound(self, value: Maybe, error: str, message: str) -> Any:
         flag = value.is_bound.node
@@ -117,6 +125,20 @@ class Trace(Recorder):
             self.emit("call_function", checks.check, (flag, error, message))
             self.learn(flag, True)
         return value.value
+
+    def depends_on_graph(self, value: Any, depth: int = 6) -> bool:
+        """Like `objects.holds_dynamic`, but also true of objects that only look plain, since the graph changes them."""
+        if type(value) in objects.LITERALS:
+            return False
+        if isinstance(value, objects.DYNAMIC) or id(value) in self.homes or self.has_state(value):
+            return True
+        if type(value) is np.ndarray:
+            return id(value.base) in self.homes
+        return depth > 0 and any(self.depends_on_graph(part, depth - 1) for part in objects.parts(value))
+
+    def has_state(self, value: Any) -> bool:
+        """Whether the graph assigns attributes of this object, which is no module."""
+        return any(owner is value for owner in self.plan.state.values()) and objects.is_record(value)
 
     def learn(self, key: Hashable, value: Any = UNBOUND) -> None:
         """Note something that holds on this path from here on; with no value, forget it."""

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from astfx.capture.basics import objects
 from astfx.capture.basics.journal import Global, Slot, Written
-from astfx.capture.basics.values import UNBOUND
+from astfx.capture.basics.values import UNBOUND, GraphValue
 from astfx.capture.nodes import arguments, lifting
 from astfx.capture.nodes.trace import Trace
 from astfx.ir import ops
@@ -35,31 +35,48 @@ def flush(trace: Trace) -> None:
         if key not in trace.homes:
             state = objects.contents(value), objects.attributes(value)
             arguments.write_back(trace, trace.arguments.origins[key], *state, lifting.escape, early=True)
-    for slot in trace.arguments.variables:
+    for slot, _ in trace.arguments.variables.values():
         if is_behind(trace, slot) and arguments.is_flat(slot.read()) and slot.read() is not UNBOUND:
             store(trace, slot, slot.read())
 
 
-def load(trace: Trace, slot: Slot) -> None:
+def begin(trace: Trace, slot: Slot) -> None:
     """Give a global or closure variable the value that it has when the graph is called."""
-    if slot.read() is not UNBOUND:
-        access, place = _place(trace, slot)
-        loaded = trace.compute(access.read, *place, name=slot.name)
-        trace.arguments.example[loaded.node] = slot.read()
-        trace.journal.store(slot, loaded)
-    trace.journal.store(Written(trace.memory, slot), (slot.read(),))
-    trace.arguments.variables[slot] = slot.read()
+    first = slot.read()
+    if first is UNBOUND:
+        _note_written(trace, slot)
+    else:
+        trace.arguments.example[load(trace, slot).node] = first
+    trace.arguments.variables[slot.key] = slot, first
+
+
+def load(trace: Trace, slot: Slot) -> GraphValue:
+    access, place = _place(trace, slot)
+    loaded = trace.compute(access.read, *place, name=slot.name)
+    trace.journal.store(slot, loaded)
+    _note_written(trace, slot)
+    return loaded
+
+
+def reload_all(trace: Trace) -> None:
+    for slot, _ in trace.arguments.variables.values():
+        if not is_behind(trace, slot) and slot.read() is not UNBOUND:
+            load(trace, slot)
 
 
 def is_behind(trace: Trace, slot: Slot) -> bool:
     """Whether the real variable may hold something else than the model has assigned."""
-    return not objects.same(trace.memory.get(slot), (slot.read(),))
+    return not objects.same(trace.memory.get(slot.key), (slot.read(),))
 
 
 def store(trace: Trace, slot: Slot, value: Any) -> None:
-    trace.journal.store(Written(trace.memory, slot), (slot.read(),))
+    _note_written(trace, slot)
     access, place = _place(trace, slot)
     trace.emit("call_function", access.write, (*place, lifting.escape(trace, value)))
+
+
+def _note_written(trace: Trace, slot: Slot) -> None:
+    trace.journal.store(Written(trace.memory, slot.key), (slot.read(),))
 
 
 def _place(trace: Trace, slot: Slot) -> tuple[_Access, tuple[Any, str]]:

@@ -61,7 +61,7 @@ _PURE_FUNCTIONS = [
     *_named(builtins, "getattr hasattr id int isinstance issubclass iter len list max min ord pow range repr"),
     *_named(builtins, "reversed round set slice sorted str sum tuple type zip"),
     *_named(ops, "choose pick given_or closure imported text sequence sorting_order"),
-    *_named(ops, "read_state has_state present rebuild"),
+    *_named(ops, "read_state has_state present rebuild array_view"),
     *_named(torch, "Size device finfo iinfo is_tensor is_storage typename Tensor LongTensor FloatTensor"),
     *_named(torch, "is_grad_enabled is_autocast_enabled is_inference_mode_enabled get_autocast_dtype"),
     *_named(torch, "get_default_dtype get_default_device sym_int sym_float sym_max sym_min sym_not sym_ite"),

@@ -17,7 +17,7 @@ from torch import Tensor, fx, nn
 from astfx.capture.basics import native, objects
 from astfx.capture.basics.objects import DYNAMIC, LITERALS
 from astfx.capture.basics.values import UNBOUND, Choice, GraphValue
-from astfx.capture.calls import recording, sourceless
+from astfx.capture.calls import opaque, recording, sourceless
 from astfx.capture.calls.rules.registry import RULES, Rule, rule
 from astfx.capture.control import forks, loops, walks
 from astfx.capture.expressions import attributes, containers, items, operators, prelude
@@ -39,10 +39,10 @@ def _conversion(convert: Any, *methods: str) -> None:
         if type(value) is GraphValue and trace.kinds.sure(value.node) is convert and not args:
             trace.facts.rely(value.node, "type")
             return value
-        if type(value) not in LITERALS and not isinstance(value, DYNAMIC) and objects.holds_dynamic(value):
+        if not objects.is_atom(value) and not isinstance(value, DYNAMIC):
             if method := objects.python_method(value, *methods):
                 return trace.call(method, value, *args)
-        if objects.holds_dynamic((value, args)):
+        if trace.depends_on_graph((value, args)):
             result = lifting.call(trace, convert, value, *args, **kwargs)
             if convert in (str, repr, format):
                 trace.spare.add(result.node)
@@ -69,9 +69,10 @@ for _convert, *_methods in (
 def _bool(trace: Trace, value: Any = False) -> Any:
     if not isinstance(value, DYNAMIC):
         value = forks.truth(trace, value)
-    if type(value) is bool or (type(value) is GraphValue and trace.kinds.sure(value.node) is bool):
+    if type(value) is GraphValue and trace.kinds.sure(value.node) is bool:
+        trace.facts.rely(value.node, "type")
         return value
-    return lifting.call(trace, bool, value)
+    return value if type(value) is bool else lifting.call(trace, bool, value)
 
 
 @rule(len, distribute=True)
@@ -82,7 +83,7 @@ def _len(trace: Trace, value: Any) -> Any:
         return lifting.call(trace, len, value)
     method = objects.python_method(value, "__len__")
     if isinstance(value, nn.Module):
-        attributes.get(trace, value, "_modules")
+        attributes.children(trace, value)
     return (
         native.run(len, value) if method is None or objects.package_of(method) == "torch" else trace.call(method, value)
     )
@@ -232,7 +233,10 @@ def _next(trace: Trace, iterator: Any, *default: Any) -> Any:
         and not (isinstance(iterator, types.GeneratorType) and is_rewritten(iterator.gi_code))
         and trace.ages.is_outside(iterator)
     ):
-        return lifting.call(trace, next, trace.constant(iterator), *default)  # it outlives the call
+        opaque.prepare(trace, objects.python_method(iterator, "__next__"), (iterator,), {})  # it outlives the call
+        item = lifting.call(trace, next, trace.constant(iterator), *default)
+        opaque.forget_state(trace)
+        return item
     source = iterator if isinstance(iterator, walks.Walk) else walks.cursor(trace, iterator)
     if isinstance(source, walks.GeneratorWalk):
         source.use = "one"
@@ -266,6 +270,8 @@ def _reversed(trace: Trace, sequence: Any) -> Any:
     sequence = trace.resolve(sequence)
     if type(sequence) is range:
         return walks.walk(trace, sequence[::-1])
+    if isinstance(sequence, Tensor) or (type(sequence) is GraphValue and trace.kinds.of(sequence.node) is Tensor):
+        return recording.method(trace, sequence, "flip", (0,), {})  # a tensor, and no iterator
     if isinstance(sequence, (*DYNAMIC, list, tuple)) and (
         type(sequence) is not GraphValue or trace.kinds.of(sequence.node) is not dict
     ):

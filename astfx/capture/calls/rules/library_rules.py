@@ -27,7 +27,7 @@ from astfx.capture.calls import recording
 from astfx.capture.calls.rules.registry import RULES, rule
 from astfx.capture.calls.stateful import GENERATORS
 from astfx.capture.calls.unentered import at_trace_time, by_arguments, report, structural
-from astfx.capture.control import walks
+from astfx.capture.control import loops, walks
 from astfx.capture.expressions import items
 from astfx.capture.nodes import lifting, settling
 from astfx.capture.nodes.trace import Trace
@@ -104,14 +104,24 @@ def _chain(trace: Trace, *iterables: Any) -> Any:
     )
 
 
+@rule(itertools.product)
+def _product(trace: Trace, *iterables: Any, **options: Any) -> Any:
+    pools = [loops.collect(trace, each) for each in iterables]
+    if any(isinstance(pool, GraphValue) for pool in pools) and objects.is_data(pools):
+        return walks.walk(trace, lifting.spare(trace, list, lifting.call(trace, itertools.product, *pools, **options)))
+    return _iterator_tool(trace, itertools.product, *pools, **options)
+
+
 @rule(copy.copy, distribute=True)
 def _copy(trace: Trace, value: Any) -> Any:
     if isinstance(value, DYNAMIC):
         return lifting.call(trace, copy.copy, value)
     if custom := objects.python_method(value, "__copy__"):
         return trace.call(custom, value)
-    if objects.is_record(value) and objects.holds_dynamic(value):
-        return trace.ages.new(ops.rebuild(type(value), objects.contents(value), objects.attributes(value)))
+    if trace.has_state(value):
+        return lifting.call(trace, copy.copy, value)
+    if objects.is_record(value) and trace.depends_on_graph(value):
+        return trace.ages.new(objects.remade(value, objects.contents(value), objects.attributes(value)))
     twin = at_trace_time(trace, copy.copy, value)
     return twin if twin is value else trace.ages.new(twin)
 
@@ -121,18 +131,20 @@ def _deepcopy(trace: Trace, value: Any, memo: dict[int, Any] | None = None) -> A
     value, memo = trace.resolve(value), {} if memo is None else memo
     key = id(value.node if type(value) is GraphValue else value)
     if key not in memo:
-        if isinstance(value, (*DYNAMIC, nn.Module)):
+        if isinstance(value, (*DYNAMIC, nn.Module)) or trace.has_state(value):
             memo[key] = lifting.call(trace, copy.deepcopy, value)
-        elif not objects.holds_dynamic(value):
+        elif not trace.depends_on_graph(value) and not objects.holds_dynamic(value, kinds=nn.Module):
             twin = at_trace_time(trace, copy.deepcopy, value)
             memo[key] = twin if twin is value else trace.ages.new(twin)
+        elif custom := objects.python_method(value, "__deepcopy__"):
+            memo[key] = trace.call(custom, value, memo)
         elif isinstance(value, tuple):
             return objects.like(value, [_deepcopy(trace, item, memo) for item in value])
         else:
             contents = objects.contents(value)
             state = {name: _deepcopy(trace, item, memo) for name, item in objects.attributes(value).items()}
             memo[key] = trace.ages.new(
-                ops.rebuild(type(value), contents and [_deepcopy(trace, item, memo) for item in contents], state)
+                objects.remade(value, contents and [_deepcopy(trace, item, memo) for item in contents], state)
             )
     return memo[key]
 
@@ -164,6 +176,17 @@ def _open(trace: Trace, file: Any, mode: Any = "r", *args: Any, **kwargs: Any) -
 @rule(threading.Thread.start, concurrent.futures.ThreadPoolExecutor.submit)
 def _in_another_thread(trace: Trace, /, *args: Any, **kwargs: Any) -> None:
     trace.limit("the model runs code in another thread")
+
+
+def _numpy_draw(name: str) -> None:
+    """For those of `numpy.random`'s functions that are no method of its generator."""
+    RULES[getattr(np.random, name)] = lambda trace, /, *args, **kwargs: recording.function(
+        trace, ops.draw, ("numpy.random", name, *args), kwargs
+    )
+
+
+for _name in ("seed", "sample", "ranf"):
+    _numpy_draw(_name)
 
 
 def _fresh_each_call(function: Callable[..., Any]) -> None:

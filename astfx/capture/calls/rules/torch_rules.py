@@ -14,16 +14,14 @@ from torch import Tensor, nn
 from astfx.capture.basics import native, objects
 from astfx.capture.basics.blocks import Block, Staged
 from astfx.capture.basics.values import UNBOUND, GraphValue
-from astfx.capture.calls import hooks, module_calls, recording
+from astfx.capture.calls import module_calls, opaque, recording
 from astfx.capture.calls.rules.registry import RULES, rule
 from astfx.capture.control import forks
-from astfx.capture.control.contexts import Mode
-from astfx.capture.expressions import attributes
-from astfx.capture.nodes import lifting, settling, state
-from astfx.capture.nodes.lasting import make_state
+from astfx.capture.control.contexts import AUTOCAST, GRAD, Mode
+from astfx.capture.nodes import lifting, settling
 from astfx.capture.nodes.trace import Trace
 from astfx.ir import modes, replay
-from astfx.torch_private import modules, tracing
+from astfx.torch_private import tracing
 
 _CHECKPOINT_OPTIONS = frozenset(
     "use_reentrant preserve_rng_state context_fn determinism_check debug early_stop".split()
@@ -70,15 +68,15 @@ def _ambient(query: Callable[..., Any], changed_by: str = "") -> None:
 
 
 _query: Any
-_ambient(torch.is_grad_enabled, "grad")
-_ambient(torch.is_inference_mode_enabled, "grad")
+_ambient(torch.is_grad_enabled, GRAD)
+_ambient(torch.is_inference_mode_enabled, GRAD)
 for _query in (
     torch.is_autocast_enabled,
     torch.get_autocast_dtype,
     torch.is_autocast_cache_enabled,
     *tracing.AUTOCAST_QUERIES,
 ):
-    _ambient(_query, "autocast")
+    _ambient(_query, AUTOCAST)
 for _query in (torch.get_default_dtype, torch.get_default_device, torch.are_deterministic_algorithms_enabled):
     _ambient(_query)
 
@@ -152,9 +150,12 @@ def _checkpoint(trace: Trace, function: Any, *args: Any, **kwargs: Any) -> Any:
     options = {name: settling.settle(trace, kwargs.pop(name)) for name in _CHECKPOINT_OPTIONS & kwargs.keys()}
     if objects.holds_dynamic(options):
         trace.limit("the options of checkpoint() depend on the inputs")
-    return _region_body(
-        trace, Staged("checkpoint", [Block()], trace.site(), settings=(options,)), function, args, kwargs
-    )
+    staged, outer = Staged("checkpoint", [Block()], trace.site(), settings=(options,)), trace.memory.get(GRAD, UNBOUND)
+    if options.get("use_reentrant") is not False:  # that runs the body without gradients first, and with them later
+        trace.remember(GRAD, None)
+    result = _region_body(trace, staged, function, args, kwargs)
+    trace.remember(GRAD, outer)
+    return result
 
 
 class _Transformed(objects.Internal):
@@ -180,7 +181,7 @@ for _name in ("vmap", "grad", "grad_and_value", "jacrev", "jacfwd", "hessian"):
     )
 
 for _transform in (torch.func.jvp, torch.func.vjp, torch.func.linearize):
-    RULES[_transform] = lambda trace, /, *args, _transform=_transform, **kwargs: recording.unseen(
+    RULES[_transform] = lambda trace, /, *args, _transform=_transform, **kwargs: opaque.call(
         trace, _transform, args, kwargs, "it transforms a function when the graph runs"
     )
 
@@ -189,69 +190,8 @@ for _transform in (torch.func.jvp, torch.func.vjp, torch.func.linearize):
 def _functional_call(trace: Trace, module: Any, *args: Any, **kwargs: Any) -> Any:
     """The graph names weights by where they are in the model, so it cannot follow a module into other weights."""
     is_layer = isinstance(module, nn.Module) and module_calls.is_torch_layer(module)
-    if isinstance(module, nn.Module) and not is_layer:
-        recording.prepare_module(trace, module, type(module).forward)
     why = "" if is_layer else "it runs a module on other weights"
-    return recording.unseen(trace, torch.func.functional_call, (module, *args), kwargs, why)
+    return opaque.call(trace, torch.func.functional_call, (module, *args), kwargs, why)
 
 
-for _implementation in modules.CALL_IMPLEMENTATIONS:
-    RULES[_implementation] = module_calls.call
-RULES[nn.Module.register_forward_hook] = functools.partial(hooks.register, is_pre=False)
-RULES[nn.Module.register_forward_pre_hook] = functools.partial(hooks.register, is_pre=True)
-RULES[nn.Module.__setattr__] = attributes.assign_on_module
-RULES[nn.Module.__delattr__] = lambda trace, module, name: attributes.store(trace, module, name, UNBOUND)
-
-
-@rule(nn.Module.__getattr__)
-def _module_attribute(trace: Trace, module: nn.Module, name: str) -> Any:
-    value = attributes.of_tables(trace, module, name)
-    if value is UNBOUND:
-        attributes.throw_missing(module, name)
-    return value
-
-
-@rule(nn.Module.__init__)
-def _module_init(trace: Trace, module: nn.Module, *args: Any, **kwargs: Any) -> None:
-    with trace.paused():
-        nn.Module.__init__(module, *args, **kwargs)
-
-
-@rule(nn.Module.add_module, nn.Module.register_module)
-def _add_module(trace: Trace, module: nn.Module, name: str, child: Any) -> None:
-    attributes.store(trace, module, name, child, modules.children(module))
-
-
-@rule(nn.Module.register_parameter)
-def _register_parameter(trace: Trace, module: nn.Module, name: str, param: Any) -> None:
-    attributes.store(trace, module, name, param, modules.parameters(module))
-
-
-@rule(nn.Module.register_buffer)
-def _register_buffer(trace: Trace, module: nn.Module, name: str, tensor: Any, persistent: Any = True) -> None:
-    if id(module) not in trace.model.paths or name in modules.buffers(module):
-        attributes.store(trace, module, name, tensor, modules.buffers(module))
-        return
-    make_state(trace, module, name)
-    trace.emit(
-        "call_method",
-        "register_buffer",
-        (lifting.state_owner(trace, module), name, lifting.operand(trace, tensor), persistent),
-    )
-    trace.remember((id(module), name), tensor)
-
-
-def _changes_tensors(name: str) -> None:
-    @rule(getattr(nn.Module, name))
-    def change(trace: Trace, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if any(True for _ in module.parameters()) or any(True for _ in module.buffers()):
-            state.before_unseen_code(trace, module)
-            trace.tensors.dtypes_change |= name not in ("cpu", "cuda", "requires_grad_", "zero_grad")
-            lifting.record(trace, "call_method", name, (module, *args), kwargs)
-        return None if name == "zero_grad" else module
-
-
-for _name in "to cpu cuda float double half bfloat16 type requires_grad_ zero_grad".split():
-    _changes_tensors(_name)
 RULES[replay.wanted] = lambda trace, *arguments: False  # the code of a graph is traced like any other
-RULES[nn.RNNBase.flatten_parameters] = lambda trace, module: None  # it only lays the weights out for cuDNN

@@ -1,0 +1,155 @@
+"""A fact that is folded is either sure or guarded."""
+
+import types
+
+import numpy as np
+import torch
+from torch import nn
+
+import astfx
+from tests.capture.comparing import NEGATIVE, POSITIVE, Cases, agree, call
+
+case = Cases()
+
+
+@case
+def type_of_tolist(x):
+    ids = x.argmax(1).squeeze().tolist()
+    return ids if isinstance(ids, list) else [ids]
+
+
+@case.on(POSITIVE, POSITIVE.long(), guards_may_fail=True)
+def type_of_item(x):
+    return isinstance(x.sum().item(), float)
+
+
+@case.on(np.ones(3), np.ones((2, 3)), guards_may_fail=True)
+def rank_of_an_array_argument(a):
+    if len(a.shape) == 1:
+        a = a[None]
+    return torch.from_numpy(a)
+
+
+@case.on((POSITIVE, torch.ones(2, 4, dtype=torch.long)), (POSITIVE, POSITIVE > 1.5), guards_may_fail=True)
+def rank_after_index_or_mask(x, i):
+    y = x[i]
+    return y.sum(-1) if y.dim() > 1 else y
+
+
+@case.on(call(a=POSITIVE, b=NEGATIVE), call(b=NEGATIVE, a=POSITIVE), guards_may_fail=True)
+def order_of_keywords(**k):
+    return torch.cat(list(k.values()))
+
+
+@case.on((POSITIVE, 3))
+def try_len(x, size):
+    try:
+        len(size)
+    except TypeError:
+        size = (size, size)
+    return x.new_zeros(size)
+
+
+@case.on((POSITIVE, "auto"))
+def try_float(x, text):
+    try:
+        k = float(text)
+    except ValueError:
+        k = 1.0
+    return x * k
+
+
+@case
+def try_missing_method(x):
+    try:
+        return x.to_local()
+    except AttributeError:
+        return x
+
+
+@case
+class FactsOfALeafWithState(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.c = nn.MSELoss()
+
+    def forward(self, x):
+        self.c.reduction = "none"
+        loss = self.c(x, x * 2)
+        return loss.mean(1) if loss.dim() > 1 else loss
+
+
+@case
+class LeafWithItsOwnForward(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 4)
+        self.layer.forward = lambda x: (x, x)
+
+    def forward(self, x):
+        y = self.layer(x)
+        return y[0] if isinstance(y, tuple) else y
+
+
+@case.on(
+    (POSITIVE, types.SimpleNamespace(dtype=torch.half)),
+    (POSITIVE, types.SimpleNamespace(dtype=None)),
+    guards_may_fail=True,
+)
+def optional_field_named_like_a_tensors(x, o):
+    return x.double() if o.dtype is None else x.to(o.dtype)
+
+
+@case.on((POSITIVE, True), (POSITIVE, 3), guards_may_fail=True)
+def bool_of_a_bool_argument(x, flag):
+    return x * bool(flag)
+
+
+class Settings:
+    k = 2
+
+
+DEFAULTS = Settings()
+
+
+def test_argument_is_a_global():
+
+    def f(x, c):
+        return x if c is DEFAULTS else x * c.k
+
+    assert torch.equal(
+        astfx.symbolic_trace(f, example_args=(POSITIVE, DEFAULTS))(POSITIVE, DEFAULTS), f(POSITIVE, DEFAULTS)
+    )
+
+
+@case
+def nested_autocast(x):
+    with torch.autocast("cpu"):
+        with torch.autocast("cpu", enabled=False):
+            x = x * 2
+        return x + 1 if torch.is_autocast_enabled("cpu") else x
+
+
+def g(x):
+    return x * 2 if torch.is_grad_enabled() else x + x
+
+
+@case
+def grad_mode_in_a_reentrant_checkpoint(x):
+    return torch.utils.checkpoint.checkpoint(g, x, use_reentrant=True)
+
+
+@case
+class EmptyBufferThatGrows(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("c", torch.empty(0))
+
+    def forward(self, x):
+        self.c = x if self.c.dim() == 1 else torch.cat([self.c, x])
+        return self.c
+
+
+@case.each
+def test_graph_agrees_with_eager(model, calls, options):
+    agree(model, *calls, **options)

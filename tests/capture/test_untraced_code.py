@@ -1,0 +1,234 @@
+"""Leaves, hooks and wrapped functions that share state with the code that is traced."""
+
+import contextlib
+
+import torch
+from torch import fx, nn
+
+import astfx
+from tests.capture.comparing import POSITIVE, Cases, agree, build
+
+case = Cases()
+
+
+class KeepsWhatAHookSees(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lin = nn.Linear(4, 4)
+        self.feats = []
+        self.lin.register_forward_hook(self.keep)
+
+    def keep(self, module, args, out):
+        self.feats.append(out)
+
+    def forward(self, x):
+        self.feats.clear()
+        y = self.lin(x)
+        return y.sum() + sum(f.sum() for f in self.feats)
+
+
+def test_leaf_hook_under_the_decorator():
+    m = astfx.trace(build(KeepsWhatAHookSees))
+    for _ in range(2):
+        assert torch.allclose(m(POSITIVE), build(KeepsWhatAHookSees)(POSITIVE))
+
+
+def test_leaf_hook_under_a_bare_tracer():
+    m = build(KeepsWhatAHookSees)
+    g = fx.GraphModule(m, astfx.Tracer().trace(m))
+    assert torch.allclose(g(POSITIVE), build(KeepsWhatAHookSees)(POSITIVE))
+
+
+@case
+class HookInsideALeaf(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.enc = nn.TransformerEncoderLayer(4, 1, 8, 0.0)
+        self.feats = []
+        self.enc.linear1.register_forward_hook(self.keep)
+
+    def keep(self, module, args, out):
+        self.feats.append(out)
+
+    def forward(self, x):
+        self.feats.clear()
+        y = self.enc(x)
+        return y.sum() + sum(f.sum() for f in self.feats)
+
+
+@case
+class HookUnderNoGrad(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lin = nn.Linear(4, 4)
+        self.peak = 1.0
+        self.lin.register_forward_hook(self.keep)
+
+    @torch.no_grad()
+    def keep(self, module, args, out):
+        self.peak = out.abs().max()
+
+    def forward(self, x):
+        return self.lin(x) / self.peak
+
+
+class OwnCallUnderNoGrad(nn.Module):
+    @torch.no_grad()
+    def __call__(self, x):
+        return super().__call__(x * 2)
+
+    def forward(self, x):
+        return x + 1
+
+
+@case
+class CallUnderNoGrad(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.p = OwnCallUnderNoGrad()
+
+    def forward(self, x):
+        return self.p(x)
+
+
+class Codebook(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.n = 0
+
+    @torch.no_grad()
+    def update(self):
+        self.n += 1
+
+    def forward(self, x):
+        self.update()
+        return x
+
+
+@case.on(leaf_modules=[Codebook])
+class LeafHelperUnderNoGrad(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q = Codebook()
+
+    def forward(self, x):
+        return self.q(x) * self.q.n
+
+
+EXACT = False
+
+
+@contextlib.contextmanager
+def exact():
+    global EXACT
+    old, EXACT = (EXACT, True)
+    yield
+    EXACT = old
+
+
+class Round(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone() if EXACT else x.round()
+
+    @staticmethod
+    def backward(ctx, g):
+        return g
+
+
+@case
+def temporary_global_around_a_function(x):
+    with exact():
+        return Round.apply(x)
+
+
+class NotesTheScale(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, m):
+        m.scale = x.abs().max()
+        return x / m.scale
+
+    @staticmethod
+    def backward(ctx, g):
+        return (g, None)
+
+
+@case
+class FunctionThatAssignsOnAModule(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = 1.0
+
+    def forward(self, x):
+        return NotesTheScale.apply(x, self) * self.scale
+
+
+class Gate(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.aux = 0
+
+    def forward(self, x):
+        self.aux = x.mean()
+        return x
+
+
+class Mixture(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate = Gate()
+
+    def forward(self, x):
+        return self.gate(x) * 2
+
+
+@case.on(leaf_modules=[Mixture])
+class ChildOfALeafAssigns(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.moe = Mixture()
+
+    def forward(self, x):
+        return self.moe(x) + self.moe.gate.aux
+
+
+LOSSES = []
+
+
+@astfx.wrap
+def note(x):
+    LOSSES.append(x.sum())
+    return x
+
+
+@case
+def wrapped_function_fills_a_global(x):
+    LOSSES.clear()
+    y = note(x)
+    return y + sum(LOSSES)
+
+
+STEPS = 0
+
+
+@astfx.wrap
+def count_step():
+    global STEPS
+    STEPS += 1
+
+
+def test_a_global_that_both_sides_assign(monkeypatch):
+    def model(x):
+        global STEPS
+        STEPS *= 2
+        count_step()
+        return x * STEPS
+
+    monkeypatch.setitem(globals(), "STEPS", 1)
+    graph = astfx.symbolic_trace(model)
+    assert [graph(1) for _ in range(3)] == [3, 7, 15]
+
+
+@case.each
+def test_graph_agrees_with_eager(model, calls, options):
+    agree(model, *calls, **options)
