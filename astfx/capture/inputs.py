@@ -18,7 +18,8 @@ from astfx.capture.basics import objects
 from astfx.capture.basics.ledgers import Origin
 from astfx.capture.basics.values import UNBOUND, GraphValue, Spread
 from astfx.capture.inference import kinds
-from astfx.capture.nodes import lifting, settling
+from astfx.capture.nodes import lifting
+from astfx.capture.nodes.evaluation import ARGUMENT
 from astfx.capture.nodes.trace import Trace
 from astfx.ir import checks, ops
 from astfx.torch_private import tracing
@@ -177,7 +178,7 @@ class Inputs:
             assumption = trace.facts.assume_like(node, name, given)
             if isinstance(given, (bool, str)):
                 assumption.aspects["value"] = given
-                trace.facts.settleable[node] = settling.ARGUMENT
+                trace.facts.settleable[node] = ARGUMENT
             elif isinstance(given, torch.Size):
                 assumption.aspects["length"] = len(given)
             return value

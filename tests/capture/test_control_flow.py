@@ -305,17 +305,23 @@ class Recurrent(nn.Module):
 
 @case
 def list_that_a_loop_changes_and_replaces(x):
-    rows, count = [x], 0
-
-    def counted():
-        nonlocal count
-        count += 1
-        return count
-
+    rows, totals = [x], [0]
     for row in x:
         rows[0] = row * 2
-        rows = [row * counted()]
-    return rows, count
+        rows = [row]
+        totals[0] += 1
+    return rows, totals
+
+
+@case
+def size_of_a_variable_that_an_early_return_leaves_unset(x):
+    for row in x:
+        if row.sum() < 0:
+            return 0
+        y = row * 2
+    if len(x) > 2:
+        return 1
+    return y.size(0)
 
 
 @case.each

@@ -233,6 +233,28 @@ def variable_that_is_assigned_before_a_test_that_fails(x):
     return stage
 
 
+@case
+def size_of_a_result_that_a_failing_body_leaves_unset(x):
+    y = -x
+    try:
+        y = x[1] * 2
+    finally:
+        return y, y.size(0)
+
+
+def test_a_global_is_written_in_a_loop_whose_error_is_swallowed(monkeypatch):
+    def model(x, n):
+        global TOTAL
+        with forgiving():
+            for index in range(n):
+                TOTAL += 1
+                x = x + x[index]
+        return TOTAL
+
+    monkeypatch.setitem(globals(), "TOTAL", 0)
+    assert astfx.symbolic_trace(model)(POSITIVE, 5) == 3 == TOTAL
+
+
 def first_row(x):
     try:
         yield x[0]

@@ -91,21 +91,28 @@ def _operations(trace: Trace) -> list[Any]:
 def finish(trace: Trace) -> bool:
     """Deal with hooks that outlive the call, and say whether this attempt is the first to find any."""
     left, set_up = {key: handles for key, handles in trace.python.hooks.items() if handles != ()}, trace.plan.set_up
-    if set_up is None and left:
-        changes = trace.journal.touched_since(START).values()
-        flags = [(slot, after) for slot, _, after in changes if isinstance(slot, Attribute) and type(after) is bool]
-        trace.plan.set_up = SetUp(
-            left, [flag for flag in flags if isinstance(flag[0].owner, nn.Module)], _operations(trace)
-        )
-        if not any(_holds_graph_values(handles) for handles in left.values()):
-            return True
-    elif set_up is None or (left == set_up.hooks and set_up.operations == _operations(trace)):
-        for slot, value in set_up.flags if set_up else ():
-            if slot.read() is value:
-                slot.write(trace.journal.touched_since(START)[slot.key].before)
+    if set_up is None and not left:
         return False
-    reason = "the model registers hooks that it does not remove, so its calls differ from each other"
-    raise Limit(TraceError(reason, fix="remove them before forward returns, or register them before tracing"))
+    if set_up is None and not any(map(_holds_graph_values, left.values())):
+        trace.plan.set_up = SetUp(left, _flags(trace), _operations(trace))
+        return True
+    if set_up is None or left != set_up.hooks or set_up.operations != _operations(trace):
+        reason = "the model registers hooks that it does not remove, so its calls differ from each other"
+        raise Limit(TraceError(reason, fix="remove them before forward returns, or register them before tracing"))
+    at_start = trace.journal.touched_since(START)
+    for slot, value in set_up.flags:  # `start` has set these, so they are no writes of this call's
+        if slot.read() is value:
+            slot.write(at_start[slot.key].before)
+    return False
+
+
+def _flags(trace: Trace) -> list[tuple[Slot, Any]]:
+    """The bools that the call has assigned on modules, by which it may have noted that its hooks are installed."""
+    return [
+        (slot, after)
+        for slot, _, after in trace.journal.touched_since(START).values()
+        if isinstance(slot, Attribute) and isinstance(slot.owner, nn.Module) and type(after) is bool
+    ]
 
 
 def _holds_graph_values(handles: Any) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from astfx.capture.basics import objects
+from astfx.capture.basics.tables import by_name
 from astfx.capture.calls import construction
 from astfx.capture.calls.decisions import Decision, Ruling
 from astfx.torch_private import tracing
@@ -16,12 +17,8 @@ from astfx.torch_private import tracing
 _D = Decision
 
 
-def _table(rows: dict[Decision, str]) -> dict[str, Decision]:
-    return {name: decision for decision, names in rows.items() for name in names.split()}
-
-
 # By the module that defines a Python function. The longest prefix wins.
-_MODULES = _table(
+_MODULES = by_name(
     {
         _D.RECORD: """torch.nn.functional torch.functional torch._tensor torch.nn.init torch.random torch.nn.utils.rnn
             torch.nn.utils.clip_grad torch._lowrank torch.signal torch.sparse torch.nested torch.serialization
@@ -39,7 +36,7 @@ _MODULES = _table(
 )
 _MODULE_READERS = "modules named_modules named_children get_submodule _get_name __repr__".split()
 # The functions that differ from the rest of their module.
-_FUNCTIONS = _table(
+_FUNCTIONS = by_name(
     {
         _D.AT_TRACE_TIME: """functools.wraps functools.update_wrapper collections.namedtuple contextlib.contextmanager
             dataclasses.dataclass torch._jit_internal.is_scripting torch.jit._trace.is_tracing torch.jit.annotate""",

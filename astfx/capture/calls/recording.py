@@ -13,7 +13,7 @@ from astfx.capture.basics.values import GraphValue, Spread
 from astfx.capture.control import loops
 from astfx.capture.expressions import items
 from astfx.capture.inference import facts, kinds
-from astfx.capture.nodes import lasting, lifting, settling
+from astfx.capture.nodes import lasting, lifting, queries
 from astfx.capture.nodes.trace import Trace
 from astfx.ir import ops
 from astfx.rewriting import is_rewritten
@@ -61,7 +61,7 @@ def method(trace: Trace, owner: Any, name: str, args: tuple[Any, ...], kwargs: d
             with trace.paused():
                 return owner.dim()
         owner = trace.value_of(lifting.tensor(trace, owner))
-    if name in ("dim", "ndimension") and (rank := settling.rank_of(trace, owner)) is not None:
+    if name in ("dim", "ndimension") and (rank := queries.rank_of(trace, owner)) is not None:
         return rank
     if name in facts.RANK_CHANGERS:
         lasting.expect_ranks_to_change(trace)

@@ -171,6 +171,11 @@ class Fork:
         trace.implied.update(implied)
 
     def _implications(self, arms: list[Arm], merged: dict[Hashable, tuple[Slot, Any]]) -> dict[Any, Implied]:
+        """For each merged flag that only one arm leaves true: what the other slots held in that arm.
+
+        A later branch on the flag is on that arm's path again, and can use those values in place of the merged ones. So
+        the code after an early `return` still sees plain values. What the arm's own flag implied is carried along.
+        """
         found: dict[Any, Implied] = {}
         for flag, value in merged.values():
             live = [arm for arm in arms if arm.value_in(flag) is not False] if isinstance(flag, Flag) else []

@@ -136,7 +136,7 @@ class StagedLoop:
             if isinstance(slot, (Flag, Written)) or slot.name is RESULT or lasting.is_memo(trace, change):
                 continue
             if isinstance(slot, Knowledge):
-                if before is not UNBOUND:
+                if slot.read() is not UNBOUND:  # it was known before the loop, and does not hold for every round
                     trace.journal.store(slot, UNBOUND)
                     grew = True
                 continue

@@ -16,7 +16,7 @@ from astfx.capture.basics import native, objects
 from astfx.capture.basics.journal import Register
 from astfx.capture.basics.values import UNBOUND, Choice, GraphValue
 from astfx.capture.control import forks
-from astfx.capture.nodes import hazards, lifting, settling
+from astfx.capture.nodes import hazards, lifting, queries, settling
 from astfx.capture.nodes.trace import Trace
 from astfx.ir import ops
 from astfx.rewriting import is_rewritten
@@ -376,7 +376,7 @@ def _of_graph_value(trace: Trace, value: GraphValue) -> Walk:
         return RangeWalk(trace, start, stop, step)
     kind = trace.kinds.of(node)
     if kind not in (Tensor, torch.Size, tuple, list, range, str):
-        kind = settling.type_of(trace, value)
+        kind = queries.type_of(trace, value)
         if kind is None or not issubclass(kind, (Tensor, tuple, list)):
             value = lifting.call(trace, ops.sequence, value)
     is_fixed = kind is not None and issubclass(kind, (Tensor, tuple, range, str))

@@ -18,7 +18,7 @@ from astfx.capture.basics.model import qualified
 from astfx.capture.basics.objects import LITERALS, class_attribute
 from astfx.capture.basics.values import UNBOUND, Choice, GraphValue, Maybe
 from astfx.capture.control import forks
-from astfx.capture.nodes import lasting, lifting, settling, state
+from astfx.capture.nodes import lasting, lifting, queries, state
 from astfx.capture.nodes.recorder import overrides
 from astfx.capture.nodes.trace import Trace
 from astfx.torch_private import modules
@@ -112,7 +112,7 @@ def generic(trace: Trace, owner: Any, name: str) -> Any:
     if trace.plan.state and state.is_state(trace, owner, name):
         return state.read(trace, owner, name)
     if name in _TABLES:
-        return _table(trace, owner, name)
+        return _own_table(trace, owner, name)
     defined, own = class_attribute(cls, name), objects.own_dict(owner)
     if name in own and not _is_data_descriptor(defined):
         if name == "training" and isinstance(owner, nn.Module):
@@ -128,7 +128,7 @@ def generic(trace: Trace, owner: Any, name: str) -> Any:
     return _described(trace, defined, owner, name)
 
 
-def _table(trace: Trace, owner: Any, name: str) -> Any:
+def _own_table(trace: Trace, owner: Any, name: str) -> Any:
     try:
         table = object.__getattribute__(owner, name)
     except AttributeError:
@@ -169,7 +169,7 @@ def _cached(trace: Trace, function: Any, owner: Any, name: str) -> Any:
 
 def children(trace: Trace, module: nn.Module) -> dict[str, Any]:
     """The module's table of children, noted as read."""
-    return _table(trace, module, modules.CHILDREN)
+    return _own_table(trace, module, modules.CHILDREN)
 
 
 def of_tables(trace: Trace, module: nn.Module, name: str) -> Any:
@@ -229,7 +229,7 @@ def python_class(trace: Trace, value: GraphValue) -> type | None:
 
 
 def _of_graph_value(trace: Trace, value: GraphValue, name: str) -> Any:
-    if name == "ndim" and (rank := settling.rank_of(trace, value)) is not None:
+    if name == "ndim" and (rank := queries.rank_of(trace, value)) is not None:
         return rank
     if name == "__class__":
         return trace.call(type, value)
@@ -272,7 +272,7 @@ def find_quietly(trace: Trace, owner: Any, name: str) -> Any:
 
 
 def _graph_value_has(trace: Trace, value: GraphValue, name: str) -> Any:
-    kind = settling.type_of(trace, value)
+    kind = queries.type_of(trace, value)
     if kind is not None and (hasattr(kind, name) or not kind.__dictoffset__):
         return hasattr(kind, name)
     test = trace.compute(hasattr, value.node, name)

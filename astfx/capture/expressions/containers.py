@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from astfx.capture.basics import native, objects
+from astfx.capture.basics.tables import by_name
 from astfx.capture.basics.values import UNBOUND, Choice, GraphValue, Spread
 from astfx.capture.control import forks, loops
 from astfx.capture.expressions import items, operators
@@ -114,14 +115,12 @@ def _read_values(method: _Method) -> Any:
     return method._replace(owner=_up_to_date(method.trace, method.owner)).run()
 
 
-def _table(rows: dict[Callable[..., Any], str]) -> dict[str, Callable[..., Any]]:
-    return {name: handler for handler, names in rows.items() for name in names.split()}
-
-
-_WITHOUT_ARGUMENTS = _table({_sort: "sort", _read_values: "items values copy"})
-_OF_DICTS = _table({_by_key: "get pop setdefault move_to_end", _fill: "update __init__"})
-_OF_SETS = _table({_by_key: "add discard remove", _Method.run: "__eq__ __ne__ __reduce_ex__"})
-_OF_SEQUENCES = _table(
+_WITHOUT_ARGUMENTS = by_name({_sort: "sort", _read_values: "items values copy"})
+_OF_DICTS = by_name({_by_key: "get pop setdefault move_to_end", _fill: "update __init__"})
+_OF_SETS: dict[str, Callable[..., Any]] = by_name(
+    {_by_key: "add discard remove", _Method.run: "__eq__ __ne__ __reduce_ex__"}
+)
+_OF_SEQUENCES = by_name(
     {_by_key: "pop insert rotate", _search: "index count remove", _fill: "extend extendleft __init__"}
 )
 

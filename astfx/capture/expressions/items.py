@@ -16,7 +16,7 @@ from astfx.capture.basics.objects import LITERALS
 from astfx.capture.basics.values import UNBOUND, Choice, GraphValue, Spread
 from astfx.capture.control import forks, loops
 from astfx.capture.expressions import attributes
-from astfx.capture.nodes import lifting, settling, state
+from astfx.capture.nodes import lifting, queries, settling, state
 from astfx.capture.nodes.trace import Trace
 from astfx.ir import checks
 from astfx.runtime.protocol import Shape
@@ -216,7 +216,7 @@ def unpack(trace: Trace, value: Any, shape: Shape) -> Sequence[Any]:
     starred = shape.index("*") if "*" in shape else None
     if type(value) is Choice and starred is None:
         items = forks.over_options(trace, value, lambda option: _exactly(trace, option, len(shape)))
-    elif type(value) is GraphValue and settling.length_of(trace, value) is None or isinstance(value, Tensor):
+    elif type(value) is GraphValue and queries.length_of(trace, value) is None or isinstance(value, Tensor):
         items = _of_unknown_length(trace, value, len(shape), starred)
     else:
         items = value if type(value) in (tuple, list) else loops.collect(trace, value)

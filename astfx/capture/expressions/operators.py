@@ -16,7 +16,7 @@ from astfx.capture.basics.values import UNBOUND, Choice, GraphValue
 from astfx.capture.control import forks
 from astfx.capture.expressions import items, prelude
 from astfx.capture.inference import kinds
-from astfx.capture.nodes import lifting, settling, state
+from astfx.capture.nodes import lifting, queries, state
 from astfx.capture.nodes.trace import Trace
 from astfx.ir import ops
 from astfx.runtime import plain
@@ -95,18 +95,9 @@ def _record(trace: Trace, name: str, left: Any, right: Any) -> Any:
         name = _NOT_IN_PLACE[name]
         if type(left) is GraphValue:
             trace.facts.rely(left.node, "type")
-    if name in ("eq", "ne"):
-        known = _equality(trace, left, right) if type(left) is GraphValue else _equality(trace, right, left)
-        if known is not None:
-            return known == (name == "eq")
-    if name in _REFLECTED and type(right) is int and kind is int and kinds.is_size(left.node):
-        if right < 0 or (right == 0 and name in ("lt", "ge")):
-            return plain.BINARY[name](0, right)
-    if name in ("or_", "and_") and any(side is (name == "or_") for side in (left, right)):
-        if all(trace.kinds.sure(lifting.operand(trace, side)) is bool for side in (left, right)):
-            return name == "or_"
-    if name == "add" and (joined := _joined(trace, left, right)) is not None:
-        return joined
+    for fold in (_equality, _comparison_of_size, _absorbed, _joined):
+        if (known := fold(trace, name, left, right)) is not None:
+            return known
     keeps_items = isinstance(left, (list, tuple)) or isinstance(right, (list, tuple)) or kind is list
     lifted = [
         _with_items_escaped(trace, side) if keeps_items and name not in _REFLECTED else lifting.operand(trace, side)
@@ -122,18 +113,38 @@ def _with_items_escaped(trace: Trace, value: Any) -> Any:
     return [lifting.escape(trace, item) for item in value] if type(value) is list else lifting.escape(trace, value)
 
 
-def _equality(trace: Trace, value: Any, other: Any) -> bool | None:
+def _equality(trace: Trace, name: str, left: Any, right: Any) -> bool | None:
     """`x == None` and `x == "text"`, where the type of `x` decides."""
-    if type(value) is GraphValue and (other is None or type(other) is str):
-        kind = trace.kinds.sure(value.node)
-        if kind in (Tensor, *kinds.NUMBERS, torch.Size):
+    value, other = (left, right) if type(left) is GraphValue else (right, left)
+    if name in ("eq", "ne") and type(value) is GraphValue and (other is None or type(other) is str):
+        if trace.kinds.sure(value.node) in (Tensor, *kinds.NUMBERS, torch.Size):
             trace.facts.rely(value.node, "type")
-            return False
+            return name == "ne"
     return None
 
 
-def _joined(trace: Trace, left: Any, right: Any) -> Any:
+def _comparison_of_size(trace: Trace, name: str, left: Any, right: Any) -> bool | None:
+    """A size is never negative."""
+    if name not in _REFLECTED or type(right) is not int or type(left) is not GraphValue:
+        return None
+    is_decided = right < 0 or (right == 0 and name in ("lt", "ge"))
+    is_size = is_decided and trace.kinds.of(left.node) is int and kinds.is_size(left.node)
+    return plain.BINARY[name](0, right) if is_size else None
+
+
+def _absorbed(trace: Trace, name: str, left: Any, right: Any) -> bool | None:
+    """`flag | True` and `flag & False`"""
+    outcome = name == "or_"
+    if name in ("or_", "and_") and (left is outcome or right is outcome):
+        if all(trace.kinds.sure(lifting.operand(trace, side)) is bool for side in (left, right)):
+            return outcome
+    return None
+
+
+def _joined(trace: Trace, name: str, left: Any, right: Any) -> Any:
     """A plain tuple plus a tuple of the graph's whose length is known."""
+    if name != "add":
+        return None
     sides = [left, right]
     index = 0 if type(left) is GraphValue else 1
     if (
@@ -142,7 +153,7 @@ def _joined(trace: Trace, left: Any, right: Any) -> Any:
         or trace.kinds.of(sides[index].node) is torch.Size
     ):
         return None
-    if settling.length_of(trace, sides[index]) is None or settling.type_of(trace, sides[index]) is not tuple:
+    if queries.length_of(trace, sides[index]) is None or queries.type_of(trace, sides[index]) is not tuple:
         return None
     sides[index] = trace.call(tuple, sides[index])
     return sides[0] + sides[1]
@@ -176,11 +187,11 @@ def _identity(trace: Trace, left: Any, right: Any, wanted: bool) -> Any:
     known = None
     if type(left) is GraphValue:
         if right is None:
-            known = settling.is_none(trace, left)
+            known = queries.is_none(trace, left)
         elif type(right) is GraphValue:
             known = True if left.node is right.node else None
         elif not isinstance(right, GraphValue) and not isinstance(right, (torch.dtype, type)):
-            kind = settling.type_of(trace, left)
+            kind = queries.type_of(trace, left)
             known = False if kind is not None and not isinstance(right, kind) else None
     if known is not None:
         return known == wanted

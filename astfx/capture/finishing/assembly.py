@@ -39,6 +39,7 @@ class Assembly:
         self._trace = trace
         pruner = Pruner(trace, result)
         self._block_of, self._region_of, self.live = pruner.block_of, pruner.region_of, pruner.live
+        self._blocks_around = pruner.blocks_around
         self.staged = [staged for node, staged in trace.regions.items() if node in self.live]
         self.result = result
         self._modules: dict[fx.Node, regions.Region] = {}
@@ -88,9 +89,7 @@ class Assembly:
         return {index: result for index, result in enumerate(staged.results) if result in self.live}
 
     def _visible(self, argument: Any, block: Block) -> Any:
-        around = [block]
-        while around[-1] in self._region_of:
-            around.append(self._block_of[self._region_of[around[-1]].node])
+        around = self._blocks_around(block)
 
         def visible(node: fx.Node) -> fx.Node:
             while node.op != "get_attr" and self._block_of[node] not in around:

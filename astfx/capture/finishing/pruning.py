@@ -29,6 +29,7 @@ class Pruner:
         self.live: set[fx.Node] = set()
         self._parameters: dict[fx.Node, tuple[Staged, int]] = {}
         self._guards: dict[fx.Node, fx.Node] = {}
+        self._merged: dict[fx.Node, list[Any]] = {}  # what each result and carried value may be, UNSET included
         self._own = set(trace.own_nodes())
         roots: list[fx.Node] = []
         self._index(trace.root_block, roots, False)
@@ -45,6 +46,7 @@ class Pruner:
             self.block_of[node] = block
             staged = trace.regions.get(node)
             if staged is not None:
+                self._note_merges(staged)
                 for inner in staged.blocks:
                     self.region_of[inner] = staged
                     for index, parameter in enumerate(inner.parameters):
@@ -52,6 +54,13 @@ class Pruner:
                     self._index(inner, roots, errors_matter or staged.kind == "try")
             elif node not in trace.spare and (errors_matter or not hazards.is_size_arithmetic(trace, node)):
                 roots.append(node)
+
+    def _note_merges(self, staged: Staged) -> None:
+        for index, result in enumerate(staged.results):
+            self._merged[result] = [block.results[index] for block in staged.blocks]
+            if staged.kind == "while":
+                self._merged[result].append(staged.initial[index])
+                self._merged[staged.blocks[0].parameters[index]] = self._merged[result]
 
     def _mark(self, nodes: Iterable[fx.Node]) -> None:
         trace, live, pending = self._trace, self.live, list(nodes)
@@ -122,9 +131,32 @@ class Pruner:
             hazards.is_total(trace, node) for node in inside
         ):
             return False
+        around = self.blocks_around(staged.blocks[0]) + staged.blocks[1:]
+        if any(self._may_be_unset(source, around) for node in inside for source in node.all_input_nodes):
+            return False
         results = [result for result in staged.results if result in self.live]
         only_picks_plain_values = not inside and all(trace.kinds.of(result) in kinds.PLAIN for result in results)
         return only_picks_plain_values or trace.kinds.of(staged.test) in kinds.PLAIN
+
+    def blocks_around(self, block: Block) -> list[Block]:
+        """The block, and those that it lies in."""
+        around = [block]
+        while around[-1] in self.region_of:
+            around.append(self.block_of[self.region_of[around[-1]].node])
+        return around
+
+    def _may_be_unset(self, node: fx.Node, visible: list[Block]) -> bool:
+        """Whether some path leaves None in its place, which only the test that guards its uses keeps from them."""
+        if node.op != "get_attr" and self.block_of[node] not in visible:
+            return True  # it comes out of a Try region
+        pending, seen = [node], {node}
+        for each in pending:
+            if any(source is UNSET for source in self._merged.get(each, ())):
+                return True
+            sources = [source for source in inputs_of(self._merged.get(each, ())) if source not in seen]
+            pending += sources
+            seen.update(sources)
+        return False
 
     def _as_choices(self, staged: Staged, block: Block) -> list[fx.Node]:
         """The arms' nodes, which now run on both paths. The region's results, further on in the block, choose."""

@@ -29,25 +29,34 @@ def write_back(
     An `early` write keeps the argument right in case the next node raises. It leaves out whatever would have to move
     into the graph, since the stand-in is still in use.
     """
-    key = id(origin.stand_in)
-    ever, first, now = origin.written, {_CONTENTS: origin.contents}, {_CONTENTS: contents}
-    first, now = first | origin.attributes, now | attributes
+    first, now = {_CONTENTS: origin.contents, **origin.attributes}, {_CONTENTS: contents, **attributes}
     for name in first | now:
         value = now.get(name, UNBOUND)
-        real = trace.memory.get((key, name), (first.get(name, UNBOUND),) if name not in ever else ())
-        if (real and objects.same(real[0], value)) or (value is UNBOUND and not real and name not in first):
+        if _is_up_to_date(trace, origin, name, first.get(name, UNBOUND), value):
             if not early:
                 _move_stand_ins(trace, value, escape)
         elif not early or is_flat(value):
-            _refuse_maybe(trace, value)
-            ever.add(name)
-            trace.remember((key, name), (value,))
-            if name is _CONTENTS:
-                trace.emit("call_function", ops.refill, (origin.node, [escape(trace, item) for item in value]))
-            elif value is UNBOUND:
-                trace.emit("call_function", ops.delete_state, (origin.node, name))
-            else:
-                trace.emit("call_function", ops.write_state, (origin.node, name, escape(trace, value)))
+            _write(trace, origin, name, value, escape)
+
+
+def _is_up_to_date(trace: Trace, origin: Origin, name: str, first: Any, value: Any) -> bool:
+    """The real argument holds what was last written on this path, or its first value if no path has written any."""
+    remembered = trace.memory.get((id(origin.stand_in), name))
+    if remembered is not None:
+        return objects.same(remembered[0], value)
+    return objects.same(first, value) and (name not in origin.written or value is UNBOUND)
+
+
+def _write(trace: Trace, origin: Origin, name: str, value: Any, escape: Escape) -> None:
+    _refuse_maybe(trace, value)
+    origin.written.add(name)
+    trace.remember((id(origin.stand_in), name), (value,))
+    if name is _CONTENTS:
+        trace.emit("call_function", ops.refill, (origin.node, [escape(trace, item) for item in value]))
+    elif value is UNBOUND:
+        trace.emit("call_function", ops.delete_state, (origin.node, name))
+    else:
+        trace.emit("call_function", ops.write_state, (origin.node, name, escape(trace, value)))
 
 
 def is_written_through(contents: Any) -> bool:

@@ -24,7 +24,7 @@ from astfx.capture.basics.values import UNBOUND, Choice, GraphValue, Maybe, Spre
 from astfx.capture.nodes import lasting
 from astfx.capture.nodes.arguments import write_back
 from astfx.capture.nodes.recorder import overrides
-from astfx.capture.nodes.trace import Trace
+from astfx.capture.nodes.trace import Known, Trace
 from astfx.ir import ops
 from astfx.ir.root import ROOT_ATTRIBUTE, root_model, root_module
 from astfx.rewriting import is_rewritten
@@ -194,9 +194,6 @@ def module(trace: Trace, value: nn.Module) -> fx.Node:
     return trace.get_attr(path, value).node if path else trace.compute(root_model, root_handle(trace)).node
 
 
-_BUILDING = object()
-
-
 def _mutable(trace: Trace, value: Any) -> fx.Node:
     if trace.ages.is_outside(value):
         return trace.constant(value).node
@@ -213,11 +210,11 @@ def _mutable(trace: Trace, value: Any) -> fx.Node:
         node = trace.compute(np.array, trace.constant(value.copy("K")).node).node
         trace.facts.objects[node] = value.copy()
     else:
-        if trace.knowledge.get((_BUILDING, id(value))):
+        if trace.knowledge.get((Known.BUILDING, id(value))):
             trace.limit(f"a {type(value).__name__} that contains itself cannot be handed to the graph")
-        trace.learn((_BUILDING, id(value)), True)
+        trace.learn((Known.BUILDING, id(value)), True)
         node = _build(trace, value, escape)
-        trace.learn((_BUILDING, id(value)))
+        trace.learn((Known.BUILDING, id(value)))
     trace.kinds.set(node, type(value))
     if type(value) is list:
         trace.facts.items[node] = list(node.args[0])  # type: ignore[arg-type]

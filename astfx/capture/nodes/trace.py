@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import gc
 import sys
 import weakref
@@ -30,6 +31,15 @@ _UNBOUND_LOCAL = (
     if sys.version_info >= (3, 11)
     else "local variable {!r} referenced before assignment"
 )
+
+
+class Known(enum.Enum):
+    """Together with a subject, the key of something that holds on the current path."""
+
+    TRUTH = "the truth of a node's value"
+    IS_NONE = "whether a node's value is None"
+    GUARDED = "that an expression has its guard"
+    BUILDING = "that an object is on its way into the graph"
 
 
 class Staging(protocol.Stager, Protocol):
@@ -63,7 +73,9 @@ class Trace(Recorder):
         self.open_sites: list[Location | None] = []
         """The staged constructs that the running code is inside."""
         self.knowledge: dict[Hashable, Any] = {}
+        """What tests and guards have shown: a node's value under the node, and the rest under a `Known`."""
         self.memory: dict[Hashable, Any] = {}
+        """What the graph has last put in each place that it may overwrite. The module that writes it picks the key."""
         self.implied: dict[fx.Node, Any] = {}
 
         # The model's Python
@@ -85,7 +97,10 @@ class Trace(Recorder):
         self.refuse(f"the graph has grown past {self.options.max_nodes} nodes", "if that is intended, raise max_nodes")
 
     def resolve(self, value: Any) -> Any:
-        """What an operation on the value really works on."""
+        """What an operation on the value really works on.
+
+        This counts as a use: it adds the check that a variable is bound, and ends the attempt for a value that is lost.
+        """
         while True:
             cls = type(value)
             if cls is GraphValue:

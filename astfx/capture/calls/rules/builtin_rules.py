@@ -21,7 +21,7 @@ from astfx.capture.calls import opaque, recording, sourceless
 from astfx.capture.calls.rules.registry import RULES, Rule, rule
 from astfx.capture.control import forks, loops, walks
 from astfx.capture.expressions import attributes, containers, items, operators, prelude
-from astfx.capture.nodes import lifting, settling
+from astfx.capture.nodes import lifting, queries, settling
 from astfx.capture.nodes.trace import Trace
 from astfx.ir import checks, ops
 from astfx.rewriting import is_rewritten
@@ -77,7 +77,7 @@ def _bool(trace: Trace, value: Any = False) -> Any:
 
 @rule(len, distribute=True)
 def _len(trace: Trace, value: Any) -> Any:
-    if type(value) is GraphValue and (length := settling.length_of(trace, value)) is not None:
+    if type(value) is GraphValue and (length := queries.length_of(trace, value)) is not None:
         return length
     if isinstance(value, DYNAMIC):
         return lifting.call(trace, len, value)
@@ -110,7 +110,7 @@ def _isinstance(trace: Trace, value: Any, wanted: Any) -> Any:
     classes = [] if isinstance(wanted, GraphValue) else _classes(wanted)
     if any(cls is fx.Proxy or cls is object for cls in classes):
         return True
-    kind = settling.type_of(trace, value) if classes else None
+    kind = queries.type_of(trace, value) if classes else None
     special = [cls for cls in classes if _is_tensor_subclass(cls) or isinstance(cls, _LEGACY_TENSOR_TYPE)]
     if kind is not None:
         is_known = native.run(issubclass, kind, tuple(cls for cls in classes if cls not in special))
@@ -133,7 +133,7 @@ def _is_tensor(trace: Trace, value: Any) -> Any:
 def _type(trace: Trace, value: Any, *rest: Any, **kwargs: Any) -> Any:
     if rest or type(value) is not GraphValue:
         return native.run(type, value, *rest, **kwargs)
-    kind = settling.type_of(trace, value)
+    kind = queries.type_of(trace, value)
     if kind is Tensor and (
         trace.tensors.has_subclasses or type(trace.facts.objects.get(value.node, None)) not in (Tensor, type(None))
     ):
@@ -145,7 +145,7 @@ def _type(trace: Trace, value: Any, *rest: Any, **kwargs: Any) -> Any:
 def _callable(trace: Trace, value: Any) -> Any:
     if type(value) is not GraphValue:
         return callable(value)
-    kind = settling.type_of(trace, value)
+    kind = queries.type_of(trace, value)
     return (
         lifting.spare(trace, callable, value)
         if kind is None

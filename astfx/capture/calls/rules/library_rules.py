@@ -29,7 +29,7 @@ from astfx.capture.calls.stateful import GENERATORS
 from astfx.capture.calls.unentered import at_trace_time, by_arguments, report, structural
 from astfx.capture.control import loops, walks
 from astfx.capture.expressions import items
-from astfx.capture.nodes import lifting, settling
+from astfx.capture.nodes import lifting, queries, settling
 from astfx.capture.nodes.trace import Trace
 from astfx.ir import ops
 
@@ -159,7 +159,7 @@ def _fields(trace: Trace, value: Any) -> Any:
 def _is_dataclass(trace: Trace, value: Any) -> Any:
     if type(value) is not GraphValue:
         return dataclasses.is_dataclass(value)
-    cls = settling.type_of(trace, value)
+    cls = queries.type_of(trace, value)
     return lifting.spare(trace, dataclasses.is_dataclass, value) if cls is None else dataclasses.is_dataclass(cls)
 
 
