@@ -94,12 +94,9 @@ def test_concrete_args_give_a_structure_with_placeholders():
 
 
 def looping(x):
-    for row in x:
-        if row.sum() > 0:
-            x = x + 1
     while x.abs().max() > 4:
         x = x / 2
-    return x if len(x) > 1 and x.sum() > 0 else -x
+    return x
 
 
 class Noisy(nn.Module):
