@@ -255,6 +255,15 @@ def test_a_global_is_written_in_a_loop_whose_error_is_swallowed(monkeypatch):
     assert astfx.symbolic_trace(model)(POSITIVE, 5) == 3 == TOTAL
 
 
+@case
+def handler_that_fails_before_it_raises_again(x):
+    try:
+        return x[1]
+    except IndexError:
+        x.reshape(3, 3)
+        raise
+
+
 def first_row(x):
     try:
         yield x[0]

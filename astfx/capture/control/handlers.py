@@ -224,13 +224,13 @@ class Protection(Construct):
 
     def _shows(self, path: _ErrorPath, block: Block, error: BaseException | None) -> bool:
         """Whether a caller could tell the error path from the error alone."""
-        if isinstance(error, RunTimeError):
-            is_passed_on = objects.same(error.value, path.probe.value)
-        else:  # a library's own error that is raised again with a fuller message counts as the same
-            is_passed_on = type(error) is path.caught and not hasattr(builtins, path.caught.__name__)
-        if not is_passed_on or hazards.effects_in(self._trace, block.nodes):
+        trace = self._trace
+        if hazards.effects_in(trace, block.nodes):
             return True
-        return self.always_runs and hazards.may_raise(self._trace, block.nodes)
+        if not isinstance(error, RunTimeError):  # a library's error, raised again with a fuller message, is the same
+            return type(error) is not path.caught or hasattr(builtins, path.caught.__name__)
+        nodes = [node for node in block.nodes if self.always_runs or not hazards.is_size_arithmetic(trace, node)]
+        return not objects.same(error.value, path.probe.value) or hazards.may_raise(trace, nodes)
 
     def _add_region(self, clauses: Clauses) -> tuple[GraphValue, GraphValue]:
         """Move the body into a region. Gives its error, and the position among the clauses of the one that takes it."""
