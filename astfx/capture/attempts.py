@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import sys
-import types
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +22,7 @@ from astfx.capture.basics.limits import (
 )
 from astfx.capture.basics.options import Options
 from astfx.capture.calls import hooks
+from astfx.capture.control import generators
 from astfx.capture.finishing import mirror
 from astfx.capture.finishing.assembly import Assembly
 from astfx.capture.inputs import BadExample
@@ -133,7 +132,7 @@ def _run_attempt(trace: Trace, body: Callable[[Trace], Any]) -> Any:
             try:
                 return body(trace)
             finally:
-                _close_generators(trace)
+                generators.close_all(trace)
     finally:
         ACTIVE.reset(token)
 
@@ -150,17 +149,5 @@ def traced_call(trace: Trace, call: Callable[[], Any]) -> Any:
         raise trace.failure
     if trace.open_sites:
         trace.limit("a generator was left inside a branch or loop that depends on the inputs", sites=trace.open_sites)
+    generators.check_abandoned(trace)
     return outputs.finish(trace, result)
-
-
-def _close_generators(trace: Trace) -> None:
-    """Their `finally` clauses would otherwise run after the trace, at some collection of garbage."""
-    for cursor in list(trace.python.cursors.values()):
-        source = getattr(cursor, "source", None)
-        if (
-            isinstance(source, types.GeneratorType)
-            and source.gi_frame is not None
-            and not trace.ages.is_outside(source)
-        ):
-            with contextlib.suppress(Exception, Signal, RunTimeError):
-                source.close()

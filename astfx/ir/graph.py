@@ -22,7 +22,10 @@ from astfx.ir.root import ROOT_ATTRIBUTE, Root, root_model
 from astfx.torch_private import graphs, modules
 
 PINNED_MODES = "pinned_modes"
-"""The key in `meta` that gives, for each argument of `train`, the modules that are to end up in the other mode."""
+"""The key in `meta` for the modes that particular modules have after `train(True)`, `train(False)` and `eval()`.
+
+Under True, False and "eval" it has the modes by qualified name.
+"""
 
 
 class Graph(fx.Graph):
@@ -100,7 +103,14 @@ class GraphModule(fx.GraphModule):
     def train(self, mode: bool = True) -> GraphModule:
         """Leaves in the other mode those modules that the model's own `train` leaves there."""
         super().train(mode)
-        for path, training in self.meta.get(PINNED_MODES, {}).get(mode, {}).items():
+        return self._pinned(mode)
+
+    def eval(self) -> GraphModule:
+        """Like `train`, for the model's own `eval`."""
+        return self.train(False)._pinned("eval")
+
+    def _pinned(self, switch: bool | str) -> GraphModule:
+        for path, training in self.meta.get(PINNED_MODES, {}).get(switch, {}).items():
             if isinstance(module := tree.fetch(self, path), nn.Module):
                 module.training = training
         return self

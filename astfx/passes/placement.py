@@ -77,6 +77,10 @@ class Placement:
         """Say, before anything is placed, which pieces read an attribute. Several have to share its owner."""
         self._readers[path].update(pieces)
 
+    def stand_in_for(self, path: str) -> nn.Module | None:
+        """The module that the pieces hold in place of this one, for its mode or its buffers."""
+        return self._stand_ins.get(path)
+
     def holder(self, piece: Hashable) -> nn.Module:
         if piece not in self.holders:
             self.holders[piece] = nn.Module().train(self.module.training)

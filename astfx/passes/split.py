@@ -10,7 +10,7 @@ from typing import Any
 from torch import fx, nn
 
 from astfx.ir import modes
-from astfx.ir.graph import Graph, adopt, empty_like, with_graph
+from astfx.ir.graph import PINNED_MODES, Graph, adopt, empty_like, with_graph
 from astfx.ir.lowering.truth import with_plain_tests
 from astfx.ir.nodes import describe
 from astfx.ir.regions import PIECE, all_graphs, region_of
@@ -138,7 +138,18 @@ class _Splitter:
                 vars(holder)[table].update(vars(self.module)[table])
         split = with_graph(self.module, self.top.graph, holder)
         split.meta["partition_names"] = {name for name in names if name.startswith("submod_")}
+        if PINNED_MODES in split.meta:
+            split.meta[PINNED_MODES] = {key: self._moved(pins, split) for key, pins in split.meta[PINNED_MODES].items()}
         return split
+
+    def _moved(self, by_path: dict[str, bool], split: nn.Module) -> dict[str, bool]:
+        """A table by the names of modules, under the names that they have in the pieces."""
+        by_module = {
+            id(module): value
+            for path, value in by_path.items()
+            for module in (fetch(self.module, path), self.placement.stand_in_for(path))
+        }
+        return {path: by_module[id(module)] for path, module in split.named_modules() if id(module) in by_module}
 
 
 class _Builder:

@@ -15,8 +15,8 @@ M = TypeVar("M", bound=nn.Module)
 BOOKKEEPING = frozenset(vars(nn.Module()))
 """The attributes that nn.Module itself gives to every module."""
 
-CHILDREN = "_modules"
-TABLES = ("_parameters", "_buffers", CHILDREN)
+TABLES = PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
+LIST_LENGTH = "_size"  # of a ParameterList
 HOOK_TABLES = tuple(name for name in BOOKKEEPING if "hook" in name and isinstance(vars(nn.Module())[name], dict))
 CALL_IMPLEMENTATIONS = (nn.Module._wrapped_call_impl, nn.Module._call_impl)
 
@@ -31,11 +31,11 @@ def children(module: nn.Module) -> dict[str, Any]:
 
 
 def parameters(module: nn.Module) -> dict[str, Any]:
-    return vars(module)["_parameters"]
+    return vars(module)[PARAMETERS]
 
 
 def buffers(module: nn.Module) -> dict[str, Any]:
-    return vars(module)["_buffers"]
+    return vars(module)[BUFFERS]
 
 
 def unsaved_buffers(module: nn.Module) -> set[str]:

@@ -358,6 +358,30 @@ class AppendsBeforeATestOfTheMode(nn.Module):
         return x
 
 
+@case
+def device_as_a_context_manager(x):
+    with torch.device("cpu"):
+        return x + torch.zeros(4)
+
+
+@case
+def print_under_redirect_stdout(x):
+    with contextlib.redirect_stdout(None):
+        print("hidden")
+    return x
+
+
+def test_set_grad_enabled_as_a_decorator_inside_forward():
+    def model(x):
+        @torch.set_grad_enabled(False)
+        def doubled(tensor):
+            return tensor * 2
+
+        return doubled(x) + x
+
+    agree(model, POSITIVE.clone().requires_grad_())
+
+
 @case.each
 def test_graph_agrees_with_eager(model, calls, options):
     agree(model, *calls, **options)

@@ -3,6 +3,7 @@
 import types
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
@@ -148,6 +149,40 @@ class EmptyBufferThatGrows(nn.Module):
     def forward(self, x):
         self.c = x if self.c.dim() == 1 else torch.cat([self.c, x])
         return self.c
+
+
+FEATURES = {"low": POSITIVE, "high": POSITIVE * 2}
+
+
+class Batch(dict):
+    def to(self, device):
+        return Batch({key: None if item is None else item.to(device) for key, item in self.items()})
+
+
+def masked_after_to(batch):
+    batch = batch.to("cpu")
+    return batch["x"] + 1 if batch["mask"] is None else batch["x"]
+
+
+def items_in_reverse(features):
+    return [feature for _, feature in reversed(features.items())]
+
+
+def values_unpacked(features):
+    low, high = features.values()
+    return high - low
+
+
+@pytest.mark.parametrize(
+    ("model", "given"),
+    [
+        (masked_after_to, Batch(x=POSITIVE, mask=None)),
+        (items_in_reverse, FEATURES),
+        (values_unpacked, FEATURES),
+    ],
+)
+def test_dict_argument_without_an_example(model, given):
+    agree(model, call(given), example=False)
 
 
 @case.each

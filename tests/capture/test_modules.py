@@ -238,6 +238,46 @@ def test_a_hook_that_removes_itself_is_refused_until_it_has():
     agree(model)
 
 
+class FrozenBody(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = nn.Sequential(nn.BatchNorm1d(4)), nn.Linear(4, 4)
+        self.train()
+
+    def train(self, mode=True):
+        super().train(mode)
+        self.body.eval()
+        return self
+
+    def forward(self, x):
+        return self.head(self.body(x))
+
+
+def test_split_graph_keeps_frozen_norms_in_eval_mode():
+    split = astfx.split_at_modules(astfx.symbolic_trace(build(FrozenBody)), ["head"])
+    torch.testing.assert_close(split.train()(POSITIVE), build(FrozenBody)(POSITIVE))
+
+
+class KeepsDropoutInItsOwnEval(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.dropout = nn.Dropout()
+
+    def eval(self):
+        super().eval()
+        self.dropout.train()
+        return self
+
+    def forward(self, x):
+        return self.dropout(x)
+
+
+def test_own_eval_method_comes_along():
+    assert_same_calls(
+        astfx.symbolic_trace(KeepsDropoutInItsOwnEval()).eval(), KeepsDropoutInItsOwnEval().eval(), [POSITIVE]
+    )
+
+
 @case.each
 def test_graph_agrees_with_eager(model, calls, options):
     agree(model, *calls, **options)

@@ -290,6 +290,38 @@ def product_of_sizes(x):
     return t
 
 
+@case
+class TracingLeavesAnArrayChangedAfterARowOfItIsUsed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.counts = np.zeros((2, 4))
+
+    def forward(self, x):
+        self.counts[0, 1] += 1
+        return x + torch.tensor(self.counts[0]).float()
+
+
+class TensorWritesThroughARowOfAnArray(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.sums = np.zeros((2, 4), np.float32)
+
+    def forward(self, x):
+        return x + torch.from_numpy(self.sums[0]).add_(x[0])
+
+
+@case
+def reshaped_array_returned_twice(x):
+    grid = np.arange(4.0).reshape(2, 2)
+    return grid, grid
+
+
+def test_a_tensor_writes_through_a_row_of_an_array():
+    model = TensorWritesThroughARowOfAnArray()
+    astfx.symbolic_trace(model)(POSITIVE)
+    assert model.sums.tolist() == [POSITIVE[0].tolist(), [0, 0, 0, 0]]
+
+
 @case.each
 def test_graph_agrees_with_eager(model, calls, options):
     agree(model, *calls, **options)

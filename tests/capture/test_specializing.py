@@ -161,6 +161,19 @@ def test_the_example_runs_on_a_copy_of_a_global():
         graph(POSITIVE)
 
 
+def count_call():
+    global CALLS
+    CALLS += 1
+    return CALLS
+
+
+def test_a_wrapped_function_runs_on_the_examples_globals(monkeypatch):
+    monkeypatch.setitem(globals(), "CALLS", 0)
+    options = {"example_args": (POSITIVE,), "control_flow": "specialize", "leaf_functions": [count_call]}
+    graph = symbolic_trace(lambda x: x if count_call() == 1 else -x, **options)
+    assert CALLS == 0 and torch.equal(graph(POSITIVE), POSITIVE)
+
+
 def test_an_example_that_the_model_fails_on_is_refused():
     with pytest.raises(TraceError, match=r"the example fails before it: IndexError"):
         symbolic_trace(lambda x: x if x[9].sum() > 0 else -x, example_args=(POSITIVE,), control_flow="specialize")

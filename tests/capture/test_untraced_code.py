@@ -229,6 +229,75 @@ def test_a_global_that_both_sides_assign(monkeypatch):
     assert [graph(1) for _ in range(3)] == [3, 7, 15]
 
 
+class KeepsLoss(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.loss = 0.0
+
+    def forward(self, x):
+        self.loss = x.sum()
+        return x * 2
+
+
+class KeepsLossThroughSuper(KeepsLoss):
+    def forward(self, x):
+        return super().forward(x) + 1
+
+
+class KeepsLossInOwnCall(KeepsLoss):
+    def __call__(self, x):
+        self.loss = x.mean()
+        return x
+
+    def forward(self, x):
+        return x
+
+
+class KeepsLossInStaticMethod(KeepsLoss):
+    @staticmethod
+    def note(module, x):
+        module.loss = x.sum()
+
+    def forward(self, x):
+        self.note(self, x)
+        return x
+
+
+class CreatesLoss(nn.Module):
+    def forward(self, x):
+        self.loss = x.sum()
+        return x * 2
+
+
+class AddsLossOfLeaf(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.leaf = self.leaf_class()
+
+    def forward(self, x):
+        return self.leaf(x) + getattr(self.leaf, "loss", 0)
+
+
+@case.on(leaf_modules=[KeepsLoss])
+class LeafAssignsInItsBaseClass(AddsLossOfLeaf):
+    leaf_class = KeepsLossThroughSuper
+
+
+@case.on(leaf_modules=[KeepsLoss])
+class LeafAssignsInItsOwnCall(AddsLossOfLeaf):
+    leaf_class = KeepsLossInOwnCall
+
+
+@case.on(leaf_modules=[KeepsLoss])
+class LeafAssignsInAStaticMethod(AddsLossOfLeaf):
+    leaf_class = KeepsLossInStaticMethod
+
+
+@case.on(leaf_modules=[CreatesLoss])
+class LeafCreatesAnAttribute(AddsLossOfLeaf):
+    leaf_class = CreatesLoss
+
+
 @case.each
 def test_graph_agrees_with_eager(model, calls, options):
     agree(model, *calls, **options)

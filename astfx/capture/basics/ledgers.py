@@ -27,7 +27,7 @@ class Arguments:
 
     def __init__(self) -> None:
         self.example: dict[fx.Node, Any] = {}
-        """The example's value for each placeholder, and for each node that loads a variable."""
+        """The example's value for each placeholder."""
         self.origins: dict[int, Origin] = {}
         """The stand-ins of mutable arguments, by id."""
         self.unwritten: dict[int, Any] = {}

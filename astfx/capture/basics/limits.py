@@ -9,7 +9,7 @@ import sys
 import types
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from torch import fx
 
@@ -75,6 +75,18 @@ class RunTimeError(BaseException):
 
     def __init__(self, value: Any) -> None:
         self.value = value
+
+
+class Stopped(RuntimeError):
+    """Carries the model's StopIteration out of a generator of the tracer's, which would take it for its own end."""
+
+    def __init__(self, error: StopIteration) -> None:
+        super().__init__("StopIteration is raised inside a comprehension")
+        self.error = error
+
+
+def raise_in_generator(error: BaseException) -> NoReturn:
+    raise Stopped(error) if isinstance(error, StopIteration) else error
 
 
 class Note(NamedTuple):

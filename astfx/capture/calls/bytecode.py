@@ -44,12 +44,18 @@ def reached_from(entry: types.FunctionType, classes: Iterable[type]) -> list[typ
     found, classes = [entry], list(classes)
     for function in found:
         scope, named = function.__globals__, writes_of(function.__code__).named
-        methods = [objects.class_attribute(cls, name) for cls in classes for name in named]
+        methods = [method for cls in classes for name in named for method in _definitions(cls, name)]
         helpers = [each for each in map(scope.get, named) if getattr(_unwrapped(each), "__globals__", None) is scope]
         for callee in (vars(function).get("__wrapped__"), *methods, *helpers):
             if inspect.isfunction(callee) and callee not in found and not objects.is_torchs(callee):
                 found.append(callee)
     return [function for function in found if objects.package_of(function) != "torch"]
+
+
+def _definitions(cls: type, name: str) -> list[Any]:
+    """Those of the bases too, which `super()` leads to."""
+    found = [vars(base)[name] for base in cls.__mro__ if name in vars(base)]
+    return [each.fget if isinstance(each, property) else getattr(each, "__func__", each) for each in found]
 
 
 def _unwrapped(value: Any) -> Any:

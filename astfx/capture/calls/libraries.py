@@ -34,7 +34,7 @@ _MODULES = by_name(
         _D.AS_IS: "astfx",
     }
 )
-_MODULE_READERS = "modules named_modules named_children get_submodule _get_name __repr__".split()
+_MODULE_READERS = "get_submodule _get_name __repr__".split()
 # The functions that differ from the rest of their module.
 _FUNCTIONS = by_name(
     {

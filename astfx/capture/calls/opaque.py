@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import nn
 
 from astfx.capture.basics import objects
 from astfx.capture.basics.ages import global_names
@@ -72,6 +72,7 @@ def prepare_module(trace: Trace, module: nn.Module, with_own_hooks: bool = True)
     for each in module.modules() if modules.children(module) else (module,):
         if "forward" in vars(each) or not type(each).__module__.startswith("torch."):
             callees.append((vars(each).get("forward", type(each).forward), each))
+            callees += [(type(each).__call__, each)] * (not objects.is_torchs(type(each).__call__))
         if modules.has_forward_hooks(each) and (with_own_hooks or each is not module):
             hooks = (hook.function for hook in (*modules.pre_hooks(each), *modules.post_hooks(each)))
             callees += [(hook, each) for hook in hooks if not objects.is_torchs(hook)]
@@ -123,10 +124,15 @@ def _prepare_object(trace: Trace, owner: Any, assigned: set[str], changed: set[s
     """`changed` names the attributes whose contents may change; None if no contents do."""
     own = objects.own_dict(owner)
     for name in assigned:
-        if name in own or (isinstance(owner, nn.Module) and isinstance(getattr(owner, name, None), Tensor)):
+        if name in own or (isinstance(owner, nn.Module) and _may_come_to_be(owner, name)):
             lasting.make_state(trace, owner, name)
     if changed is not None:
         _share(trace, (owner, *(own[name] for name in (changed & own.keys()).difference(modules.BOOKKEEPING))))
+
+
+def _may_come_to_be(module: nn.Module, name: str) -> bool:
+    """Whether an assignment could give the module a tensor or a new attribute under this name."""
+    return not hasattr(type(module), name) and name not in modules.children(module)
 
 
 def _prepare_globals(trace: Trace, function: types.FunctionType, writes: bytecode.Writes) -> None:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from tqdm import tqdm
 
 from astfx.capture.basics import objects, wrapping
 from astfx.capture.calls import c_methods, libraries, stateful
@@ -137,6 +138,8 @@ def _if_function(callee: Any, marks: Marks) -> Ruling | None:
 def _if_class(callee: Any, marks: Marks) -> Ruling | None:
     if not isinstance(callee, type):
         return None
+    if issubclass(callee, tqdm):
+        return Ruling(_D.BY_RULE, "it is a progress bar", (tqdm,))
     call = type(callee).__call__
     if type(call) is types.FunctionType and objects.package_of(call) not in _ORDINARY_METACLASSES:
         return Ruling(_D.REDIRECT, "its metaclass defines the call", (types.MethodType(call, callee),))

@@ -13,8 +13,8 @@ import numpy as np
 from torch import nn
 
 from astfx.capture.basics import native, objects
-from astfx.capture.basics.journal import ContextVariable
-from astfx.capture.basics.values import UNBOUND
+from astfx.capture.basics.journal import START, ContextVariable, Global
+from astfx.capture.basics.values import UNBOUND, GraphValue
 from astfx.capture.calls import recording
 from astfx.capture.expressions import items
 from astfx.capture.nodes import lifting, settling
@@ -66,10 +66,20 @@ def is_output(owner: Any, name: str) -> bool:
     return name in ("write", "writelines", "flush") and isinstance(owner, io.IOBase)
 
 
+def standard_stream(trace: Trace, stream: Any) -> GraphValue | None:
+    """The graph value for what was `sys.stdout` or `sys.stderr` when tracing began; None for any other object."""
+    for name in ("stdout", "stderr") if stream is not None else ():
+        slot = Global(vars(sys), name)
+        change = trace.journal.touched_since(START).get(slot.key) if id(sys) in trace.python.written else None
+        if stream is (slot.read() if change is None else change.before):
+            return trace.compute(ops.imported, "sys", name)
+    return None
+
+
 def output(trace: Trace, stream: Any, name: str, /, *args: Any) -> Any:
     """A write to a stream, which is an effect as `print` is."""
-    standard = [each for each in ("stdout", "stderr") if stream is getattr(sys, each)]
-    receiver = trace.compute(ops.imported, "sys", standard[0]) if standard else trace.constant(stream)
+    standard = standard_stream(trace, stream)
+    receiver = trace.constant(stream) if standard is None else standard
     return lifting.record(trace, "call_method", name, (receiver, *args))
 
 

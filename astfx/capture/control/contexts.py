@@ -9,18 +9,15 @@ from typing import Any
 import torch
 
 from astfx.capture.basics import native, objects
-from astfx.capture.basics.limits import RunTimeError, is_models_own
+from astfx.capture.basics.limits import RunTimeError, Stopped, is_models_own
 from astfx.capture.basics.values import UNBOUND, Choice, GraphValue
 from astfx.capture.control import forks
 from astfx.capture.control.handlers import Protection
 from astfx.capture.control.scopes import Construct, Scope
 from astfx.capture.nodes import lifting
-from astfx.capture.nodes.trace import Trace
+from astfx.capture.nodes.trace import AUTOCAST, GRAD, Trace
 from astfx.ir import modes
 from astfx.torch_private import tracing
-
-GRAD, AUTOCAST = "grad", "autocast"
-"""Keys of `Trace.memory`, absent while the model has left that mode alone. None stands for "not known"."""
 
 
 class Mode(objects.Internal):
@@ -47,7 +44,7 @@ class Mode(objects.Internal):
             trace.remember(key, value)
         return previous
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> Any:
         trace = self._trace
         if self._call is not None:
             entered, self._call = self._call, None
@@ -57,6 +54,7 @@ class Mode(objects.Internal):
             self._previous = self._take_effect()
         trace.facts.forget(entered.node)
         self._entered.append(entered)
+        return self._args[0] if self._kind == "device" else None
 
     def __exit__(self, *_: Any) -> None:
         lifting.call(
@@ -66,6 +64,10 @@ class Mode(objects.Internal):
             self._trace.remember(key, value)
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        if self._call is not None:  # as a decorator, it takes its switch back
+            self.__enter__()
+            self.__exit__()
+
         def inside(*args: Any, **kwargs: Any) -> Any:
             with Mode(self._trace, self._kind, self._args, self._kwargs):
                 return self._trace.call(function, *args, **kwargs)
@@ -77,6 +79,8 @@ def as_mode(trace: Trace, manager: Any) -> Mode | None:
     """The Mode for one of torch's managers that was made before the trace, as a decorator's is."""
     if isinstance(manager, Mode):
         return manager
+    if (trace.kinds.of(manager.node) if type(manager) is GraphValue else type(manager)) is torch.device:
+        return Mode(trace, "device", (manager,), {})
     described = tracing.describe_mode(manager)
     return None if described is None else Mode(trace, *described)
 
@@ -175,6 +179,8 @@ class Managed(Construct):
                 else:
                     if outcome is not None:
                         protection.takes(outcome)
+        except Stopped as stopped:
+            return stopped.error
         except BaseException as raised:
             if not is_models_own(raised):
                 raise

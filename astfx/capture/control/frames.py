@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from astfx.capture.basics import native
-from astfx.capture.basics.limits import is_models_own
+from astfx.capture.basics.limits import Stopped, is_models_own
 from astfx.capture.control import forks
 from astfx.capture.control.branches import Branch
 from astfx.capture.control.contexts import Managed
@@ -30,8 +30,15 @@ class Frame(Scope):
         self._depths: list[int] = []  # for each `with frame`, how many constructs were open
         self._ended: list[Any] = []  # the loops between their last round and `end_loop`, or their `else` branches
         self._overridden = False
+        self._stopped: StopIteration | None = None  # a `for` statement would swallow it, so the next call raises it
+
+    def _raise_stopped(self) -> None:
+        stopped, self._stopped = self._stopped, None
+        if stopped is not None:
+            raise stopped
 
     def __enter__(self) -> Frame:
+        self._raise_stopped()
         if not self._depths:
             self.trace.python.scopes[self] = None
         self._depths.append(len(self.open))
@@ -116,10 +123,15 @@ class Frame(Scope):
         return self._rounds(Loop(self, While(test)))
 
     def _rounds(self, loop: Loop) -> Iterator[Any]:
-        yield from loop.rounds()
+        try:
+            yield from loop.rounds()
+        except Stopped as stopped:
+            self._stopped = stopped.error
+            return
         self._ended.append(loop)
 
     def exhausted(self) -> bool:
+        self._raise_stopped()
         loop = self._ended.pop()
         runs = self.if_(loop.unbroken.value)
         if runs:
@@ -127,6 +139,7 @@ class Frame(Scope):
         return runs
 
     def end_loop(self) -> None:
+        self._raise_stopped()
         if self._ended:
             self._ended.pop()
         else:
@@ -135,10 +148,15 @@ class Frame(Scope):
     def with_(self, manager: Any) -> Managed:
         return Managed(self, manager)
 
-    def try_(self) -> Iterable[None]:
+    def try_(self) -> Iterator[None]:
         # contextlib's handlers only pass errors between a `with` and a generator, whose own `try` answers for them.
         reacts_to = () if self.is_contextlibs else Exception
-        return Protection(self, not self.is_generator, reacts_to).passes()
+        try:
+            yield from Protection(self, not self.is_generator, reacts_to).passes()
+        except Stopped as stopped:
+            self._stopped = stopped.error
+        if self._stopped is not None:
+            yield
 
     def protected(self) -> _Protected:
         return _Protected(self, self.innermost())

@@ -17,7 +17,7 @@ from astfx.capture.basics import objects
 from astfx.capture.basics.ages import Past
 from astfx.capture.basics.blocks import Block, Staged
 from astfx.capture.basics.journal import Changes
-from astfx.capture.basics.limits import Limit, Retrace, RunTimeError, Signal, is_models_own
+from astfx.capture.basics.limits import Limit, Retrace, RunTimeError, Signal, is_models_own, raise_in_generator
 from astfx.capture.basics.values import GraphValue
 from astfx.capture.control.aftermath import Aftermath, is_lost
 from astfx.capture.control.forks import Fork
@@ -136,7 +136,7 @@ class Protection(Construct):
             if not self._body:
                 scope.close(self)
                 if self._error is not None:
-                    raise self._error
+                    raise_in_generator(self._error)
                 return
             error, normal = self._take_back()
             clauses = yield from self._try_out(error)
@@ -160,7 +160,7 @@ class Protection(Construct):
         self._path = None
         scope.open.pop()
         if error is not None:
-            raise error
+            raise_in_generator(error)
 
     def _take_back(self) -> tuple[BaseException | None, Changes]:
         """End a run of the statement and undo it. Gives the exception that ended it, and what it had changed."""

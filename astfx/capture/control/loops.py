@@ -8,7 +8,7 @@ from typing import Any
 
 from astfx.capture.basics import objects
 from astfx.capture.basics.journal import Flag, Mark
-from astfx.capture.basics.limits import is_models_own
+from astfx.capture.basics.limits import is_models_own, raise_in_generator
 from astfx.capture.basics.values import GraphValue
 from astfx.capture.control import forks
 from astfx.capture.control.scopes import Construct, Scope
@@ -80,7 +80,7 @@ class Loop(Construct, objects.Internal):
             yield from self.round()
             self.error = scope.join_deferred(self.error)
             if self.error is not None:
-                raise self.error
+                raise_in_generator(self.error)
             if first is not None and type(self.going.value) is not bool and not settling.is_specialized(trace):
                 trace.journal.rewind(first[0])  # the first round would only repeat the region's body
                 del trace.block.nodes[first[1] :]
@@ -121,11 +121,9 @@ class Loop(Construct, objects.Internal):
                 scope.set(flag, False)
         scope.set(scope.running, scope.unreturned.value)
         if before is not None:  # a generator ran ahead of this loop's body, so it must not have missed anything
-            shared = {name for names in self.source.ran_ahead() for name in names}
-            changed = [change for change in trace.journal.touched_since(before[0]).values() if not change.is_void]
-            if any(change.slot.name in shared for change in changed) or hazards.writes_in(
-                trace, trace.block.nodes[before[1] :]
-            ):
+            changed = [each.slot for each in trace.journal.touched_since(before[0]).values() if not each.is_void]
+            is_missed = any(shared.include(slot) for shared in self.source.ran_ahead() for slot in changed)
+            if is_missed or hazards.changes_values(trace, trace.block.nodes[before[1] :]):
                 trace.limit(
                     "a loop with effects takes its items from a generator of unknown length",
                     fix="make it a list first",

@@ -7,23 +7,33 @@ import itertools
 import operator
 import types
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from astfx.capture.basics import native, objects
-from astfx.capture.basics.journal import Register
+from astfx.capture.basics.ages import reach
+from astfx.capture.basics.blocks import Block
+from astfx.capture.basics.journal import Register, Slot, Variable
 from astfx.capture.basics.values import UNBOUND, Choice, GraphValue
 from astfx.capture.control import forks
 from astfx.capture.nodes import hazards, lifting, queries, settling
-from astfx.capture.nodes.trace import Trace
+from astfx.capture.nodes.trace import AUTOCAST, GRAD, Trace
 from astfx.ir import ops
 from astfx.rewriting import is_rewritten
 from astfx.torch_private import modules
 
 LONGEST_ROW = 32
 """A longer `range` whose loop may end early is staged, not unrolled."""
+
+
+class Shared(NamedTuple):
+    variables: tuple[str, ...]
+    objects: dict[int, Any]
+
+    def include(self, slot: Slot) -> bool:
+        return slot.name in self.variables if isinstance(slot, Variable) else id(slot.owner) in self.objects
 
 
 class Walk(objects.Internal):
@@ -41,8 +51,8 @@ class Walk(objects.Internal):
     def positions(self) -> Iterable[Register]:
         return ()
 
-    def ran_ahead(self) -> list[tuple[str, ...]]:
-        """For each generator that had to run to its end at once, the variables that it shares."""
+    def ran_ahead(self) -> list[Shared]:
+        """For each generator that had to run to its end at once, what it shares with its consumer."""
         return []
 
     def __iter__(self) -> Walk:
@@ -194,7 +204,7 @@ class GeneratorWalk(_Positioned):
         self.source, self.steps = source, 0
         self.ahead: list[Any] = []
         self.rest: Walk | None = None
-        self._shared: tuple[str, ...] | None = None
+        self._shared: Shared | None = None
         self.use = "part"
         """How much the consumer takes: "all" before it does anything, "part", or just "one" item."""
 
@@ -208,7 +218,7 @@ class GeneratorWalk(_Positioned):
     def positions(self) -> Iterable[Register]:
         return () if self.rest is None else self.rest.positions()
 
-    def ran_ahead(self) -> list[tuple[str, ...]]:
+    def ran_ahead(self) -> list[Shared]:
         return [] if self._shared is None else [self._shared]
 
     def _step(self) -> list[Any]:
@@ -253,14 +263,19 @@ class GeneratorWalk(_Positioned):
         block, depth, start, rest = trace.block, len(trace.open_sites), len(trace.block.nodes), trace.ages.new([])
         self.steps += 1
         trace.journal.store(self.position, self.steps)
-        shared = self.source.gi_code.co_freevars if isinstance(self.source, types.GeneratorType) else ()
+        modes = _known_modes(trace)
         found = self._step()
         if len(trace.open_sites) == depth:
             self.ahead = found
             return
         sites = trace.open_sites[depth:]
         is_expression = getattr(self.source, "__name__", "") == "<genexpr>"
+        shared = Shared(self.source.gi_code.co_freevars if isinstance(self.source, types.GeneratorType) else (), {})
+        if self.use != "all":
+            reach([self.source], shared.objects, trace.ages.outside(), {})
         while found and (self.use != "one" or is_expression):
+            if self.use != "all" and (_known_modes(trace) != modes or _is_same_container(trace, found[0], block)):
+                break  # its consumer has to see this very moment
             trace.call(rest.append, found[0])
             found = self._step()
         if found or (self.use != "all" and hazards.writes_in(trace, block.nodes[start:])):
@@ -279,6 +294,16 @@ class GeneratorWalk(_Positioned):
         return self.ahead.pop()
 
 
+def _known_modes(trace: Trace) -> list[int]:
+    return [id(trace.memory.get(key, UNBOUND)) for key in (GRAD, AUTOCAST)]
+
+
+def _is_same_container(trace: Trace, item: Any, outer: Block) -> bool:
+    """Whether each round of a generator yields one and the same list, dict or set, which the graph changes."""
+    item = trace.homes.get(id(item), item)
+    return type(item) is GraphValue and trace.kinds.of(item.node) in (list, dict, set) and item.node in outer.nodes
+
+
 class ZipWalk(Walk):
     """The items of several walks together, each round's handed to `combine`."""
 
@@ -295,14 +320,17 @@ class ZipWalk(Walk):
     def positions(self) -> Iterable[Register]:
         return [position for each in self.walks for position in each.positions()]
 
-    def ran_ahead(self) -> list[tuple[str, ...]]:
-        return [names for each in self.walks for names in each.ran_ahead()]
+    def ran_ahead(self) -> list[Shared]:
+        return [shared for each in self.walks for shared in each.ran_ahead()]
 
     def has_next(self) -> Any:
         trace, tests = self.trace, []
         for each in self.walks:
             tests.append(forks.truth(trace, each.has_next()))
             if tests[-1] is False and not self.strict:
+                for longer, test in zip(self.walks, tests):
+                    if test is True:
+                        longer.take()  # Python has taken that item by now, and drops it
                 return False
         if self.strict:
             for test in tests[1:]:

@@ -167,9 +167,21 @@ def _cached(trace: Trace, function: Any, owner: Any, name: str) -> Any:
     return value
 
 
-def children(trace: Trace, module: nn.Module) -> dict[str, Any]:
-    """The module's table of children, noted as read."""
-    return _own_table(trace, module, modules.CHILDREN)
+def note_members(trace: Trace, module: nn.Module) -> None:
+    """For code that looks through the module's tables unseen. Buffers that are state change on every call."""
+    if trace.reads is not None:
+        for name in (modules.CHILDREN, modules.PARAMETERS, *(() if trace.plan.state else (modules.BUFFERS,))):
+            _noted(trace, module, name, None)
+        _noted(trace, module, modules.LIST_LENGTH, None)
+
+
+def note_copied(trace: Trace, value: Any, depth: int) -> None:
+    """A copy's attributes are the original's as they were, so reading them is reading those."""
+    if trace.reads is not None and depth:
+        if objects.is_record(value):
+            _noted(trace, value, "__dict__", None)
+        for part in objects.parts(value):
+            note_copied(trace, part, depth - 1)
 
 
 def of_tables(trace: Trace, module: nn.Module, name: str) -> Any:
@@ -214,7 +226,7 @@ def _of_tensor(trace: Trace, tensor: Tensor, name: str) -> Any:
     is_own = name in objects.own_dict(tensor) or name in ("__class__", "__dict__") or not hasattr(type(tensor), name)
     if (is_own and name not in trace.plan.tensor_attributes) or (name == "ndim" and not trace.plan.ranks_change):
         with trace.paused():
-            return native.run(getattr, tensor, name)
+            return _noted(trace, tensor, name, native.run(getattr, tensor, name))
     return _of_graph_value(trace, trace.value_of(lifting.tensor(trace, tensor)), name)
 
 

@@ -80,7 +80,7 @@ def get_natively(trace: Trace, container: Any, key: Any, getter: Any) -> Any:
     if type(key) not in LITERALS and (is_open(key) or (not is_mapping and objects.holds_dynamic(key))):
         return _by_graph_key(trace, container, key) if is_mapping else _by_graph_index(trace, container, key)
     if isinstance(container, nn.Module):
-        attributes.children(trace, container)
+        attributes.note_members(trace, container)
         with trace.paused():
             return native.run(getter, container, key)
     if (owner := state.owner_of_entry(trace, container, key)) is not None:
@@ -243,7 +243,9 @@ def _exactly(trace: Trace, value: Any, count: int) -> tuple[Any, ...]:
 
 
 def _of_unknown_length(trace: Trace, value: Any, targets: int, starred: int | None) -> list[Any]:
-    if trace.kinds.of(lifting.operand(trace, value)) not in (None, Tensor, torch.Size, tuple, list, object):
+    node = lifting.operand(trace, value)
+    is_view = node.op == "call_method" and node.target in objects.DICT_VIEWS.values()
+    if is_view or trace.kinds.of(node) not in (None, Tensor, torch.Size, tuple, list, object):
         value = lifting.spare(trace, list, value)
     if starred is None:
         lifting.call(trace, checks.check_length, value, targets)

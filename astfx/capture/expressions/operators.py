@@ -14,7 +14,7 @@ from astfx.capture.basics import native, objects
 from astfx.capture.basics.objects import DYNAMIC, LITERALS
 from astfx.capture.basics.values import UNBOUND, Choice, GraphValue
 from astfx.capture.control import forks
-from astfx.capture.expressions import items, prelude
+from astfx.capture.expressions import attributes, items, prelude
 from astfx.capture.inference import kinds
 from astfx.capture.nodes import lifting, queries, state
 from astfx.capture.nodes.trace import Trace
@@ -214,6 +214,8 @@ def _contains(trace: Trace, container: Any, item: Any) -> Any:
             return False
     if isinstance(container, DYNAMIC):
         return lifting.call(trace, operator.contains, container, item)
+    if isinstance(container, nn.Module):
+        attributes.note_members(trace, container)
     method = _python_method(container, "contains")
     if method is not None and not isinstance(container, nn.ModuleDict):
         return trace.call(method, container, item)

@@ -31,6 +31,7 @@ class Assumptions:
         self._queries: list[tuple[Callable[[], Any], Any, str]] = [
             (query, value, "a mode of torch") for query, value in reads.settings
         ]
+        self._assigned = {owner for owner, _ in trace.plan.state}
         seen: set[Any] = {*trace.plan.state, *trace.plan.variables, *trace.plan.shared}
         for owner, name in reads.attributes.values():
             is_definition = isinstance(owner, (type, types.ModuleType))
@@ -51,6 +52,8 @@ class Assumptions:
 
     def _attribute(self, owner: Any, name: str, label: str, seen: set[Any]) -> None:
         if name == "__dict__":
+            if objects.is_record(owner) and id(owner) not in self._assigned:
+                self._inside(objects.own_dict(owner), label, seen, _DEEPEST_CONTAINER)
             return
         if isinstance(owner, nn.Module):
             self._entry(modules.table_holding(owner, name), name, label, seen)

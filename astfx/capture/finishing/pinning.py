@@ -1,11 +1,14 @@
-"""What a model's own `train` method does to the modes of its modules, such as keeping its norms in eval mode.
+"""What a model's own `train` and `eval` do to the modes of its modules, such as keeping its norms in eval mode.
 
-The graph's modules are plain containers, so the method itself does not come along.
+The graph's modules are plain containers, so the methods themselves do not come along.
 """
 
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
+from operator import methodcaller
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,15 +18,17 @@ from astfx.capture.basics.model import Model
 from astfx.errors import TraceWarning
 from astfx.torch_private import modules
 
+_SWITCHES = (methodcaller("train", True), methodcaller("train", False), methodcaller("eval"))
 
-def pinned_modes(model: Model) -> dict[bool, dict[str, bool]]:
-    """For each argument of `train`, the modules that end up in the other mode, by qualified name."""
+
+def pinned_modes(model: Model) -> dict[Any, dict[str, bool]]:
+    """What `PINNED_MODES` holds."""
     real = list(model.modules.values())
-    if all(type(each).train is nn.Module.train and "train" not in vars(each) for each in real):
+    if not _has_own(model.root, "eval") and not any(_has_own(each, "train") for each in real):
         return {}
     before = [each.training for each in real]
     try:
-        found = {mode: _exceptions(model.root, mode) for mode in (True, False)}
+        trained, untrained, evaluated = (_modes_after(model.root, switch) for switch in _SWITCHES)
     except Exception as error:
         message = f"the graph's train() and eval() ignore the model's own, which raised {error!r}"
         warnings.warn(message, TraceWarning, stacklevel=level_of_caller())
@@ -31,13 +36,22 @@ def pinned_modes(model: Model) -> dict[bool, dict[str, bool]]:
     finally:
         for module, training in zip(real, before):  # the method may reach the real modules through a list of its own
             module.training = training
+    found: dict[Any, dict[str, bool]] = {
+        True: {path: mode for path, mode in trained.items() if not mode},
+        False: {path: mode for path, mode in untrained.items() if mode},
+        "eval": {path: mode for path, mode in evaluated.items() if mode != untrained[path]},
+    }
     return found if any(found.values()) else {}
 
 
-def _exceptions(root: nn.Module, mode: bool) -> dict[str, bool]:
+def _has_own(module: nn.Module, method: str) -> bool:
+    return getattr(type(module), method) is not getattr(nn.Module, method) or method in vars(module)
+
+
+def _modes_after(root: nn.Module, switch: Callable[[nn.Module], Any]) -> dict[str, bool]:
     twin = modules.with_tensors(root, _without_data)  # the method may also freeze or merge weights
-    twin.train(mode)
-    return {path: each.training for path, each in twin.named_modules() if each.training != mode}
+    switch(twin)
+    return {path: each.training for path, each in twin.named_modules()}
 
 
 def _without_data(tensor: Tensor) -> Tensor:

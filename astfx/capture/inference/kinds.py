@@ -165,7 +165,9 @@ class Kinds:
     def _item(self, node: fx.Node) -> None:
         owner, key = node.args
         kind = self.of(owner)
-        if kind is Tensor or (kind in (torch.Size, tuple, list) and self.of(key) is slice):
+        if (kind is Tensor and self.of(key) is not str) or (
+            kind in (torch.Size, tuple, list) and self.of(key) is slice
+        ):
             self._derive(node, kind, owner)
         elif kind in (torch.Size, range) and self.of(key) is int:
             self._derive(node, int, owner)

@@ -8,7 +8,7 @@ import operator
 import random
 import types
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from torch import Tensor, fx, nn
 
 from astfx.capture.basics import objects
 from astfx.capture.basics.blocks import Block, Staged
+from astfx.capture.basics.journal import Global
 from astfx.capture.basics.randomness import Generators, generators_restored
 from astfx.capture.basics.values import UNBOUND, UNSET
 from astfx.capture.nodes.trace import Trace
@@ -32,7 +33,7 @@ _MODES: dict[str, Callable[..., Any]] = {
     "inference_mode": lambda mode=True: torch.set_grad_enabled(not mode),
 }
 _ACCESSES = (ops.read_state, ops.has_state, ops.write_state, ops.delete_state)
-_NEVER_COPIED = (type, types.ModuleType, types.CellType, types.FunctionType)
+_NEVER_COPIED = (type, types.FunctionType)
 
 
 class Concrete:
@@ -46,6 +47,7 @@ class Concrete:
         self._error: Exception | None = None
         self._copies: dict[int, Any] = {}
         self._assigned: dict[tuple[int, str], Any] = {}  # the attributes of what is never copied
+        self._variables: dict[Hashable, Any] = {}
         self._root: nn.Module | None = None
         self._generators: Generators | None = None  # as the nodes run so far have left them
         self._modes: list[Any] = []
@@ -57,7 +59,7 @@ class Concrete:
         path = trace.block.path_from(trace.root_block) or trace.root_block.nodes
         if path[: len(self._done)] != self._done:  # nodes that have run were dropped, or moved into a region
             self._start_again()
-        with trace.paused(), self._resumed(), warnings.catch_warnings():
+        with trace.paused(), self._resumed(), self._own_variables(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             self._run_all(path[len(self._done) :])
             if self._error is not None:
@@ -79,6 +81,25 @@ class Concrete:
                 self._generators, self._has_grad = Generators(), torch.is_grad_enabled()
                 for mode in reversed(self._modes):
                     mode.__exit__(None, None, None)
+
+    @contextlib.contextmanager
+    def _own_variables(self) -> Iterator[None]:
+        """Put the example's values in the global and closure variables, where untraced code finds them too."""
+        slots, loaded = list(self._trace.plan.variables.values()), self._trace.arguments.variables
+        traced = [slot.read() for slot in slots]
+        for slot, value in zip(slots, traced):
+            if slot.key not in self._variables:
+                first = loaded[slot.key][1] if slot.key in loaded else value
+                self._variables[slot.key] = first if first is UNBOUND else self._copy(first)
+            if isinstance(slot, Global):
+                self._copies[id(slot.table)] = slot.table
+            slot.write(self._variables[slot.key])
+        try:
+            yield
+        finally:
+            for slot, value in zip(slots, traced):
+                self._variables[slot.key] = slot.read()
+                slot.write(value)
 
     def _enter_mode(self, kind: str, /, *args: Any, **kwargs: Any) -> Any:
         if kind not in _MODES:
@@ -159,7 +180,7 @@ class Concrete:
 
     def _run(self, node: fx.Node) -> Any:
         trace = self._trace
-        if node.op == "placeholder" or node in trace.arguments.example:
+        if node.op == "placeholder":
             return self._copy(trace.arguments.example[node])
         if node in trace.regions:
             return self._region(trace.regions[node])

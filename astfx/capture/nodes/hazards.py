@@ -74,6 +74,13 @@ def writes_in(trace: Trace, nodes: Iterable[fx.Node]) -> list[fx.Node]:
     ]
 
 
+def changes_values(trace: Trace, nodes: Iterable[fx.Node]) -> bool:
+    """Whether any of the nodes does more than to draw numbers, check or print."""
+    effects = Effects(trace.model.root)
+    with trace.paused():
+        return any(effects.of(node)._replace(ordered=False) for node in writes_in(trace, nodes))
+
+
 def draws_in(trace: Trace, nodes: Iterable[fx.Node]) -> bool:
     effects = Effects(trace.model.root)
     with trace.paused():

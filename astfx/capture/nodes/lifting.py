@@ -197,8 +197,8 @@ def module(trace: Trace, value: nn.Module) -> fx.Node:
 def _mutable(trace: Trace, value: Any) -> fx.Node:
     if trace.ages.is_outside(value):
         return trace.constant(value).node
-    if _is_view(value) and not trace.ages.is_outside(value.base):
-        return move(trace, value).node
+    if _is_view(value):
+        return (trace.constant(value) if trace.ages.is_outside(value.base) else move(trace, value)).node
     slot, origin = trace.contents(value), trace.arguments.origins.get(id(value))
     if origin is not None:
         state = objects.contents(value), objects.attributes(value)

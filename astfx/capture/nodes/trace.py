@@ -33,12 +33,17 @@ _UNBOUND_LOCAL = (
 )
 
 
+GRAD, AUTOCAST = "grad", "autocast"
+"""Keys of `Trace.memory`, absent while the model has left that mode alone. None stands for "not known"."""
+
+
 class Known(enum.Enum):
     """Together with a subject, the key of something that holds on the current path."""
 
     TRUTH = "the truth of a node's value"
     IS_NONE = "whether a node's value is None"
     GUARDED = "that an expression has its guard"
+    VIEW = "the graph value for a view of an array that has moved"
     BUILDING = "that an object is on its way into the graph"
 
 
@@ -125,6 +130,8 @@ class Trace(Recorder):
                 return value
 
     def _view_of_moved(self, view: Any) -> GraphValue:
+        if (Known.VIEW, id(view)) in self.knowledge:
+            return self.knowledge[Known.VIEW, id(view)]
         offset = view.__array_interface__["data"][0] - view.base.__array_interface__["data"][0]
         base = self.resolve(view.base)
         if view.dtype.hasobject or view.dtype.names or type(base) is not GraphValue:
@@ -132,6 +139,7 @@ class Trace(Recorder):
         made = self.compute(ops.array_view, base.node, view.shape, view.dtype.str, offset, view.strides)
         self.kinds.set(made.node, np.ndarray)
         self.facts.objects[made.node] = view
+        self.learn((Known.VIEW, id(view)), made)
         return made
 
     def require_bound(self, value: Maybe, error: str, message: str) -> Any:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from astfx.capture.basics import objects
 from astfx.capture.basics.journal import Global, Slot, Written
-from astfx.capture.basics.values import UNBOUND, GraphValue
+from astfx.capture.basics.values import UNBOUND
 from astfx.capture.nodes import arguments, lifting
 from astfx.capture.nodes.trace import Trace
 from astfx.ir import ops
@@ -46,16 +46,14 @@ def begin(trace: Trace, slot: Slot) -> None:
     if first is UNBOUND:
         _note_written(trace, slot)
     else:
-        trace.arguments.example[load(trace, slot).node] = first
+        load(trace, slot)
     trace.arguments.variables[slot.key] = slot, first
 
 
-def load(trace: Trace, slot: Slot) -> GraphValue:
+def load(trace: Trace, slot: Slot) -> None:
     access, place = _place(trace, slot)
-    loaded = trace.compute(access.read, *place, name=slot.name)
-    trace.journal.store(slot, loaded)
+    trace.journal.store(slot, trace.compute(access.read, *place, name=slot.name))
     _note_written(trace, slot)
-    return loaded
 
 
 def reload_all(trace: Trace) -> None:

@@ -17,7 +17,7 @@ from torch import Tensor, fx, nn
 from astfx.capture.basics import native, objects
 from astfx.capture.basics.objects import DYNAMIC, LITERALS
 from astfx.capture.basics.values import UNBOUND, Choice, GraphValue
-from astfx.capture.calls import opaque, recording, sourceless
+from astfx.capture.calls import opaque, recording, sourceless, stateful
 from astfx.capture.calls.rules.registry import RULES, Rule, rule
 from astfx.capture.control import forks, loops, walks
 from astfx.capture.expressions import attributes, containers, items, operators, prelude
@@ -83,7 +83,7 @@ def _len(trace: Trace, value: Any) -> Any:
         return lifting.call(trace, len, value)
     method = objects.python_method(value, "__len__")
     if isinstance(value, nn.Module):
-        attributes.children(trace, value)
+        attributes.note_members(trace, value)
     return (
         native.run(len, value) if method is None or objects.package_of(method) == "torch" else trace.call(method, value)
     )
@@ -272,9 +272,9 @@ def _reversed(trace: Trace, sequence: Any) -> Any:
         return walks.walk(trace, sequence[::-1])
     if isinstance(sequence, Tensor) or (type(sequence) is GraphValue and trace.kinds.of(sequence.node) is Tensor):
         return recording.method(trace, sequence, "flip", (0,), {})  # a tensor, and no iterator
-    if isinstance(sequence, (*DYNAMIC, list, tuple)) and (
-        type(sequence) is not GraphValue or trace.kinds.of(sequence.node) is not dict
-    ):
+    if type(sequence) is GraphValue and trace.kinds.of(sequence.node) not in (torch.Size, tuple, list, range, str):
+        sequence = sequence if queries.length_of(trace, sequence) else lifting.call(trace, ops.sequence, sequence)
+    if isinstance(sequence, (*DYNAMIC, list, tuple)):
         return walks.IndexWalk(trace, sequence, settling.decide(trace, trace.call(len, sequence)), backwards=True)
     if method := objects.python_method(sequence, "__reversed__"):
         return trace.call(method, sequence)
@@ -367,9 +367,12 @@ RULES[eval], RULES[exec] = (functools.partial(sourceless.evaluate, run) for run 
 
 @rule(print)
 def _print(trace: Trace, *args: Any, **kwargs: Any) -> None:
-    for name in ("stdout", "stderr"):
-        if kwargs.get("file") is getattr(sys, name):
-            kwargs["file"] = trace.compute(ops.imported, "sys", name)
+    if kwargs.get("file") is None and "stdout" in trace.python.written.get(id(sys), ()):  # it has been redirected
+        if sys.stdout is None:
+            return
+        kwargs["file"] = sys.stdout
+    if (standard := stateful.standard_stream(trace, kwargs.get("file"))) is not None:
+        kwargs["file"] = standard
     recording.function(trace, builtins.print, args, kwargs)
 
 

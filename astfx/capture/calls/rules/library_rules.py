@@ -19,6 +19,7 @@ from typing import Any
 
 import numpy as np
 from torch import nn
+from tqdm import tqdm
 
 from astfx.capture.basics import native, objects
 from astfx.capture.basics.objects import DYNAMIC, LITERALS
@@ -27,12 +28,13 @@ from astfx.capture.calls import recording
 from astfx.capture.calls.rules.registry import RULES, rule
 from astfx.capture.calls.stateful import GENERATORS
 from astfx.capture.calls.unentered import at_trace_time, by_arguments, report, structural
-from astfx.capture.control import loops, walks
-from astfx.capture.expressions import items
+from astfx.capture.control import walks
+from astfx.capture.expressions import attributes, items
 from astfx.capture.nodes import lifting, queries, settling
 from astfx.capture.nodes.trace import Trace
 from astfx.ir import ops
 
+_DEEPEST_NOTED = 6
 _BUFFERS = (io.StringIO, io.BytesIO, bytearray, array.array)  # the journal cannot undo a change to these
 
 
@@ -104,18 +106,51 @@ def _chain(trace: Trace, *iterables: Any) -> Any:
     )
 
 
-@rule(itertools.product)
-def _product(trace: Trace, *iterables: Any, **options: Any) -> Any:
-    pools = [loops.collect(trace, each) for each in iterables]
-    if any(isinstance(pool, GraphValue) for pool in pools) and objects.is_data(pools):
-        return walks.walk(trace, lifting.spare(trace, list, lifting.call(trace, itertools.product, *pools, **options)))
-    return _iterator_tool(trace, itertools.product, *pools, **options)
+def _finite_tool(function: Any) -> None:
+    @rule(function)
+    def apply(trace: Trace, /, *args: Any, **kwargs: Any) -> Any:
+        """Over data of unknown length, the graph runs the tool itself."""
+        given = [trace.resolve(each) for each in args]
+        is_open = any(type(each) is GraphValue and queries.length_of(trace, each) is None for each in given)
+        if not is_open or not objects.is_data((given, kwargs)):
+            return _iterator_tool(trace, function, *args, **kwargs)
+        return walks.walk(trace, lifting.spare(trace, list, lifting.call(trace, function, *given, **kwargs)))
+
+
+for _name in "product pairwise combinations combinations_with_replacement permutations accumulate zip_longest".split():
+    _finite_tool(getattr(itertools, _name))
+
+
+class _SilentBar(objects.Internal):
+    """A progress bar shows nothing in the graph, as a log message does not."""
+
+    def __init__(self, trace: Trace, iterable: Any = None, *args: Any, **kwargs: Any) -> None:
+        self._trace, self._iterable = trace, iterable
+
+    def holds(self) -> Any:
+        return (self._iterable,)
+
+    def __iter__(self) -> Iterator[Any]:
+        return walks.walk(self._trace, self._iterable)
+
+    def __enter__(self) -> _SilentBar:
+        return self
+
+    def _ignore(self, *args: Any, **kwargs: Any) -> None:
+        return None
+
+    __exit__ = update = close = refresh = write = _ignore
+    set_description = set_description_str = set_postfix = set_postfix_str = _ignore
+
+
+RULES[tqdm] = _SilentBar
 
 
 @rule(copy.copy, distribute=True)
 def _copy(trace: Trace, value: Any) -> Any:
     if isinstance(value, DYNAMIC):
         return lifting.call(trace, copy.copy, value)
+    attributes.note_copied(trace, value, 1)
     if custom := objects.python_method(value, "__copy__"):
         return trace.call(custom, value)
     if trace.has_state(value):
@@ -131,6 +166,7 @@ def _deepcopy(trace: Trace, value: Any, memo: dict[int, Any] | None = None) -> A
     value, memo = trace.resolve(value), {} if memo is None else memo
     key = id(value.node if type(value) is GraphValue else value)
     if key not in memo:
+        attributes.note_copied(trace, value, _DEEPEST_NOTED)
         if isinstance(value, (*DYNAMIC, nn.Module)) or trace.has_state(value):
             memo[key] = lifting.call(trace, copy.deepcopy, value)
         elif not trace.depends_on_graph(value) and not objects.holds_dynamic(value, kinds=nn.Module):

@@ -71,7 +71,8 @@ def _register_buffer(trace: Trace, module: nn.Module, name: str, tensor: Any, pe
 @rule(nn.Module.children)
 def _children(trace: Trace, module: nn.Module) -> Any:
     """torch's version hashes them, which a layer that the graph makes does not allow."""
-    children = {id(child): child for child in attributes.children(trace, module).values() if child is not None}
+    attributes.note_members(trace, module)
+    children = {id(child): child for child in modules.children(module).values() if child is not None}
     return trace.call(iter, list(children.values()))
 
 
@@ -85,8 +86,10 @@ def _listing(name: str) -> None:
             is_state = place is not None and state.is_state(trace, place.owner, place.name)
             return trace.value_of(lifting.tensor(trace, tensor)) if is_state else tensor
 
+        for each in module.modules() if trace.reads is not None and id(module) in trace.model.paths else ():
+            attributes.note_members(trace, each)
         found = native.run(getattr(nn.Module, name), module, *args, **kwargs)
-        if not trace.plan.state:
+        if not trace.plan.state or "parameters" not in name and "buffers" not in name:
             return trace.ages.new(found)
         rows = [(row[0], current(row[1])) if type(row) is tuple else current(row) for row in native.run(list, found)]
         return trace.call(iter, rows)
@@ -128,7 +131,7 @@ def _convert_parts(trace: Trace, module: nn.Module, name: str, args: Any, kwargs
                 attributes.store(trace, module, key, converted, table)
 
 
-for _name in ("parameters", "named_parameters", "buffers", "named_buffers"):
+for _name in "parameters named_parameters buffers named_buffers modules named_modules named_children".split():
     _listing(_name)
 for _name in ("to", "float", "double", "half", "bfloat16", "type", *_KEEP_DTYPES, *_OF_GRADIENTS):
     _conversion(_name)

@@ -17,9 +17,9 @@ from astfx.capture.basics.values import UNBOUND, GraphValue
 from astfx.capture.calls import module_calls, opaque, recording
 from astfx.capture.calls.rules.registry import RULES, rule
 from astfx.capture.control import forks
-from astfx.capture.control.contexts import AUTOCAST, GRAD, Mode
+from astfx.capture.control.contexts import Mode
 from astfx.capture.nodes import lifting, settling
-from astfx.capture.nodes.trace import Trace
+from astfx.capture.nodes.trace import AUTOCAST, GRAD, Trace
 from astfx.ir import modes, replay
 from astfx.torch_private import tracing
 
