@@ -152,6 +152,14 @@ def progress_bar_that_is_updated(x):
     return x
 
 
+@limited
+def item_that_raises_under_a_filter(x):
+    def reject():
+        raise ValueError("too small")
+
+    return sum((reject() for _ in range(2) if x.abs().max() < 0.1), x)
+
+
 @case.each
 def test_graph_agrees_with_eager(model, calls, options):
     agree(model, *calls, **options)

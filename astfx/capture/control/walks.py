@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import operator
 import types
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from astfx.capture.basics import native, objects
 from astfx.capture.basics.ages import reach
 from astfx.capture.basics.blocks import Block
 from astfx.capture.basics.journal import Register, Slot, Variable
+from astfx.capture.basics.limits import RunTimeError
 from astfx.capture.basics.values import UNBOUND, Choice, GraphValue
 from astfx.capture.control import forks
 from astfx.capture.nodes import hazards, lifting, queries, settling
@@ -255,7 +256,8 @@ class GeneratorWalk(_Positioned):
                 "a generator advances on some paths only", position, "make it a list first", [*made, *trace.open_sites]
             )
         if self.rest is None and not self.ahead:
-            self._pull()
+            with on_every_path(trace):
+                self._pull()
         return bool(self.ahead) if self.rest is None else self.rest.has_next()
 
     def _pull(self) -> None:
@@ -292,6 +294,19 @@ class GeneratorWalk(_Positioned):
         self.steps += 1
         self.trace.journal.store(self.position, self.steps)
         return self.ahead.pop()
+
+
+@contextlib.contextmanager
+def on_every_path(trace: Trace) -> Iterator[None]:
+    """Around a run of a generator. An exception ends it, so if only one path raises, the others cannot be traced."""
+    depth = len(trace.open_sites)
+    try:
+        yield
+    except (Exception, RunTimeError):
+        if len(trace.open_sites) > depth and trace.failure is None:
+            reason = "an item of a comprehension raises on a path that depends on the inputs"
+            trace.limit(reason, sites=trace.open_sites[depth:])
+        raise
 
 
 def _known_modes(trace: Trace) -> list[int]:

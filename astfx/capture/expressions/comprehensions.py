@@ -6,25 +6,19 @@ from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
 from astfx.capture.basics.values import GraphValue
-from astfx.capture.control import forks, loops
+from astfx.capture.control import forks, loops, walks
 from astfx.capture.expressions import containers, items
 from astfx.capture.nodes.trace import Trace
 
 
 def collect(trace: Trace, kind: str, generator: Generator[Any, None, None]) -> Any:
-    made, depth = trace.ages.new({} if kind == "dict" else []), len(trace.open_sites)
-    try:
+    made = trace.ages.new({} if kind == "dict" else [])
+    with walks.on_every_path(trace):
         for item in generator:
             if kind == "dict":
                 items.assign(trace, made, *item)
             else:
                 loops.append(trace, made, item)
-    except Exception:
-        # The exception has ended the generator. If only one path raised it, the others cannot be traced any more.
-        if len(trace.open_sites) > depth and trace.failure is None:
-            reason = "an item of a comprehension raises on a path that depends on the inputs"
-            trace.limit(reason, sites=trace.open_sites[depth:])
-        raise
     return containers.construct(trace, set, (made,), {}) if kind == "set" else made
 
 

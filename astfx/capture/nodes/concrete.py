@@ -241,7 +241,7 @@ class Concrete:
         try:
             return self._block(body, values)
         except Exception as error:
-            if staged.kind != "try":
+            if staged.kind != "try" or isinstance(error, fx.proxy.TraceError):
                 raise
             for mode in self._modes[depth:][::-1]:
                 self._exit_mode(mode)

@@ -91,7 +91,8 @@ def _in_example(trace: Trace, value: GraphValue, reason: str) -> Any:
     try:
         return trace.concrete.value_of(value.node)
     except Exception as error:
-        if trace.block is trace.root_block and not trace.errors.protections:
+        may_be_caught = trace.block is not trace.root_block or trace.errors.protections
+        if not may_be_caught or isinstance(error, fx.proxy.TraceError):  # untraced code has met a graph value
             trace.limit(
                 f"{reason or 'this line cannot be specialized'}, and the example fails before it: {error!r}",
                 value,
