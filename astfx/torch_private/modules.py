@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -86,7 +85,7 @@ def shallow_copy(module: M) -> M:
     own.update(vars(module))
     for name in BOOKKEEPING:
         if isinstance(own.get(name), (dict, set)):
-            own[name] = copy.copy(own[name])
+            own[name] = own[name].copy()
     return twin
 
 

@@ -264,6 +264,24 @@ def handler_that_fails_before_it_raises_again(x):
         raise
 
 
+@astfx.wrap
+def count_and_fail(x):
+    global TOTAL
+    TOTAL += 1
+    return x[5]
+
+
+def test_a_handler_sees_the_global_that_a_failing_wrapped_function_has_assigned(monkeypatch):
+    def model(x):
+        try:
+            return count_and_fail(x)
+        except IndexError:
+            return TOTAL
+
+    monkeypatch.setitem(globals(), "TOTAL", 0)
+    assert astfx.symbolic_trace(model)(POSITIVE) == 1 == TOTAL
+
+
 def first_row(x):
     try:
         yield x[0]

@@ -47,7 +47,10 @@ def decide(callee: Any, marks: Marks) -> Ruling:
         return Ruling(_D.CALL_VALUE, "it is a value of the graph")
     if is_method(callee):
         return _of_method(callee, callee.__self__, getattr(callee, "__name__", ""))
-    return next(ruling for judge in _JUDGES if (ruling := judge(callee, marks)))
+    for judge in _JUDGES:
+        if ruling := judge(callee, marks):
+            return ruling
+    return _of_object(callee)
 
 
 def is_method(callee: Any) -> bool:
@@ -156,7 +159,7 @@ _CALLABLE_OBJECTS: tuple[tuple[Any, Decision, str], ...] = (
 )
 
 
-def _of_object(callee: Any, marks: Marks) -> Ruling:
+def _of_object(callee: Any) -> Ruling:
     for classes, decision, reason in _CALLABLE_OBJECTS:
         if isinstance(callee, classes):
             return Ruling(decision, reason)
@@ -177,5 +180,4 @@ _JUDGES: tuple[Callable[[Any, Marks], Ruling | None], ...] = (
     _if_decorated,
     _if_function,
     _if_class,
-    _of_object,
 )

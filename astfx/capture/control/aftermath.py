@@ -77,13 +77,14 @@ class Aftermath:
                 self._lose(change, gone)
         if self._scratch is not None:
             self._scratch.load(gone)
+        for slot, before, after in self._changes.values():
+            if slot.key in self._trace.arguments.variables and before is not UNBOUND and arguments.is_flat(after):
+                write_through.load(self._trace, slot)  # the real one is up to date, also where untraced code has failed
 
     def _lose(self, change: Change, gone: Lost) -> None:
         trace, slot = self._trace, change.slot
         origin = trace.arguments.origins.get(id(slot.owner))
-        if slot.key in trace.arguments.variables and change.before is not UNBOUND and arguments.is_flat(change.after):
-            write_through.load(trace, slot)  # the real variable is up to date
-        elif not isinstance(slot, Contents):
+        if not isinstance(slot, Contents):
             trace.journal.store(slot, gone)
         elif origin is not None and arguments.is_written_through(change.after):
             trace.journal.store(slot, Moved(trace.value_of(origin.node)))  # the real argument is up to date

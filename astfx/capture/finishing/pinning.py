@@ -28,14 +28,15 @@ def pinned_modes(model: Model) -> dict[Any, dict[str, bool]]:
         return {}
     before = [each.training for each in real]
     try:
-        trained, untrained, evaluated = (_modes_after(model.root, switch) for switch in _SWITCHES)
+        twin = modules.with_tensors(model.root, _without_data)  # the methods may also freeze or merge weights
+        trained, untrained, evaluated = (_modes_after(twin, switch) for switch in _SWITCHES)
     except Exception as error:
         message = f"the graph's train() and eval() ignore the model's own, which raised {error!r}"
         warnings.warn(message, TraceWarning, stacklevel=level_of_caller())
         return {}
     finally:
         for module, training in zip(real, before):  # the method may reach the real modules through a list of its own
-            module.training = training
+            vars(module)["training"] = training
     found: dict[Any, dict[str, bool]] = {
         True: {path: mode for path, mode in trained.items() if not mode},
         False: {path: mode for path, mode in untrained.items() if mode},
@@ -49,9 +50,13 @@ def _has_own(module: nn.Module, method: str) -> bool:
 
 
 def _modes_after(root: nn.Module, switch: Callable[[nn.Module], Any]) -> dict[str, bool]:
-    twin = modules.with_tensors(root, _without_data)  # the method may also freeze or merge weights
-    switch(twin)
-    return {path: each.training for path, each in twin.named_modules()}
+    """The modes that the switch leaves. The modules then get back those that they had."""
+    before = {path: (each, each.training) for path, each in root.named_modules()}
+    switch(root)
+    after = {path: each.training for path, (each, _) in before.items()}
+    for each, training in before.values():
+        vars(each)["training"] = training
+    return after
 
 
 def _without_data(tensor: Tensor) -> Tensor:
