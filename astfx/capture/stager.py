@@ -131,7 +131,7 @@ class Stager(TorchFunctionMode):
         is_recorded = (
             attributes.python_class(trace, owner) is None
             if type(owner) is GraphValue
-            else isinstance(owner, Tensor) and hasattr(Tensor, name)
+            else issubclass(type(owner), Tensor) and hasattr(Tensor, name)
         )
         if is_recorded:
             return lambda *args, **kwargs: recording.method(trace, owner, name, args, kwargs)

@@ -23,7 +23,7 @@ from astfx.capture.nodes.recorder import overrides
 from astfx.capture.nodes.trace import Trace
 from astfx.torch_private import modules
 
-_NATIVE_LOOKUP = (types.ModuleType, threading.local, *weakref.ProxyTypes, objects.Internal)
+_NATIVE_LOOKUP = (type, types.ModuleType, threading.local, *weakref.ProxyTypes, objects.Internal)
 _TABLES = frozenset({"__dict__", *modules.TABLES, *modules.HOOK_TABLES})
 _C_DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 
@@ -50,7 +50,7 @@ def get(trace: Trace, owner: Any, name: str) -> Any:
         return _of_graph_value(trace, owner, name)
     if cls is Choice:
         return forks.over_options(trace, owner, lambda option: get(trace, option, name))
-    if isinstance(owner, Tensor):
+    if issubclass(cls, Tensor):  # not `isinstance`, which would run a configuration's own `__getattribute__`
         return _of_tensor(trace, owner, name)
     value = find(trace, owner, name)
     if value is UNBOUND:
@@ -65,7 +65,7 @@ def find(trace: Trace, owner: Any, name: str) -> Any:
     cls = type(owner)
     if cls is super:
         return _of_super(trace, owner, name)
-    if isinstance(owner, (type, *_NATIVE_LOOKUP)):
+    if issubclass(cls, _NATIVE_LOOKUP):
         return _natively(trace, owner, name)
     custom, fallback = _lookup_methods(cls)
     if custom is not None:

@@ -316,7 +316,7 @@ def run_node(node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     kwargs = {name: value for name, value in kwargs.items() if name not in ("generator", "pin_memory")}
     if "out" in kwargs:
         raise Unknown
-    has_tensors = bool(_tensors_in((args, kwargs)))
+    has_tensors = Tensor in map(type, args) or bool(_tensors_in((args, kwargs)))
     is_factory = (
         not has_tensors and isinstance(function, types.BuiltinFunctionType) and tracing.is_tensor_function(function)
     )

@@ -36,6 +36,8 @@ _UNBOUND_LOCAL = (
 GRAD, AUTOCAST = "grad", "autocast"
 """Keys of `Trace.memory`, absent while the model has left that mode alone. None stands for "not known"."""
 
+_MAY_STAND_FOR_ANOTHER = frozenset({list, Maybe, Choice, Lost, np.ndarray, *objects.DICT_VIEWS, *weakref.ProxyTypes})
+
 
 class Known(enum.Enum):
     """Together with a subject, the key of something that holds on the current path."""
@@ -112,6 +114,8 @@ class Trace(Recorder):
                 return value
             if id(value) in self.homes:
                 value = self.homes[id(value)]
+            elif cls not in _MAY_STAND_FOR_ANOTHER:
+                return value
             elif cls is list and len(value) == 1 and type(value[0]) is Spread:  # as a starred target has it
                 return value[0].items
             elif cls is Maybe:
