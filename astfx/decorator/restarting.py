@@ -12,7 +12,7 @@ from torch import fx
 from astfx.errors import GuardError
 from astfx.ir import checks, modes
 from astfx.ir.effects import Effects
-from astfx.ir.regions import While, region_of
+from astfx.ir.regions import While, all_graphs, region_of
 from astfx.torch_private.entry_points import node_position
 
 _GUARDS = (checks.guard, checks.guard_argument, checks.guard_distinct)
@@ -25,7 +25,15 @@ def failed_before_any_effect(module: fx.GraphModule, error: GuardError) -> bool:
     position = None if line is None else node_position(module, line)
     if position is None:
         return False
-    return not _summary(itertools.islice(module.graph.nodes, position + 1), Effects(module)).has_effect
+    so_far = _summary(itertools.islice(module.graph.nodes, position + 1), Effects(module))
+    # A region may have effects after its guards. Any other code that raised may have had them before.
+    return not so_far.has_effect or (not so_far.has_late_guard and _is_from_own_guard(module, error))
+
+
+def _is_from_own_guard(module: fx.GraphModule, error: GuardError) -> bool:
+    own = {body.forward.__code__ for body in all_graphs(module)}
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return next(code for code in reversed(codes) if code.co_filename != checks.__file__) in own
 
 
 def has_guard_after_effect(module: fx.GraphModule) -> bool:

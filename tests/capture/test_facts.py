@@ -185,6 +185,21 @@ def test_dict_argument_without_an_example(model, given):
     agree(model, call(given), example=False)
 
 
+@astfx.wrap
+def of_unknown_type(x):
+    return x * 2
+
+
+@case.on(blind=False)
+def functions_that_are_listed_by_the_type_of_a_result(x):
+    y, steps = of_unknown_type(x), {"halve": lambda value: value / 2}
+    if not isinstance(y, torch.Tensor):
+        steps["convert"] = torch.as_tensor
+    for step in steps.values():
+        y = step(y)
+    return y
+
+
 @case.each
 def test_graph_agrees_with_eager(model, calls, options):
     agree(model, *calls, **options)

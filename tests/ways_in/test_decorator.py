@@ -343,3 +343,18 @@ def test_stock_fx_takes_a_decorated_root():
 def test_mistakes_are_named(mistake, error, words):
     with pytest.raises(error, match=words):
         mistake()
+
+
+def test_a_guard_that_fails_at_the_start_of_a_region_with_effects_starts_the_call_again():
+    @astfx.trace(control_flow="specialize")
+    def bump(x):
+        try:
+            step = 1 if x.sum() > 0 else 2
+            x[1] += step
+        except IndexError:
+            pass
+        return x
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", astfx.TraceWarning)
+        assert [bump(torch.full((2,), start)).tolist() for start in (1, -1)] == [[1, 2], [-1, 1]]

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from astfx.capture.basics import native, wrapping
+from astfx.capture.basics.limits import Retrace
 from astfx.capture.basics.values import Choice, GraphValue, Spread
 from astfx.capture.calls import (
     c_methods,
@@ -160,6 +161,9 @@ def _call_value(trace: Trace, value: Any, /, *args: Any, **kwargs: Any) -> Any:
     is_expected = (
         trace.kinds.of(node) is not None or node.op in ("placeholder", "call_method") or node.target is getattr
     )
+    if not is_expected and trace.options.has_example and trace.facts.any_unknown and not trace.plan.observes_facts:
+        trace.plan.observes_facts = True  # the choice may only hang on a type that stand-ins could not give
+        trace.signal(Retrace())
     return opaque.call(trace, value, args, kwargs, "" if is_expected else "it is chosen when the graph runs")
 
 
