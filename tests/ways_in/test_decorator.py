@@ -346,15 +346,14 @@ def test_mistakes_are_named(mistake, error, words):
 
 
 def test_a_guard_that_fails_at_the_start_of_a_region_with_effects_starts_the_call_again():
-    @astfx.trace(control_flow="specialize")
-    def bump(x):
+    @astfx.trace
+    def bump(x, count):
         try:
-            step = 1 if x.sum() > 0 else 2
-            x[1] += step
+            steps = (torch.sin, torch.cos)[:count]
+            x[1] += len(steps)
         except IndexError:
-            pass
+            return None
         return x
 
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", astfx.TraceWarning)
-        assert [bump(torch.full((2,), start)).tolist() for start in (1, -1)] == [[1, 2], [-1, 1]]
+    with pytest.warns(astfx.TraceWarning, match="specialized"):
+        assert [bump(torch.zeros(2), count).tolist() for count in (1, 2)] == [[0, 1], [0, 2]]
