@@ -282,6 +282,20 @@ def test_a_handler_sees_the_global_that_a_failing_wrapped_function_has_assigned(
     assert astfx.symbolic_trace(model)(POSITIVE) == 1 == TOTAL
 
 
+@case
+class AttributeThatARaiseLeavesChanged(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.depth = 0
+
+    def forward(self, x):
+        self.depth += 1
+        if x.sum() < 0:
+            raise ValueError("negative")
+        self.depth -= 1
+        return x + self.depth
+
+
 def first_row(x):
     try:
         yield x[0]

@@ -349,7 +349,8 @@ def test_a_guard_that_fails_at_the_start_of_a_region_with_effects_starts_the_cal
     @astfx.trace
     def bump(x, count):
         try:
-            steps = (torch.sin, torch.cos)[:count]
+            known = torch.sin, torch.cos
+            steps = known[:count]
             x[1] += len(steps)
         except IndexError:
             return None

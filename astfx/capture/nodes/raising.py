@@ -9,6 +9,7 @@ from torch import fx
 
 from astfx.capture.basics import objects
 from astfx.capture.basics.blocks import Block, inputs_of
+from astfx.capture.basics.journal import START, Attribute
 from astfx.capture.basics.limits import PACKAGE, RunTimeError, traceback_frames
 from astfx.capture.nodes import hazards, lifting
 from astfx.capture.nodes.trace import Trace
@@ -24,6 +25,9 @@ class _NotDeferrable(Exception):
 
 def record_raise(trace: Trace, error: BaseException) -> None:
     """End the current block with a node that raises what the model has just raised."""
+    if trace.python.written and not trace.errors.protections:  # nothing will undo them on this path
+        changes = trace.journal.touched_since(START)
+        trace.errors.abandoned.append({key: each for key, each in changes.items() if type(each.slot) is Attribute})
     if isinstance(error, RunTimeError):
         if error.value is not None:
             lifting.record(trace, "call_function", checks.throw, (error.value,))
