@@ -16,7 +16,7 @@ from astfx.capture.basics.limits import PACKAGE, RunTimeError
 from astfx.capture.basics.values import Choice, GraphValue, Maybe, Spread
 from astfx.capture.calls import module_calls, recording
 from astfx.capture.calls.dispatch import Calls
-from astfx.capture.control import forks, loops, walks
+from astfx.capture.control import forks, iterating, loops
 from astfx.capture.control.frames import Frame
 from astfx.capture.expressions import attributes, comprehensions, containers, fstrings, items, logic, operators
 from astfx.capture.expressions.targets import Assigned, Subscripted
@@ -202,7 +202,7 @@ class Stager(TorchFunctionMode):
         self.trace.limit(reason)
 
     def native_iter(self, value: Any) -> Iterator[Any]:
-        return walks.walk(self.trace, value)
+        return iterating.walk(self.trace, value)
 
     def native_hash(self, value: GraphValue) -> int:
         return hash(settling.require(self.trace, value, "a value that code which cannot be rewritten uses as a key"))

@@ -13,7 +13,7 @@ from torch import nn
 from astfx.capture.basics import native, objects
 from astfx.capture.basics.ages import global_names
 from astfx.capture.calls import construction, opaque
-from astfx.capture.control import walks
+from astfx.capture.control import iterating
 from astfx.capture.expressions import attributes
 from astfx.capture.nodes import lifting, settling
 from astfx.capture.nodes.trace import Trace
@@ -61,7 +61,7 @@ class Watched(lifting.Liftable):
         return _watch(self._trace, self._trace.stager.at(self._value, False)[key])
 
     def __iter__(self) -> Iterator[Any]:
-        return (_watch(self._trace, item) for item in walks.walk(self._trace, self._value))
+        return (_watch(self._trace, item) for item in iterating.walk(self._trace, self._value))
 
     def __len__(self) -> int:
         return len(self._value)

@@ -15,7 +15,7 @@ from astfx.capture.basics.objects import LITERALS
 from astfx.capture.basics.randomness import generators_restored
 from astfx.capture.basics.values import Choice, GraphValue
 from astfx.capture.calls import opaque, recording
-from astfx.capture.control import forks, loops, walks
+from astfx.capture.control import forks, generators, iterating, loops, walks
 from astfx.capture.expressions import attributes, items
 from astfx.capture.nodes import hazards, lifting, settling
 from astfx.capture.nodes.trace import Trace
@@ -71,7 +71,7 @@ def _with_callback(trace: Trace, function: Any, args: Any, kwargs: Any) -> Any:
 def _without_iterator(trace: Trace, value: Any) -> Any:
     value = trace.resolve(value)
     is_traced = isinstance(value, walks.Walk) or (
-        isinstance(value, types.GeneratorType) and isinstance(walks.cursor(trace, value), walks.GeneratorWalk)
+        isinstance(value, types.GeneratorType) and isinstance(iterating.cursor(trace, value), generators.GeneratorWalk)
     )
     return loops.collect(trace, value) if is_traced else value
 

@@ -14,9 +14,9 @@ from astfx.capture.control.branches import Branch
 from astfx.capture.control.contexts import Managed
 from astfx.capture.control.forks import Fork
 from astfx.capture.control.handlers import Probe, Protection, is_signal_or_fault
+from astfx.capture.control.iterating import walk
 from astfx.capture.control.loops import Loop, While
 from astfx.capture.control.scopes import MOST_DEFERRED, Construct, Scope
-from astfx.capture.control.walks import walk
 from astfx.capture.nodes import settling
 
 

@@ -11,9 +11,11 @@ from astfx.capture.basics.journal import Flag, Mark
 from astfx.capture.basics.limits import is_models_own, raise_in_generator
 from astfx.capture.basics.values import GraphValue
 from astfx.capture.control import forks
+from astfx.capture.control.generators import GeneratorWalk
+from astfx.capture.control.iterating import walk
 from astfx.capture.control.scopes import Construct, Scope
 from astfx.capture.control.staged_loops import StagedLoop
-from astfx.capture.control.walks import GeneratorWalk, Walk, walk
+from astfx.capture.control.walks import Walk
 from astfx.capture.nodes import hazards, lifting, settling
 from astfx.capture.nodes.trace import Trace
 

@@ -6,14 +6,14 @@ from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
 from astfx.capture.basics.values import GraphValue
-from astfx.capture.control import forks, loops, walks
+from astfx.capture.control import forks, generators, loops
 from astfx.capture.expressions import containers, items
 from astfx.capture.nodes.trace import Trace
 
 
 def collect(trace: Trace, kind: str, generator: Generator[Any, None, None]) -> Any:
     made = trace.ages.new({} if kind == "dict" else [])
-    with walks.on_every_path(trace):
+    with generators.on_every_path(trace):
         for item in generator:
             if kind == "dict":
                 items.assign(trace, made, *item)

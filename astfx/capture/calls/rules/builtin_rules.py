@@ -19,7 +19,7 @@ from astfx.capture.basics.objects import DYNAMIC, LITERALS
 from astfx.capture.basics.values import UNBOUND, Choice, GraphValue
 from astfx.capture.calls import opaque, recording, sourceless, stateful
 from astfx.capture.calls.rules.registry import RULES, Rule, rule
-from astfx.capture.control import forks, loops, walks
+from astfx.capture.control import forks, generators, iterating, loops, walks
 from astfx.capture.expressions import attributes, containers, items, operators, prelude
 from astfx.capture.nodes import lifting, queries, settling
 from astfx.capture.nodes.trace import Trace
@@ -218,7 +218,7 @@ def _range(trace: Trace, *bounds: Any) -> Any:
 def _iter(trace: Trace, iterable: Any, *sentinel: Any) -> Any:
     if sentinel:
         trace.limit("iter() with a sentinel is not supported", fix="write a while loop")
-    return walks.walk(trace, iterable)
+    return iterating.walk(trace, iterable)
 
 
 @rule(next, distribute=True)
@@ -237,8 +237,8 @@ def _next(trace: Trace, iterator: Any, *default: Any) -> Any:
         item = lifting.call(trace, next, trace.constant(iterator), *default)
         opaque.forget_state(trace)
         return item
-    source = iterator if isinstance(iterator, walks.Walk) else walks.cursor(trace, iterator)
-    if isinstance(source, walks.GeneratorWalk):
+    source = iterator if isinstance(iterator, walks.Walk) else iterating.cursor(trace, iterator)
+    if isinstance(source, generators.GeneratorWalk):
         source.use = "one"
     more = forks.truth(trace, source.has_next())
     if not default and type(more) is not bool:
@@ -249,7 +249,7 @@ def _next(trace: Trace, iterator: Any, *default: Any) -> Any:
 
 @rule(zip)
 def _zip(trace: Trace, *iterables: Any, strict: bool = False) -> Any:
-    sources = [walks.walk(trace, each) for each in iterables]
+    sources = [iterating.walk(trace, each) for each in iterables]
     if len(set(sources)) < len(sources):
         return trace.call(prelude.zipped, tuple(sources), strict)
     return walks.ZipWalk(trace, sources, strict=strict)
@@ -257,19 +257,19 @@ def _zip(trace: Trace, *iterables: Any, strict: bool = False) -> Any:
 
 @rule(map)
 def _map(trace: Trace, function: Any, *iterables: Any) -> Any:
-    return walks.ZipWalk(trace, [walks.walk(trace, each) for each in iterables], function)
+    return walks.ZipWalk(trace, [iterating.walk(trace, each) for each in iterables], function)
 
 
 @rule(enumerate)
 def _enumerate(trace: Trace, iterable: Any, start: Any = 0) -> Any:
-    return walks.ZipWalk(trace, [walks.RangeWalk(trace, start, None, 1), walks.walk(trace, iterable)])
+    return walks.ZipWalk(trace, [walks.RangeWalk(trace, start, None, 1), iterating.walk(trace, iterable)])
 
 
 @rule(reversed)
 def _reversed(trace: Trace, sequence: Any) -> Any:
     sequence = trace.resolve(sequence)
     if type(sequence) is range:
-        return walks.walk(trace, sequence[::-1])
+        return iterating.walk(trace, sequence[::-1])
     if isinstance(sequence, Tensor) or (type(sequence) is GraphValue and trace.kinds.of(sequence.node) is Tensor):
         return recording.method(trace, sequence, "flip", (0,), {})  # a tensor, and no iterator
     if type(sequence) is GraphValue and trace.kinds.of(sequence.node) not in (torch.Size, tuple, list, range, str):
@@ -279,7 +279,7 @@ def _reversed(trace: Trace, sequence: Any) -> Any:
     if method := objects.python_method(sequence, "__reversed__"):
         return trace.call(method, sequence)
     if isinstance(sequence, nn.Module):
-        return walks.walk(trace, loops.collect(trace, sequence)[::-1])
+        return iterating.walk(trace, loops.collect(trace, sequence)[::-1])
     return native.run(reversed, sequence)
 
 

@@ -28,7 +28,7 @@ from astfx.capture.calls import recording
 from astfx.capture.calls.rules.registry import RULES, rule
 from astfx.capture.calls.stateful import GENERATORS
 from astfx.capture.calls.unentered import at_trace_time, by_arguments, report, structural
-from astfx.capture.control import walks
+from astfx.capture.control import iterating, walks
 from astfx.capture.expressions import attributes, items
 from astfx.capture.nodes import lifting, queries, settling
 from astfx.capture.nodes.trace import Trace
@@ -55,7 +55,7 @@ def _iterator_tool(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) ->
             return trace.stager.callee(value)
         if type(value) in LITERALS or (type(value) is GraphValue and trace.kinds.of(value.node) is int):
             return settling.require(trace, value, f"a count given to {function.__name__}()")
-        return walks.walk(trace, value) if _needs_walk(trace, value) else value
+        return iterating.walk(trace, value) if _needs_walk(trace, value) else value
 
     return native.run(
         function,
@@ -101,7 +101,7 @@ class _Constant(objects.Internal):
 def _chain(trace: Trace, *iterables: Any) -> Any:
     if not any(isinstance(trace.resolve(each), DYNAMIC) for each in iterables):
         return _iterator_tool(trace, itertools.chain, *iterables)
-    return walks.walk(
+    return iterating.walk(
         trace, trace.stager.display("list", [item for each in iterables for item in items.star(trace, each)])
     )
 
@@ -114,7 +114,7 @@ def _finite_tool(function: Any) -> None:
         is_open = any(type(each) is GraphValue and queries.length_of(trace, each) is None for each in given)
         if not is_open or not objects.is_data((given, kwargs)):
             return _iterator_tool(trace, function, *args, **kwargs)
-        return walks.walk(trace, lifting.spare(trace, list, lifting.call(trace, function, *given, **kwargs)))
+        return iterating.walk(trace, lifting.spare(trace, list, lifting.call(trace, function, *given, **kwargs)))
 
 
 for _name in "product pairwise combinations combinations_with_replacement permutations accumulate zip_longest".split():
@@ -131,7 +131,7 @@ class _SilentBar(objects.Internal):
         return (self._iterable,)
 
     def __iter__(self) -> Iterator[Any]:
-        return walks.walk(self._trace, self._iterable)
+        return iterating.walk(self._trace, self._iterable)
 
     def __enter__(self) -> _SilentBar:
         return self
