@@ -115,6 +115,8 @@ class Plan:
 
     state: dict[tuple[int, str], Any] = field(default_factory=dict)
     """Attributes that outlive a call, by their owner's id and their name; the value is the owner."""
+    state_names: dict[int, set[str]] = field(default_factory=dict)
+    """The names in `state` for each owner's id, since that is asked for every layer and object."""
     shared: dict[int, Any] = field(default_factory=dict)
     """Containers that outlive a call and that the graph changes."""
     specialized: dict[Location, str] = field(default_factory=dict)

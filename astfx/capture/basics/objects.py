@@ -242,6 +242,11 @@ def cell_contents(cell: types.CellType) -> tuple[Any, ...]:
         return ()
 
 
+def closed_over(function: Any) -> list[Any]:
+    """What a function's free variables hold; nothing for another callable."""
+    return [value for cell in getattr(function, "__closure__", None) or () for value in cell_contents(cell)]
+
+
 def assigns_free_variable(code: types.CodeType, name: str) -> bool:
     return any(
         each.opname in ("STORE_DEREF", "DELETE_DEREF") and each.argval == name for each in dis.get_instructions(code)

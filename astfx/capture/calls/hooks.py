@@ -118,5 +118,4 @@ def _flags(trace: Trace) -> list[tuple[Slot, Any]]:
 def _holds_graph_values(handles: Any) -> bool:
     if type(handles) is not tuple:
         return True
-    cells = [cell for handle in handles for cell in getattr(handle.hook.function, "__closure__", None) or ()]
-    return objects.holds_dynamic([objects.cell_contents(cell) for cell in cells], kinds=fx.Proxy)
+    return objects.holds_dynamic([objects.closed_over(handle.hook.function) for handle in handles], kinds=fx.Proxy)

@@ -209,7 +209,7 @@ def _record_leaf(trace: Trace, module: nn.Module, path: str, lift: lifting.Lift,
 
 def _is_as_built(trace: Trace, layer: nn.Module) -> bool:
     """Whether the layer as it is now tells what its calls give: no hook replaces that, and no setting is state."""
-    if any(owner is layer and name != "training" for (_, name), owner in trace.plan.state.items()):
+    if any(name != "training" for name in trace.plan.state_names.get(id(layer), ())):
         return False
     if not modules.has_forward_hooks(layer) or id(layer) in trace.model.unhooked:
         return True

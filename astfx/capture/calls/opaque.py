@@ -72,7 +72,8 @@ def prepare_module(trace: Trace, module: nn.Module, with_own_hooks: bool = True)
     for each in module.modules() if modules.children(module) else (module,):
         if "forward" in vars(each) or not type(each).__module__.startswith("torch."):
             callees.append((vars(each).get("forward", type(each).forward), each))
-            callees += [(type(each).__call__, each)] * (not objects.is_torchs(type(each).__call__))
+            if not objects.is_torchs(type(each).__call__):
+                callees.append((type(each).__call__, each))
         if modules.has_forward_hooks(each) and (with_own_hooks or each is not module):
             hooks = (hook.function for hook in (*modules.pre_hooks(each), *modules.post_hooks(each)))
             callees += [(hook, each) for hook in hooks if not objects.is_torchs(hook)]
@@ -97,7 +98,7 @@ def _prepare_for(trace: Trace, callee: Any, arguments: Iterable[Any]) -> None:
     entry, bound = _as_function(callee)
     if not isinstance(entry, types.FunctionType):
         return
-    owners = [each for each in (*bound, *arguments, *_closed_over(entry)) if _outlives_call(trace, each)]
+    owners = [each for each in (*bound, *arguments, *objects.closed_over(entry)) if _outlives_call(trace, each)]
     functions = bytecode.reached_from(entry, map(type, owners))
     found = [bytecode.writes_of(function.__code__) for function in functions]
     named = {name for writes in found for name in writes.named}
@@ -110,10 +111,6 @@ def _prepare_for(trace: Trace, callee: Any, arguments: Iterable[Any]) -> None:
     for change in trace.journal.touched_since(START).values() if named else ():
         if isinstance(change.slot, (Global, Attribute)) and change.slot.name in named:
             lasting.plan_write(trace, change)  # even if the model undoes it later
-
-
-def _closed_over(function: types.FunctionType) -> list[Any]:
-    return [value for cell in function.__closure__ or () for value in objects.cell_contents(cell)]
 
 
 def _outlives_call(trace: Trace, value: Any) -> bool:

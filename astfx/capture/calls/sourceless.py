@@ -119,7 +119,7 @@ def _obstacle(function: types.FunctionType, seen: set[types.CodeType]) -> str:
     if found := _obstacle_in(function.__code__):
         return found
     named = [function.__globals__[name] for name in global_names(function)]
-    for value in (*named, *(item for cell in function.__closure__ or () for item in objects.cell_contents(cell))):
+    for value in (*named, *objects.closed_over(function)):
         package = value.__name__.partition(".")[0] if isinstance(value, types.ModuleType) else objects.package_of(value)
         if isinstance(value, types.FunctionType) and package != "torch":
             if value.__code__ not in seen and (found := _obstacle(value, seen)):

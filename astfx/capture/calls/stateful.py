@@ -68,9 +68,12 @@ def is_output(owner: Any, name: str) -> bool:
 
 def standard_stream(trace: Trace, stream: Any) -> GraphValue | None:
     """The graph value for what was `sys.stdout` or `sys.stderr` when tracing began; None for any other object."""
-    for name in ("stdout", "stderr") if stream is not None else ():
+    if stream is None:
+        return None
+    changes = trace.journal.touched_since(START) if id(sys) in trace.python.written else {}
+    for name in ("stdout", "stderr"):
         slot = Global(vars(sys), name)
-        change = trace.journal.touched_since(START).get(slot.key) if id(sys) in trace.python.written else None
+        change = changes.get(slot.key)
         if stream is (slot.read() if change is None else change.before):
             return trace.compute(ops.imported, "sys", name)
     return None

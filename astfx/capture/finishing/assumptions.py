@@ -31,7 +31,7 @@ class Assumptions:
         self._queries: list[tuple[Callable[[], Any], Any, str]] = [
             (query, value, "a mode of torch") for query, value in reads.settings
         ]
-        self._assigned = {owner for owner, _ in trace.plan.state}
+        self._assigned = set(trace.plan.state_names)
         seen: set[Any] = {*trace.plan.state, *trace.plan.variables, *trace.plan.shared}
         for owner, name in reads.attributes.values():
             is_definition = isinstance(owner, (type, types.ModuleType))

@@ -36,18 +36,15 @@ def _is_live(trace: Trace, value: Any) -> bool:
     found: dict[Any, Any] = {}
     if (plan.shared or plan.state) and objects.is_mutable(value):
         reach([value], found, trace.model.paths, {})
-    return isinstance(value, Tensor) or any(key in found for key in (*plan.shared, *(key for key, _ in plan.state)))
+    return isinstance(value, Tensor) or any(key in found for key in (*plan.shared, *plan.state_names))
 
 
 def mirror(trace: Trace) -> nn.Module:
     model, made = trace.model, {}
-    state: dict[int, set[str]] = {}
-    for owner, name in trace.plan.state:
-        state.setdefault(owner, set()).add(name)
 
     def container(module: nn.Module, is_whole: bool) -> nn.Module:
         twin = made[id(module)] = nn.Module()
-        own, wanted = vars(twin), state.get(id(module), ())
+        own, wanted = vars(twin), trace.plan.state_names.get(id(module), ())
         for name, value in vars(module).items():
             if name not in modules.BOOKKEEPING and (is_whole or name in wanted or _is_live(trace, value)):
                 own[name] = value

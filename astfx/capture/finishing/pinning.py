@@ -5,16 +5,17 @@ The graph's modules are plain containers, so the methods themselves do not come 
 
 from __future__ import annotations
 
+import contextlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from operator import methodcaller
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from astfx.capture.basics.limits import level_of_caller
 from astfx.capture.basics.model import Model
+from astfx.capture.inference import samples
 from astfx.errors import TraceWarning
 from astfx.torch_private import modules
 
@@ -26,17 +27,14 @@ def pinned_modes(model: Model) -> dict[Any, dict[str, bool]]:
     real = list(model.modules.values())
     if not _has_own(model.root, "eval") and not any(_has_own(each, "train") for each in real):
         return {}
-    before = [each.training for each in real]
     try:
         twin = modules.with_tensors(model.root, _without_data)  # the methods may also freeze or merge weights
-        trained, untrained, evaluated = (_modes_after(twin, switch) for switch in _SWITCHES)
+        with _modes_restored(real):  # and they may reach the real modules through a list of their own
+            trained, untrained, evaluated = (_modes_after(twin, switch) for switch in _SWITCHES)
     except Exception as error:
         message = f"the graph's train() and eval() ignore the model's own, which raised {error!r}"
         warnings.warn(message, TraceWarning, stacklevel=level_of_caller())
         return {}
-    finally:
-        for module, training in zip(real, before):  # the method may reach the real modules through a list of its own
-            vars(module)["training"] = training
     found: dict[Any, dict[str, bool]] = {
         True: {path: mode for path, mode in trained.items() if not mode},
         False: {path: mode for path, mode in untrained.items() if mode},
@@ -49,16 +47,23 @@ def _has_own(module: nn.Module, method: str) -> bool:
     return getattr(type(module), method) is not getattr(nn.Module, method) or method in vars(module)
 
 
+@contextlib.contextmanager
+def _modes_restored(found: Iterable[nn.Module]) -> Iterator[None]:
+    before = [(module, module.training) for module in found]
+    try:
+        yield
+    finally:
+        for module, training in before:
+            vars(module)["training"] = training
+
+
 def _modes_after(root: nn.Module, switch: Callable[[nn.Module], Any]) -> dict[str, bool]:
-    """The modes that the switch leaves. The modules then get back those that they had."""
-    before = {path: (each, each.training) for path, each in root.named_modules()}
-    switch(root)
-    after = {path: each.training for path, (each, _) in before.items()}
-    for each, training in before.values():
-        vars(each)["training"] = training
-    return after
+    named = dict(root.named_modules())
+    with _modes_restored(named.values()):
+        switch(root)
+        return {path: module.training for path, module in named.items()}
 
 
 def _without_data(tensor: Tensor) -> Tensor:
-    twin = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    twin = samples.blank(tensor.shape, tensor.dtype)
     return nn.Parameter(twin, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else twin

@@ -104,6 +104,7 @@ def make_variable(trace: Trace, slot: Slot) -> None:
 def make_state(trace: Trace, owner: Any, name: str) -> None:
     if (id(owner), name) not in trace.plan.state:
         trace.plan.state[id(owner), name] = owner
+        trace.plan.state_names.setdefault(id(owner), set()).add(name)
         trace.is_outdated = True
 
 

@@ -165,7 +165,7 @@ class Trace(Recorder):
 
     def has_state(self, value: Any) -> bool:
         """Whether the graph assigns attributes of this object, which is no module."""
-        return any(owner is value for owner in self.plan.state.values()) and objects.is_record(value)
+        return id(value) in self.plan.state_names and objects.is_record(value)
 
     def learn(self, key: Hashable, value: Any = UNBOUND) -> None:
         """Note something that holds on this path from here on; with no value, forget it."""
