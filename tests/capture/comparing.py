@@ -142,12 +142,14 @@ def observe(model, given, number=0):
     }
 
 
-def assert_same_calls(graph, eager, calls, guards_may_fail=False):
+def assert_same_calls(graph, eager, calls, guards_fail=()):
+    """`guards_fail` has the indices of the calls for which the graph must raise GuardError."""
     for number, given in enumerate(calls):
         before = state_of(eager)
         expected, found = observe(eager, given, number), observe(graph, given, number)
         assert number or expected["error"] is None, f"the model itself fails on the first call: {expected['error']}"
-        if guards_may_fail and number and found["error"] and found["error"][0] is astfx.GuardError:
+        if number in guards_fail:
+            assert found["error"] and found["error"][0] is astfx.GuardError, f"call {number} passes the guards"
             continue
         for aspect in expected:
             assert found[aspect] == expected[aspect], f"call {number}, {aspect}: {found[aspect]} != {expected[aspect]}"
@@ -165,10 +167,12 @@ def build(model):
     return model() if isinstance(model, type) else copy.deepcopy(model)
 
 
-def agree(model, *calls, example=True, notes=(), guards_may_fail=False, **options):
+def agree(model, *calls, example=True, notes=(), guards_fail=(), refused=None, **options):
     """Trace the model, check that this changed nothing, and compare the calls. The first is the example.
 
-    `notes` names the steps down the ladder that tracing may take: "specialized", "opaque" or "proxied".
+    The graph must be whole and hold for every call, unless the test gives the exact other outcome. `notes` names the
+    steps down the ladder that tracing takes ("specialized", "opaque" or "proxied"), `guards_fail` has the indices of
+    the calls that raise GuardError, and `refused` is a part of the reason for which tracing raises TraceError.
     """
     calls, traced = calls or BATCHES, build(model)
     first = copy.deepcopy(_as_call(calls[0]))
@@ -179,27 +183,31 @@ def agree(model, *calls, example=True, notes=(), guards_may_fail=False, **option
     seed(99)
     with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()) as printed:
         warnings.simplefilter("ignore", astfx.TraceWarning)
-        graph = astfx.symbolic_trace(traced, **options)
+        with pytest.raises(astfx.TraceError) if refused else contextlib.nullcontext() as refusal:
+            graph = astfx.symbolic_trace(traced, **options)
     after = state_of(traced), picture(tuple(first)), _next_draws(), modes(), printed.getvalue()
     assert after == before, "tracing changed something"
-    steps = [note for note in graph.meta["notes"] if note["kind"] in {"specialized", "opaque", "proxied"} - set(notes)]
-    assert not steps, f"not whole: {[note['detail'] for note in steps]}"
+    if refused:
+        assert refused in refusal.value.reason, refusal.value.reason
+        assert refusal.value.fix
+        return None
+    steps = [note for note in graph.meta["notes"] if note["kind"] in {"specialized", "opaque", "proxied"}]
+    assert {note["kind"] for note in steps} == set(notes), [(note["kind"], note["detail"]) for note in steps]
     for each in all_graphs(graph):
         each.graph.lint()
-    assert_same_calls(graph, build(model), calls, guards_may_fail)
+    assert_same_calls(graph, build(model), calls, guards_fail)
     return graph
 
 
-def agree_or_refuse(model, *calls, **options):
-    """Any step of the ladder will do, as long as no call is silently wrong."""
-    try:
-        agree(model, *calls, notes=["specialized", "opaque"], guards_may_fail=True, **options)
-    except astfx.TraceError as refusal:
-        assert refusal.reason and refusal.fix
+WHOLE = {"notes": (), "guards_fail": (), "refused": None}
 
 
 class Cases:
-    """A table of models. `@case` adds one that takes `BATCHES`, and `@case.on(...)` one with other calls or options."""
+    """A table of models. `@case` adds one that takes `BATCHES`, and `@case.on(...)` one with other calls or options.
+
+    Each model is traced with an example and blind, that is without one. `blind=False` leaves out the second, and
+    `blind=WHOLE` or `blind={"refused": ...}` gives it an outcome of its own in place of that in the options.
+    """
 
     def __init__(self):
         self._rows = []
@@ -209,9 +217,10 @@ class Cases:
 
     def on(self, *calls, blind=True, **options):
         def add(model):
-            for example in (True, False) if blind else (True,):
-                name = f"{model.__name__}-{'example' if example else 'blind'}"
-                self._rows.append(pytest.param(model, calls, {"example": example, **options}, id=name))
+            rows = {"example": options}
+            if blind:
+                rows["blind"] = options | {"example": False} | ({} if blind is True else WHOLE | blind)
+            self._rows += [pytest.param(model, calls, row, id=f"{model.__name__}-{way}") for way, row in rows.items()]
             return model
 
         return add

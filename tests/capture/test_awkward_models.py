@@ -21,16 +21,16 @@ from tests.capture.comparing import (
     MIXED,
     NEGATIVE,
     POSITIVE,
+    WHOLE,
     Cases,
     agree,
-    agree_or_refuse,
     assert_same_calls,
     build,
     ramp,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
-case, hard = Cases(), Cases()
+case = Cases()
 
 
 class Base(nn.Module):
@@ -212,7 +212,7 @@ class Child(nn.Module):
         return self._parent.linear(x) * self._parent.n
 
 
-@hard
+@case
 class ChildWritesToItsParent(Base):
     def __init__(self):
         super().__init__()
@@ -357,7 +357,7 @@ def _noise(owner, length):
     return torch.rand(length, 1)
 
 
-@hard
+@case.on(notes=["opaque"])
 class MemoizedDrawBySize(Base):
     def forward(self, x):
         return _noise(self, len(x)) - _noise(self, len(x))
@@ -395,13 +395,13 @@ class CounterInAClosure(nn.Module):
         return x * self._step() + self._step.calls
 
 
-@hard
+@case
 class BoundNextOfAnIterator(CounterInAClosure):
     def forward(self, x):
         return x * self._ids()
 
 
-@hard
+@case
 class SendsToItsOwnGenerator(nn.Module):
     def __init__(self):
         super().__init__()
@@ -411,7 +411,7 @@ class SendsToItsOwnGenerator(nn.Module):
         return x * self._steps.send(None)
 
 
-@hard
+@case.on(refused="an iterator that outlives the call is walked")
 class WalksItsOwnGenerator(SendsToItsOwnGenerator):
     def forward(self, x):
         return x * next(zip(self._steps, "a"))[0]
@@ -503,7 +503,10 @@ def gradient_hook_in_a_branch(x):
     return y
 
 
-@hard.on(*[x.clone().requires_grad_() for x in BATCHES])
+@case.on(
+    *[x.clone().requires_grad_() for x in BATCHES],
+    refused="the graph keeps a closure over 'scale', which is assigned again later",
+)
 def gradient_hook_sees_later_values(x):
     y, scale = x * 2, 1
     y.register_hook(lambda gradient: gradient * scale)
@@ -511,25 +514,25 @@ def gradient_hook_sees_later_values(x):
     return y
 
 
-@hard.on(*[x.clone().requires_grad_() for x in BATCHES])
+@case.on(*[x.clone().requires_grad_() for x in BATCHES])
 def forward_mode_derivative(x):
     with torch.autograd.forward_ad.dual_level():
         dual = torch.autograd.forward_ad.make_dual(x.detach(), torch.ones_like(x))
         return torch.autograd.forward_ad.unpack_dual(dual.sin()).tangent
 
 
-@hard
+@case.on(notes=["opaque"])
 def functional_derivatives(x):
     jacobian = torch.autograd.functional.jacobian(lambda y: y.sin() * len(x), x[0])
     return jacobian, torch.func.jvp(torch.sin, (x,), (x,)), torch.func.vjp(torch.sin, x)[1](x)
 
 
-@hard
+@case
 def forked(x):
     return torch.jit.wait(torch.jit.fork(lambda y: y * len(x) + torch.rand(4), x))
 
 
-@hard
+@case.on(refused="the model runs code in another thread")
 def in_a_thread(x):
     found = []
     thread = threading.Thread(target=lambda: found.append(torch.rand(4)))
@@ -572,27 +575,34 @@ def argument_is_kept_for_later(x, options, _kept=types.SimpleNamespace()):
     return result
 
 
-@hard.on((POSITIVE, {1, 2}), (NEGATIVE, {3}), (MIXED, frozenset({5})))
+@case.on((POSITIVE, {1, 2}), (NEGATIVE, {3}), (MIXED, frozenset({5})))
 def set_argument(x, wanted):
     return len(x) in wanted, len(wanted)
 
 
-@hard.on((POSITIVE, range(2)), (NEGATIVE, range(3)), (MIXED, slice(1)), (MIXED, torch.float64))
+@case.on(
+    (POSITIVE, range(2)),
+    (NEGATIVE, range(3)),
+    (MIXED, slice(1)),
+    (MIXED, torch.float64),
+    guards_fail=[1, 2, 3],
+    blind=WHOLE,
+)
 def other_arguments(x, what):
     return x[what] if not isinstance(what, torch.dtype) else x.to(what)
 
 
-@hard.on((POSITIVE, 1), (POSITIVE, True), (POSITIVE, 1.0), (POSITIVE, np.int64(1)))
+@case.on((POSITIVE, 1), (POSITIVE, True), (POSITIVE, 1.0), (POSITIVE, np.int64(1)), guards_fail=[1, 2, 3], blind=WHOLE)
 def kinds_of_number(x, n):
     return isinstance(n, bool), type(n) is int, n is True, x.long() * n
 
 
-@hard.on(POSITIVE, ramp(0, 4), ramp(2, 0), ramp(1, 1))
+@case.on(POSITIVE, ramp(0, 4), ramp(2, 0), ramp(1, 1))
 def empty_tensors(x):
     return [row.sum() for row in x], x.sum(0).squeeze().dim(), len(x.chunk(2, 1)), torch.tensor(list(x.shape)).dim()
 
 
-@hard.on(ramp(2, 2, 2), ramp(2, 1, 2), ramp(1, 1, 1))
+@case.on(ramp(2, 2, 2), ramp(2, 1, 2), ramp(1, 1, 1), guards_fail=[1, 2], blind=WHOLE)
 def ranks_that_sizes_decide(x):
     return (
         x.squeeze(1).dim(),
@@ -603,22 +613,22 @@ def ranks_that_sizes_decide(x):
     )
 
 
-@hard.on((POSITIVE, 0), (POSITIVE, 1), (POSITIVE, 2))
+@case.on((POSITIVE, 0), (POSITIVE, 1), (POSITIVE, 2))
 def ranks_that_numbers_decide(x, n):
     return torch.tensordot(x, x.T if n == 1 else x, dims=n).dim(), len(x.shape[:n]), x.flatten(min(n, 1)).dim()
 
 
-@hard.on((POSITIVE, "ab->a", True), (POSITIVE, "ab->ab", True), (POSITIVE, "ab->a", False))
+@case.on((POSITIVE, "ab->a", True), (POSITIVE, "ab->ab", True), (POSITIVE, "ab->a", False))
 def ranks_that_settings_decide(x, equation, keep):
     return torch.einsum(equation, x).dim(), x.amax(0, keepdim=keep).dim(), x.argmax(0, keep).dim()
 
 
-@hard.on((POSITIVE, "mean", False), (POSITIVE, "none", False), (POSITIVE, "mean", True))
+@case.on((POSITIVE, "mean", False), (POSITIVE, "none", False), (POSITIVE, "mean", True))
 def types_that_settings_decide(x, reduction, both):
     return F.l1_loss(x, x, reduction=reduction).dim(), torch.is_tensor(x.unique(return_counts=both))
 
 
-@hard.on(POSITIVE, NEGATIVE, MIXED)
+@case.on(POSITIVE, NEGATIVE, MIXED)
 def ranks_that_computed_settings_decide(x):
     keep = len(x) > 2
     return x.amax(0, keepdim=keep).dim(), x.var(0, keepdim=keep).dim(), torch.is_tensor(x.unique(return_counts=keep))
@@ -627,11 +637,6 @@ def ranks_that_computed_settings_decide(x):
 @case.each
 def test_graph_agrees_with_eager(model, calls, options):
     agree(model, *calls, **options)
-
-
-@hard.each
-def test_what_cannot_be_staged_is_refused_or_guarded_but_never_wrong(model, calls, options):
-    agree_or_refuse(model, *calls, **options)
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda graph: graph])

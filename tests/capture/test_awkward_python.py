@@ -26,10 +26,21 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.capture.comparing import BATCHES, MIXED, NEGATIVE, POSITIVE, SMALL, Cases, agree, agree_or_refuse, ramp
+import astfx
+from tests.capture.comparing import (
+    BATCHES,
+    MIXED,
+    NEGATIVE,
+    POSITIVE,
+    SMALL,
+    WHOLE,
+    Cases,
+    agree,
+    ramp,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-case, hard = Cases(), Cases()
+case = Cases()
 WITH_GRADIENTS = [x.clone().requires_grad_() for x in BATCHES]
 
 
@@ -55,7 +66,7 @@ class IteratorOnSelf(nn.Module):
         return x * next(self._scales) + next(self._steps)
 
 
-@hard
+@case.on(refused="an iterator that outlives the call is walked")
 class LoopOverAnIteratorOnSelf(nn.Module):
     def __init__(self):
         super().__init__()
@@ -66,7 +77,7 @@ class LoopOverAnIteratorOnSelf(nn.Module):
             return x * step
 
 
-@hard
+@case.on(refused="an iterator that outlives the call is walked")
 class SliceOfAnIteratorOnSelf(nn.Module):
     def __init__(self):
         super().__init__()
@@ -179,7 +190,7 @@ class Toggle(Stateful):
         return self.a(x) if self.flip else -self.b(x)
 
 
-@hard
+@case.on(refused="uses as a key must be known")
 class SwappedBuffers(nn.Module):
     def __init__(self):
         super().__init__()
@@ -347,7 +358,7 @@ class FunctionalCall(MovingAverageOfWeights):
         return torch.func.functional_call(self.teacher, doubled, (x,)) + self.teacher(x)
 
 
-@hard
+@case
 class TemporaryHook(MovingAverageOfWeights):
     def forward(self, x):
         seen = []
@@ -365,7 +376,7 @@ class CopiesALayer(MovingAverageOfWeights):
         return (twin(x) + self.student(x)).detach()
 
 
-@case.on(notes=["opaque"])
+@case.on(notes=["opaque"], blind=WHOLE)
 class InnerOptimization(nn.Module):
     def forward(self, x):
         z = torch.zeros(4, requires_grad=True)
@@ -407,7 +418,7 @@ class ResizesABuffer(nn.Module):
         return x * before * (1 if self.scratch.shape[0] == 2 else 7)
 
 
-@hard
+@case.on(refused="the cached property 'scale' holds a tensor")
 class CachedProperty(Stateful):
     @functools.cached_property
     def scale(self):
@@ -425,7 +436,7 @@ def mutable_default(x, seen=[]):
     return result
 
 
-@hard
+@case.on(refused="the graph keeps a closure over 'row', which is assigned again later")
 def late_binding(x):
     functions = []
     for row in x:
@@ -555,26 +566,26 @@ def searching_lists(x):
     return items, bisect.bisect([1, 3], len(x)), [5, 3, 2, 1].index(len(x))
 
 
-@case.on(notes=["opaque"])
+@case.on(blind={"notes": ["opaque"]})
 def sorting_by_values(x):
     named = [("first", x[0].sum()), ("last", x[-1].max()), ("zero", x.new_zeros(()))]
     named.sort(key=operator.itemgetter(1), reverse=True)
     return [name for name, _ in named], heapq.nsmallest(2, x[0].tolist()), statistics.mean(x.shape)
 
 
-@case.on(notes=["opaque"])
+@case
 def iterator_tools(x):
     sizes = list(itertools.accumulate([len(x), 2, x.size(1)]))
     pairs = list(itertools.product([len(x), 1], repeat=2))
     return sizes, pairs, list(itertools.zip_longest([x], [1, 2])), list(itertools.chain.from_iterable([[x], [1]]))
 
 
-@hard
+@case.on(notes=["specialized"], guards_fail=[1, 2, 3], blind={"refused": "iterates over a value of unknown length"})
 def iterator_tools_on_tensors(x):
     return list(itertools.pairwise(x)), list(itertools.combinations(range(len(x)), 2)), list(itertools.islice(x, 2))
 
 
-@hard
+@case.on(notes=["specialized"], guards_fail=[1, 2, 3], blind={"refused": "tests or converts must be known"})
 def iterator_tools_that_test(x):
     values = [len(x), 2, 2, 3]
     return [key for key, _ in itertools.groupby(values)], list(itertools.takewhile(lambda v: v < 3, values))
@@ -598,7 +609,11 @@ def generator_is_lazy(x):
     return list(sums), list(scaled), list(sums)
 
 
-@hard
+@case.on(
+    notes=["specialized"],
+    guards_fail=[1, 2, 3],
+    blind={"refused": "takes its items from a generator of unknown length"},
+)
 def generator_sees_the_loop_body(x):
     total = torch.zeros(())
     for value in (row.sum() + total for row in x):
@@ -606,7 +621,11 @@ def generator_sees_the_loop_body(x):
     return total
 
 
-@hard
+@case.on(
+    notes=["specialized"],
+    guards_fail=[1, 2, 3],
+    blind={"refused": "takes its items from a generator of unknown length"},
+)
 def map_sees_the_loop_body(x):
     for row in filter(lambda row: row.sum() > 0, x):
         x -= 3
@@ -687,7 +706,7 @@ def rank_changes_through_data(x):
     return y.dim(), z.dim(), len(y.shape)
 
 
-@hard
+@case.on(guards_fail=[1], blind=WHOLE)
 def rank_depends_on_values(x):
     rows = x[:, 0].gt(0).nonzero().squeeze()
     return rows.dim(), torch.tensor(x[x[:, 0] > 0].tolist()).dim(), torch.zeros([2] * len(x)).dim()
@@ -711,7 +730,7 @@ def type_depends_on_a_value(x):
     return isinstance(2 ** (n - 3), int), isinstance(max(n, 2.5), int), isinstance(min(x.sum(), 3), torch.Tensor)
 
 
-@hard
+@case.on(guards_fail=[1], blind=WHOLE)
 def type_of_items(x):
     total = sum(row.sum() for row in x if row.sum() > 0)
     return torch.is_tensor(total), isinstance(x.long().sum().item(), int), isinstance(x.tolist()[0], list)
@@ -785,13 +804,13 @@ class Verbose:
         return other + self.x
 
 
-@hard
+@case.on(notes=["specialized"], guards_fail=[1, 2, 3], blind={"refused": "tests or converts must be known"})
 def special_methods(x):
     v = Verbose(x)
     return f"{v}", str(v), "%s" % v, 1 if v else 2, v == 2, 2 in [v], sum([v]), list(range(v)), [0] * v
 
 
-@hard.on(max_nodes=300)
+@case.on(max_nodes=300, refused="the graph has grown past 300 nodes")
 def iteration_by_getitem(x):
     return [row * 2 for row in Verbose(x)]
 
@@ -835,12 +854,12 @@ _describe.register(int, lambda value: "int")
 _describe.register(torch.Tensor, lambda value: "tensor")
 
 
-@hard
+@case.on(blind={"refused": "a table is searched for the type of a value, which is not known"})
 def single_dispatch(x):
     return _describe(x), _describe(len(x)), _describe(x.shape)
 
 
-@hard
+@case.on(notes=["specialized"], guards_fail=[1, 2, 3], blind={"refused": "tests or converts must be known"})
 def class_defined_inside(x):
     class Local:
         scale = len(x)
@@ -860,7 +879,7 @@ def eval_and_locals(x):
     return eval("x * n"), "{n}".format(**locals())
 
 
-@hard
+@case.on(refused="the text given to eval() uses `isinstance`")
 def eval_of_a_question(x):
     return eval("isinstance(x, torch.Tensor)"), eval("torch.rand(2)"), eval("random.random()")
 
@@ -893,7 +912,7 @@ def bytes_and_arrays(x):
     return bytes(data)
 
 
-@hard
+@case
 def numpy_array_in_a_branch(x):
     table = np.zeros(3)
     view = table[1:]
@@ -921,9 +940,14 @@ def numpy_changed_after_use(x):
     return a, x * torch.tensor(weights)
 
 
-@hard
 def numpy_calls_back(x):
     return np.vectorize(lambda v: v + random.random())(np.zeros(2)), np.fromfunction(lambda i: i * len(x), (2,))
+
+
+@pytest.mark.parametrize("example_args", [(POSITIVE,), None])
+def test_a_callback_that_numpy_runs_on_graph_values_is_refused(example_args):
+    with pytest.raises(astfx.TraceError, match="a graph value was used after its trace ended"):
+        astfx.symbolic_trace(numpy_calls_back, example_args=example_args)
 
 
 @case
@@ -937,7 +961,7 @@ def draws_by_other_names(x):
     )
 
 
-@hard
+@case.on(refused="a callback of sub() draws random numbers")
 def draws_inside_the_standard_library(x):
     table = collections.defaultdict(random.random)
     return (
@@ -973,7 +997,7 @@ def backend_flag_for_a_while(x):
     return y
 
 
-@hard
+@case
 def default_device_block(x):
     with torch.device("meta"):
         y = torch.ones(2)
@@ -1001,7 +1025,7 @@ def attention_backend(x):
         return F.scaled_dot_product_attention(x[None], x[None], x[None])
 
 
-@hard
+@case
 def finally_overrides(x):
     def inner():
         try:
@@ -1054,7 +1078,7 @@ def augmented_argument(x, sizes):
     return x
 
 
-@hard.on((POSITIVE, 2), (MIXED, torch.tensor(3)), (SMALL, 2.5))
+@case.on((POSITIVE, 2), (MIXED, torch.tensor(3)), (SMALL, 2.5), guards_fail=[1, 2], blind=WHOLE)
 def number_becomes_a_tensor(x, n):
     n += 1
     return x * n
@@ -1074,8 +1098,3 @@ def module_argument(x, layer):
 @case.each
 def test_graph_agrees_with_eager(model, calls, options):
     agree(model, *calls, **options)
-
-
-@hard.each
-def test_what_cannot_be_staged_is_refused_or_guarded_but_never_wrong(model, calls, options):
-    agree_or_refuse(model, *calls, **options)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import astfx
-from tests.capture.comparing import NEGATIVE, POSITIVE, Cases, agree, call
+from tests.capture.comparing import NEGATIVE, POSITIVE, WHOLE, Cases, agree, call
 
 case = Cases()
 
@@ -19,25 +19,25 @@ def type_of_tolist(x):
     return ids if isinstance(ids, list) else [ids]
 
 
-@case.on(POSITIVE, POSITIVE.long(), guards_may_fail=True)
+@case.on(POSITIVE, POSITIVE.long(), guards_fail=[1], blind=WHOLE)
 def type_of_item(x):
     return isinstance(x.sum().item(), float)
 
 
-@case.on(np.ones(3), np.ones((2, 3)), guards_may_fail=True)
+@case.on(np.ones(3), np.ones((2, 3)), guards_fail=[1], blind=WHOLE)
 def rank_of_an_array_argument(a):
     if len(a.shape) == 1:
         a = a[None]
     return torch.from_numpy(a)
 
 
-@case.on((POSITIVE, torch.ones(2, 4, dtype=torch.long)), (POSITIVE, POSITIVE > 1.5), guards_may_fail=True)
+@case.on((POSITIVE, torch.ones(2, 4, dtype=torch.long)), (POSITIVE, POSITIVE > 1.5), guards_fail=[1], blind=WHOLE)
 def rank_after_index_or_mask(x, i):
     y = x[i]
     return y.sum(-1) if y.dim() > 1 else y
 
 
-@case.on(call(a=POSITIVE, b=NEGATIVE), call(b=NEGATIVE, a=POSITIVE), guards_may_fail=True)
+@case.on(call(a=POSITIVE, b=NEGATIVE), call(b=NEGATIVE, a=POSITIVE), guards_fail=[1], blind=WHOLE)
 def order_of_keywords(**k):
     return torch.cat(list(k.values()))
 
@@ -93,15 +93,13 @@ class LeafWithItsOwnForward(nn.Module):
 
 
 @case.on(
-    (POSITIVE, types.SimpleNamespace(dtype=torch.half)),
-    (POSITIVE, types.SimpleNamespace(dtype=None)),
-    guards_may_fail=True,
+    (POSITIVE, types.SimpleNamespace(dtype=torch.half)), (POSITIVE, types.SimpleNamespace(dtype=None)), guards_fail=[1]
 )
 def optional_field_named_like_a_tensors(x, o):
     return x.double() if o.dtype is None else x.to(o.dtype)
 
 
-@case.on((POSITIVE, True), (POSITIVE, 3), guards_may_fail=True)
+@case.on((POSITIVE, True), (POSITIVE, 3), guards_fail=[1], blind=WHOLE)
 def bool_of_a_bool_argument(x, flag):
     return x * bool(flag)
 

@@ -6,9 +6,9 @@ import types
 import torch
 from tqdm import tqdm
 
-from tests.capture.comparing import POSITIVE, Cases, agree, agree_or_refuse
+from tests.capture.comparing import POSITIVE, Cases, agree
 
-case, limited = Cases(), Cases()
+case = Cases()
 TRACKED = POSITIVE.clone().requires_grad_()
 
 
@@ -39,7 +39,7 @@ def stop_iteration_passes_through_an_inner_try(x):
         return x
 
 
-@limited.on(TRACKED)
+@case.on(TRACKED, refused="abandoned inside a `with` or `try`")
 def generator_abandoned_inside_no_grad(x):
     def steps():
         with torch.no_grad():
@@ -51,7 +51,7 @@ def generator_abandoned_inside_no_grad(x):
     return step + x
 
 
-@limited
+@case.on(refused="abandoned inside a `with` or `try`")
 def generator_abandoned_before_its_finally(x):
     closed = []
 
@@ -67,7 +67,7 @@ def generator_abandoned_before_its_finally(x):
     return step * len(closed)
 
 
-@limited.on(TRACKED)
+@case.on(TRACKED, notes=["specialized"], blind={"refused": "a generator with effects yields under a condition"})
 def generator_of_unknown_length_yields_inside_no_grad(x):
     def rows():
         for row in x:
@@ -77,7 +77,7 @@ def generator_of_unknown_length_yields_inside_no_grad(x):
     return [row * 2 for row in rows()]
 
 
-@limited
+@case.on(refused="takes its items from a generator of unknown length")
 def loop_changes_an_object_that_its_generator_reads(x):
     def scaled(settings):
         for row in x:
@@ -90,7 +90,9 @@ def loop_changes_an_object_that_its_generator_reads(x):
     return rows
 
 
-@limited
+@case.on(
+    notes=["specialized"], guards_fail=[1, 2, 3], blind={"refused": "a generator with effects yields under a condition"}
+)
 def generator_yields_a_list_that_it_goes_on_filling(x):
     def prefixes():
         seen = []
@@ -152,7 +154,7 @@ def progress_bar_that_is_updated(x):
     return x
 
 
-@limited
+@case.on(notes=["specialized"], guards_fail=[3], blind={"refused": "an item of a comprehension raises"})
 def item_that_raises_under_a_filter(x):
     def reject():
         raise ValueError("too small")
@@ -163,8 +165,3 @@ def item_that_raises_under_a_filter(x):
 @case.each
 def test_graph_agrees_with_eager(model, calls, options):
     agree(model, *calls, **options)
-
-
-@limited.each
-def test_graph_agrees_or_is_refused(model, calls, options):
-    agree_or_refuse(model, *calls, **options)

@@ -191,7 +191,7 @@ def test_traces_keep_neither_models_nor_examples_nor_graphs():
         graph = symbolic_trace(model, example_args=(example,))
         closure = lambda x: model.linear(x) if x.sum() > 0 else x
         symbolic_trace(closure)
-        with pytest.raises(TraceError):
+        with pytest.raises(TraceError, match="grown past 8 nodes"):
             symbolic_trace(model, max_nodes=8)
         return [weakref.ref(each) for each in (model, model.linear.weight, example, graph, closure)]
 
@@ -307,7 +307,7 @@ class model(nn.Module):
 )
 def test_a_callee_without_source_is_never_wrong(body):
     callee = executed(f"def model(x):\n    return {body}")
-    graph = agree(lambda x: callee(x.sin() + x), example=False, notes=["proxied", "opaque"])
+    graph = agree(lambda x: callee(x.sin() + x), example=False, notes=["opaque"])
     assert "sin" in operations(graph)
 
 

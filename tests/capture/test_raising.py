@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import astfx
-from tests.capture.comparing import POSITIVE, SMALL, Cases, agree, agree_or_refuse
+from tests.capture.comparing import POSITIVE, SMALL, Cases, agree
 
 case = Cases()
 TOTAL = 0
@@ -178,7 +178,7 @@ def test_an_item_that_a_handler_yields_is_not_lost(example):
         for row in rows(x):
             log.append(row)
 
-    agree_or_refuse(model, (POSITIVE, []), (SMALL, []), example=example)
+    agree(model, (POSITIVE, []), (SMALL, []), example=example, refused="a generator yields in an `except`")
 
 
 def test_a_global_is_written_in_each_round_of_a_loop(monkeypatch):
@@ -311,7 +311,7 @@ def test_a_generator_does_not_catch_the_errors_of_its_consumer(example):
             total = total + row + x[1]
         return total
 
-    agree_or_refuse(model, POSITIVE, SMALL, example=example)
+    agree(model, POSITIVE, SMALL, example=example, refused="yields inside a `try` or `with` that reacts to errors")
 
 
 @case.each
