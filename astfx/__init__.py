@@ -7,27 +7,29 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from astfx.api import symbolic_trace
-    from astfx.capture.basics.limits import TraceError
-    from astfx.capture.basics.wrapping import wrap
-    from astfx.capture.tracer import Tracer
+    from astfx.capture.driver.tracer import Tracer
+    from astfx.capture.state.signals import TraceError
+    from astfx.capture.state.wrapping import wrap
     from astfx.decorator import graph_of, trace
     from astfx.errors import GuardError, TraceWarning
     from astfx.explanation import explain
-    from astfx.fallbacks import fallback, trace_with_fallback
-    from astfx.passes import apply_pass, eliminate_dead_code, mark_pure, split_at_modules, split_module, to_source
+    from astfx.integrations import fallback, trace_with_fallback
+    from astfx.lowering.to_source import to_source
+    from astfx.passes import apply_pass, eliminate_dead_code, mark_pure, split_at_modules, split_module
     from astfx.rewriting import rewrite
 
 # Names load on first use, so that `astfx rewrite` never imports torch and a saved graph never imports the tracer.
 _HOMES = {
     "api": "symbolic_trace",
-    "capture.basics.limits": "TraceError",
-    "capture.tracer": "Tracer",
-    "capture.basics.wrapping": "wrap",
+    "capture.state.signals": "TraceError",
+    "capture.driver.tracer": "Tracer",
+    "capture.state.wrapping": "wrap",
     "decorator": "graph_of trace",
     "errors": "GuardError TraceWarning",
     "explanation": "explain",
-    "fallbacks": "fallback trace_with_fallback",
-    "passes": "apply_pass eliminate_dead_code mark_pure split_at_modules split_module to_source",
+    "integrations": "fallback trace_with_fallback",
+    "passes": "apply_pass eliminate_dead_code mark_pure split_at_modules split_module",
+    "lowering.to_source": "to_source",
     "rewriting": "rewrite",
 }
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import fx, nn
 
-from astfx.capture.basics.options import MAX_NODES, Options
-from astfx.capture.tracer import ConcreteArgs, capture
+from astfx.capture.driver.tracer import ConcreteArgs, capture
+from astfx.capture.state.options import MAX_NODES, Options
 
 
 def symbolic_trace(

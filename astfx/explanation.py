@@ -13,11 +13,11 @@ from typing import Any
 
 from torch import fx, nn
 
-from astfx.capture.basics.limits import TraceError
-from astfx.capture.basics.options import Options
-from astfx.capture.tracer import capture
+from astfx.capture.driver.tracer import capture
+from astfx.capture.state.options import Options
+from astfx.capture.state.signals import TraceError
 from astfx.errors import TraceWarning
-from astfx.fallbacks import proxy
+from astfx.integrations import proxy
 from astfx.ir.regions import all_graphs, region_of
 
 Note = dict[str, Any]

@@ -30,8 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from astfx.ir.drawing.dot import GraphvizError  # these import torch, which `--help` does without
     from astfx.passes.drawing import draw
+    from astfx.passes.drawing.dot import GraphvizError  # these import torch, which `--help` does without
 
     if args.format is None:
         model.check_output(args.output, (".svg", ".dot", ".gv"))

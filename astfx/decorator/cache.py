@@ -11,9 +11,9 @@ from typing import Any
 from torch import fx, nn
 from torch.nn.parameter import is_lazy
 
-from astfx.capture.basics.limits import TraceError
-from astfx.capture.basics.options import Options
-from astfx.capture.tracer import capture
+from astfx.capture.driver.tracer import capture
+from astfx.capture.state.options import Options
+from astfx.capture.state.signals import TraceError
 from astfx.decorator import keys, restarting
 from astfx.errors import GuardError, TraceWarning
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from torch import fx
 
+from astfx.analysis.effects import Effects
 from astfx.errors import GuardError
 from astfx.ir import checks, modes
-from astfx.ir.effects import Effects
 from astfx.ir.regions import While, all_graphs, region_of
 from astfx.torch_private.entry_points import node_position
 

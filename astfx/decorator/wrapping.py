@@ -11,7 +11,7 @@ from typing import Any, TypeVar, overload
 import torch
 from torch import fx, nn
 
-from astfx.capture.basics.options import Options
+from astfx.capture.state.options import Options
 from astfx.decorator.cache import Graphs
 from astfx.decorator.keys import positional_names
 from astfx.decorator.signatures import stand_in

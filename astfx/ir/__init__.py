@@ -1,5 +1,5 @@
-"""What a finished graph needs in order to run. Nothing here knows about rewriting or capture.
+"""What a finished graph needs in order to run, be copied and be saved. Nothing here knows about capture.
 
-The modules beside this one are the graph itself: its nodes' functions, its code, copying and saving. Saved graphs name
-several of them, so they never move. The packages build on them: `effects`, `types`, `lowering` and `drawing`.
+Saved graphs name several of these modules, so they never move. `effects`, `types`, `lowering` and `drawing` only keep
+released import paths working; their code is in `astfx.analysis`, `astfx.lowering` and `astfx.passes`.
 """

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import torch
+from torch.fx.node import has_side_effect
 
 from astfx.errors import GuardError
 from astfx.ir import ops
@@ -41,27 +42,32 @@ def _evaluate(step: Any) -> Any:
     return getattr(values[0], name[1:])(*values[1:]) if name.startswith(".") else DEFERRABLE[name](*values)
 
 
+@has_side_effect
 def fail(error: str | type[BaseException], *args: Any) -> NoReturn:
     """Raise `error`, the name of a built-in exception or a class, with these deferred arguments."""
     values = [_evaluate(argument) for argument in args]
     raise getattr(builtins, error)(*values) if isinstance(error, str) else ops.rebuild(error, values, {})
 
 
+@has_side_effect
 def check(holds: Any, error: str | type[BaseException], *args: Any) -> None:
     if not holds:
         fail(error, *args)
 
 
+@has_side_effect
 def check_not(holds: Any, error: str | type[BaseException], *args: Any) -> None:
     if holds:
         fail(error, *args)
 
 
+@has_side_effect
 def throw(error: Any) -> NoReturn:
     """A `raise` of an exception that is a value of the graph."""
     raise error
 
 
+@has_side_effect
 def check_length(items: Any, length: int, at_least: bool = False) -> None:
     """What unpacking `items` into `length` names checks."""
     if isinstance(items, Mapping) or not hasattr(items, "__getitem__"):
@@ -74,6 +80,7 @@ def check_length(items: Any, length: int, at_least: bool = False) -> None:
         raise ValueError(f"too many values to unpack (expected {length})")
 
 
+@has_side_effect
 def check_index(index: Any, length: int) -> int:
     """The position that `index` names in a sequence of this length."""
     position = operator.index(index)
@@ -82,6 +89,7 @@ def check_index(index: Any, length: int) -> int:
     return position % length
 
 
+@has_side_effect
 def check_key(key: Any, keys: tuple[Any, ...]) -> int:
     """The position of `key` among the keys of a dict."""
     try:
@@ -90,6 +98,7 @@ def check_key(key: Any, keys: tuple[Any, ...]) -> int:
         raise KeyError(key) from None
 
 
+@has_side_effect
 def guard(value: Any, expected: Any, what: str) -> None:
     """The graph holds only while `value`, which `what` describes, is what it was while tracing."""
     if value is not expected and not _same(value, expected):
@@ -125,6 +134,7 @@ _ASPECTS: dict[str, Callable[[Any], Any]] = {
 }
 
 
+@has_side_effect
 def guard_argument(argument: Any, name: str, /, **expected: Any) -> None:
     """The facts that tracing took from one argument of the example, or from a part of one."""
     for aspect, wanted in expected.items():
@@ -136,6 +146,7 @@ def guard_argument(argument: Any, name: str, /, **expected: Any) -> None:
             guard(found, wanted, f"the {aspect.replace('_', ' ')} of argument {name}")
 
 
+@has_side_effect
 def guard_distinct(*arguments: Any) -> None:
     """The model changes some of these arguments, and the graph takes them for different objects."""
     if len(set(map(id, arguments))) < len(arguments):
@@ -144,6 +155,7 @@ def guard_distinct(*arguments: Any) -> None:
         )
 
 
+@has_side_effect
 def handler_for(error: BaseException | None, *kinds: Any) -> int:
     """Which `except` clause, counted from 1, takes a Try region's error; 0 for no error. None takes a guard's."""
     if error is None:

@@ -12,10 +12,8 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from astfx.ir import copying, saving, tree
+from astfx.ir import copying, hooks, saving, tree
 from astfx.ir.codegen import CodeGen
-from astfx.ir.drawing import dot
-from astfx.ir.effects import Effects
 from astfx.ir.portable import by_name
 from astfx.ir.regions import CAUGHT, Region
 from astfx.ir.root import ROOT_ATTRIBUTE, Root, root_model
@@ -50,7 +48,7 @@ class Graph(fx.Graph):
         owner = self.owning_module
         if owner is not None and owner.meta.get(CAUGHT):
             return False
-        is_kept = is_impure_node or Effects(owner).of
+        is_kept = is_impure_node or hooks.effects_of(owner)
         before = len(self.nodes)
         for node in reversed(self.nodes):
             if not node.users and node.op not in ("placeholder", "output") and not is_kept(node):
@@ -58,7 +56,7 @@ class Graph(fx.Graph):
         return len(self.nodes) < before
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
-        return {} if self.owning_module is None else dot.for_notebook(self.owning_module)
+        return {} if self.owning_module is None else hooks.notebook_picture(self.owning_module)
 
     def __deepcopy__(self, memo: dict[Any, Any] | None = None) -> Graph:
         return copy_graph(self, memo)
@@ -170,18 +168,14 @@ class GraphModule(fx.GraphModule):
         self.graph = graph
 
     def __prepare_scriptable__(self) -> nn.Module:
-        from astfx.ir.lowering.scripting import lower_for_script  # it imports this module
-
-        return lower_for_script(self)
+        return hooks.scriptable(self)
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
-        return dot.for_notebook(self)
+        return hooks.notebook_picture(self)
 
     def to_folder(self, folder: str | os.PathLike[str], module_name: str = "FxModule") -> None:
         """Write a package whose `module_name` is this model as plain Python, with its state beside it."""
-        from astfx.ir.lowering.folder import write_folder  # it imports this module
-
-        write_folder(self, folder, module_name)
+        hooks.write_folder(self, folder, module_name)
 
     def print_readable(self, print_output: bool = True, *args: Any, **options: Any) -> str:
         """The annotated code of this graph, and below it that of its regions and pieces."""

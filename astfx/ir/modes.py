@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.attention
 from torch import fx
+from torch.fx.node import has_side_effect
 
 MODES: dict[str, Callable[..., Any]] = {
     "no_grad": torch.no_grad,
@@ -36,6 +37,7 @@ class _Open(threading.local):
 _open = _Open()
 
 
+@has_side_effect
 def enter_mode(kind: str, /, *args: Any, **kwargs: Any) -> Any:
     """Enter the context `MODES[kind](*args, **kwargs)`. The result is for `exit_mode`."""
     mode = MODES[kind](*args, **kwargs)
@@ -44,6 +46,7 @@ def enter_mode(kind: str, /, *args: Any, **kwargs: Any) -> Any:
     return mode
 
 
+@has_side_effect
 def exit_mode(mode: Any) -> None:
     # Not always the last: a piece of a split graph leaves its own modes, and `fork_rng` stays open for the next.
     _open.modes = [other for other in _open.modes if other is not mode]

@@ -1,6 +1,7 @@
 """The functions that astfx's graphs call for what Python spells as syntax.
 
-Saved graphs name these functions, so their names and arguments are a stable format.
+Saved graphs name these functions, so their names and arguments are a stable format. `has_side_effect` keeps a call
+from stock dead code elimination, which also meets these nodes in plain graphs, such as those of `fx.Transformer`.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.fx.node import has_side_effect
 
 
 def choose(test: Any, if_true: Any, if_false: Any) -> Any:
@@ -30,20 +32,24 @@ def given_or(argument: Any, default: Any) -> Any:
     return default if argument is ... else argument
 
 
+@has_side_effect
 def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """A call of something that is itself a value of the graph."""
     return function(*args, **kwargs)
 
 
+@has_side_effect
 def call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """A leaf's call inside a region, where the leaf is an operand. `meta["module"]` has its qualified name."""
     return module(*args, **kwargs)
 
 
+@has_side_effect
 def call_starred(function: Callable[..., Any], args: Iterable[Any], kwargs: Mapping[str, Any]) -> Any:
     return function(*args, **kwargs)
 
 
+@has_side_effect
 def call_method_starred(receiver: Any, name: str, args: Iterable[Any], kwargs: Mapping[str, Any]) -> Any:
     return getattr(receiver, name)(*args, **kwargs)
 
@@ -62,6 +68,7 @@ def imported(module: str, name: str = "") -> Any:
     return getattr(found, name) if name else found
 
 
+@has_side_effect
 def draw(module: str, name: str, /, *args: Any, **kwargs: Any) -> Any:
     """A call such as `random.random()`. It goes by name, since a copy of the function would own its generator."""
     return imported(module, name)(*args, **kwargs)
@@ -91,6 +98,7 @@ def has_state(owner: Any, name: str) -> bool:
     return hasattr(owner, name)
 
 
+@has_side_effect
 def write_state(owner: Any, name: str, value: Any) -> None:
     """A plain store: the class's own `__setattr__`, if it is the user's, has been traced already."""
     if isinstance(owner, torch.nn.Module):
@@ -101,11 +109,13 @@ def write_state(owner: Any, name: str, value: Any) -> None:
         object.__setattr__(owner, name, value)
 
 
+@has_side_effect
 def delete_state(owner: Any, name: str) -> None:
     base: Any = next((base for base in (torch.nn.Module, type) if isinstance(owner, base)), object)
     base.__delattr__(owner, name)
 
 
+@has_side_effect
 def converted(tensor: torch.Tensor, method: str, /, *args: Any, **kwargs: Any) -> torch.Tensor:
     """What a module's parameter or buffer is after a call of a method such as `to` on the module."""
     holder = torch.nn.Module()
@@ -125,6 +135,7 @@ def container_base(cls: type) -> Any:
     return next((base for base in (list, OrderedDict, dict, set, deque) if issubclass(cls, base)), None)
 
 
+@has_side_effect
 def refill(container: Any, contents: Iterable[Any]) -> None:
     """Replace a container's contents (pairs, for a dict) without running methods that a subclass overrides."""
     base = container_base(type(container))

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from astfx.ir import hooks
 from astfx.ir.nodes import leaves_in
 from astfx.ir.regions import region_of
 from astfx.ir.tree import fetch
@@ -61,9 +62,7 @@ def run(module: fx.GraphModule, *arguments: Any) -> Any:
     """The module's result for one value per placeholder, with its nodes recorded by whoever is tracing."""
     proxies = _proxies_in(arguments)
     if not proxies:
-        from astfx.ir.lowering.exporting import run_for_export  # it imports this module's importers
-
-        return run_for_export(module, arguments)
+        return hooks.run_for_export(module, arguments)
     tracer: Any = proxies[0].tracer
     _make_safe(tracer.graph)
     prefix = "" if getattr(tracer, "root", module) is module else f"{tracer.path_of_module(module)}."

@@ -1,12 +1,16 @@
 """What people do next with a graph. Each pass takes astfx's graphs, regions included, and plain torch.fx graphs."""
 
-from astfx.ir.effects import mark_pure
+from typing import TYPE_CHECKING
+
+from astfx.analysis.effects import mark_pure
 from astfx.ir.regions import LoweringError
 from astfx.passes.dead_code import eliminate_dead_code
 from astfx.passes.partitions import SplitError
-from astfx.passes.source import to_source
 from astfx.passes.split import split_at_modules, split_module
 from astfx.passes.stock import apply_pass
+
+if TYPE_CHECKING:
+    from astfx.lowering.to_source import to_source
 
 __all__ = [
     "LoweringError",
@@ -18,3 +22,12 @@ __all__ = [
     "split_module",
     "to_source",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """`astfx.passes.to_source` is a released name. It loads late, since `lowering` builds on this package."""
+    if name != "to_source":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from astfx.lowering.to_source import to_source
+
+    return to_source

@@ -8,13 +8,13 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
+from astfx.analysis.annotations import Types, hints
+from astfx.analysis.effects import Effects
 from astfx.ir import ops, tree
-from astfx.ir.effects import Effects
 from astfx.ir.graph import Graph, adopt, empty_like
 from astfx.ir.nodes import calls
 from astfx.ir.regions import Region, region_of
 from astfx.ir.tree import fetch
-from astfx.ir.types import Types, hints
 from astfx.torch_private import modules
 
 WAS_IN_PLACE = "was_in_place"

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from torch import fx, nn
 
+from astfx.analysis.effects import Effects
 from astfx.ir import modes, tree
-from astfx.ir.effects import Effects
 from astfx.ir.graph import empty_like, holder_of, with_graph
 from astfx.ir.nodes import nodes_in
 from astfx.ir.regions import CAUGHT, UNUSED, Checkpoint, Region, Transform, Try, While, result_position, results_of
@@ -32,23 +32,23 @@ def eliminate_dead_code(module: fx.GraphModule | fx.Graph) -> bool:
     return True
 
 
-class _Plan(NamedTuple):
+class _LiveGraph(NamedTuple):
     """What stays of one graph."""
 
     live: set[fx.Node]
-    regions: dict[fx.Node, _RegionPlan]
+    regions: dict[fx.Node, _LiveRegion]
 
     def keeps_all(self, graph: fx.Graph) -> bool:
         nodes_stay = all(node in self.live or node.op == "placeholder" for node in graph.nodes)
         return nodes_stay and not any(region.changes for region in self.regions.values())
 
 
-class _RegionPlan(NamedTuple):
+class _LiveRegion(NamedTuple):
     region: Region
     operands: list[int]  # positions that stay, among the graphs' placeholders
     outputs: list[int]  # among the graphs' outputs
     results: list[int]  # among the results of the call
-    graphs: dict[str, _Plan]
+    graphs: dict[str, _LiveGraph]
     changes: bool
 
 
@@ -56,9 +56,9 @@ class _Liveness:
     def __init__(self, effects: Effects) -> None:
         self.effects = effects
 
-    def of_graph(self, graph: fx.Graph, outputs: Iterable[int] | None, caught: bool) -> _Plan:
+    def of_graph(self, graph: fx.Graph, outputs: Iterable[int] | None, caught: bool) -> _LiveGraph:
         """One backward sweep. `outputs` are the positions that the caller reads; None means all."""
-        plan = _Plan(set(), {})
+        plan = _LiveGraph(set(), {})
         for node in reversed(graph.nodes):
             if node.op == "output":
                 needed: Any = node.args if outputs is None else [node.args[0][position] for position in outputs]
@@ -80,7 +80,7 @@ class _Liveness:
             return not (isinstance(source, fx.Node) and isinstance(self.effects.called_module(source), Region))
         return bool(self.effects.of(node)) or modes.is_paired(node)
 
-    def _of_region(self, call: fx.Node, region: Region, live: set[fx.Node], caught: bool) -> _RegionPlan:
+    def _of_region(self, call: fx.Node, region: Region, live: set[fx.Node], caught: bool) -> _LiveRegion:
         self.effects.enter(call, region)
         bodies = {name: body.graph for name, body in region.graphs().items()}
         output_count = len(results_of(next(iter(bodies.values()))))
@@ -111,10 +111,10 @@ class _Liveness:
             read |= carried
         unchanged = len(operands) == len(call.args) - region.leading and len(outputs) == output_count
         unchanged = unchanged and all(plans[name].keeps_all(graph) for name, graph in bodies.items())
-        return _RegionPlan(region, sorted(operands), outputs, sorted(read), plans, not unchanged)
+        return _LiveRegion(region, sorted(operands), outputs, sorted(read), plans, not unchanged)
 
 
-def _prune(graph: fx.Graph, owner: nn.Module | None, plan: _Plan, copies: dict[fx.Node, fx.Node]) -> None:
+def _prune(graph: fx.Graph, owner: nn.Module | None, plan: _LiveGraph, copies: dict[fx.Node, fx.Node]) -> None:
     """Apply the plan to `graph`, whose nodes are the `copies` of those that the plan names."""
     callers = Counter(node.target for node in graph.find_nodes(op="call_module"))
     live = {copies[node] for node in plan.live}
@@ -136,7 +136,7 @@ def _forget_call(call: fx.Node, owner: nn.Module, callers: Counter[Any]) -> None
 
 
 def _replace_region(
-    call: fx.Node, owner: nn.Module, plan: _RegionPlan, live: set[fx.Node], callers: Counter[Any]
+    call: fx.Node, owner: nn.Module, plan: _LiveRegion, live: set[fx.Node], callers: Counter[Any]
 ) -> None:
     region = plan.region
     settings = {"carried": len(plan.results)} if isinstance(region, While) else {}
@@ -155,7 +155,7 @@ def _replace_region(
             user.update_arg(1, moved[position])
 
 
-def _pruned_body(body: fx.GraphModule, region: _RegionPlan, plan: _Plan) -> fx.GraphModule:
+def _pruned_body(body: fx.GraphModule, region: _LiveRegion, plan: _LiveGraph) -> fx.GraphModule:
     graph, holder = empty_like(body.graph), holder_of(body)
     copies: dict[fx.Node, fx.Node] = {}
     for node in body.graph.nodes:

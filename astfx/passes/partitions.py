@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import fx
 
+from astfx.analysis.effects import Effects, aliases
 from astfx.ir import modes, root
-from astfx.ir.effects import Effects, aliases
 from astfx.ir.nodes import calls, describe
 from astfx.torch_private import operators
 

@@ -11,9 +11,9 @@ from collections.abc import Hashable, Iterable
 
 from torch import fx, nn
 
+from astfx.analysis.effects import Effects
+from astfx.analysis.effects import rules as effect_rules
 from astfx.ir import root, tree
-from astfx.ir.effects import Effects
-from astfx.ir.effects import rules as effect_rules
 from astfx.ir.nodes import calls
 from astfx.ir.regions import Region, all_graphs
 from astfx.ir.tree import MISSING, fetch

@@ -9,15 +9,15 @@ from typing import Any
 
 from torch import fx, nn
 
+from astfx.analysis.annotations import Types, hints
 from astfx.ir import modes
 from astfx.ir.graph import PINNED_MODES, Graph, adopt, empty_like, with_graph
-from astfx.ir.lowering.truth import with_plain_tests
 from astfx.ir.nodes import describe
 from astfx.ir.regions import PIECE, all_graphs, region_of
 from astfx.ir.tree import fetch, prefixes
-from astfx.ir.types import Types, hints
 from astfx.passes.partitions import Partitions, SplitError, is_reference
 from astfx.passes.placement import Placement
+from astfx.passes.plain_tests import with_plain_tests
 from astfx.torch_private import modules, operators
 
 _TOP = None  # stands for the graph that calls the pieces, among the partitions

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
+from astfx.analysis.effects import Effects
+from astfx.analysis.effects.rules import accesses_state
 from astfx.ir import ops, root, tree
-from astfx.ir.effects import Effects
-from astfx.ir.effects.rules import accesses_state
 from astfx.ir.graph import Graph, adopt, empty_like, holder_of, with_graph
 from astfx.ir.regions import UNUSED, Region, results_of
 from astfx.ir.tree import MISSING, fetch

@@ -43,7 +43,7 @@ def flattened(code: CodeType) -> CodeType:
 def _call(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     proxy = getattr(sys.modules.get("torch.fx"), "Proxy", None)
     if proxy is not None and ACTIVE.get() is None and _holds(proxy, [*args, *kwargs.values()]):
-        return importlib.import_module("astfx.capture.guest").call_under_stock_tracer(fn, args, kwargs)
+        return importlib.import_module("astfx.capture.driver.nested_trace").call_under_stock_tracer(fn, args, kwargs)
     return fn(*args, **kwargs)
 
 

@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 import astfx
-from astfx.capture.calls.decisions import Decision
-from astfx.capture.calls.policy import Marks, decide
+from astfx.capture.interpreter.calls.decisions import Decision
+from astfx.capture.interpreter.calls.policy import Marks, decide
 
 
 def helper(x):

@@ -11,7 +11,7 @@ import torch
 from torch import fx, nn
 
 import astfx
-from astfx.capture.basics.options import Options
+from astfx.capture.state.options import Options
 from tests.capture.comparing import BATCHES, POSITIVE, assert_same_calls, build, nodes, operations, regions
 
 

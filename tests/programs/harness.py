@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 import astfx
-from astfx.capture.basics.limits import is_models_own
+from astfx.capture.state.blame import is_models_own
 from astfx.errors import GuardError, TraceWarning
 from astfx.rewriting import NotRewritable
 from tests.programs import observing

@@ -1,1 +1,1 @@
-"""What all of the tracer builds on: graph values, the journal, blocks, options and limits."""
+"""A released import path, which pickled tracers name."""

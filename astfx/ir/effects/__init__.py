@@ -1,6 +1,5 @@
-"""What nodes do besides giving a result. Every pass asks `Effects`, which applies `rules` and `freshness`."""
+"""A released import path. The code is in `astfx.analysis.effects`."""
 
-from astfx.ir.effects.analysis import Effects, has_effect
-from astfx.ir.effects.rules import Effect, mark_pure
+from astfx.analysis.effects import Effect, Effects, has_effect, mark_pure
 
 __all__ = ["Effect", "Effects", "has_effect", "mark_pure"]

@@ -1,4 +1,1 @@
-"""A graph as Python source, as TorchScript, and under torch.export.
-
-These belong to `ir` because torch asks the GraphModule itself for them. It imports them only then.
-"""
+"""A released import path. The code is in `astfx.lowering`."""

@@ -1,0 +1,1 @@
+"""What can be known about nodes without running them: their types, ranks, dtypes, devices, effects and aliases."""

@@ -1,0 +1,317 @@
+"""The type of one operation's result, from the types of its arguments."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+import operator
+import types
+import typing
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from astfx.analysis.annotations import hints
+from astfx.analysis.annotations.hints import NONE, NUMBERS
+from astfx.analysis.effects import rules as effect_rules
+from astfx.ir import checks, ops
+from astfx.ir.nodes import is_hashable, nodes_in
+from astfx.torch_private import modules, operators
+
+TypeOf = Callable[[Any], Any]
+
+
+def _named(module: types.ModuleType, names: str) -> list[Any]:
+    return [getattr(module, name) for name in names.split()]
+
+
+_RESULTS = {
+    **dict.fromkeys([bool, isinstance, hasattr, callable, any, all, ops.has_state], bool),
+    **dict.fromkeys(_named(operator, "not_ truth is_ is_not contains"), bool),
+    **dict.fromkeys(_named(torch, "is_tensor is_grad_enabled is_autocast_enabled"), bool),
+    **dict.fromkeys(_named(math, "isnan isinf isfinite"), bool),
+    **dict.fromkeys([int, len, operator.index, checks.check_index, checks.check_key, checks.handler_for], int),
+    **dict.fromkeys(_named(math, "floor ceil trunc gcd"), int),
+    **dict.fromkeys(_named(math, "sqrt exp log log2 log10 pow sin cos tan tanh fabs"), float),
+    **dict.fromkeys([str, repr, format, ops.text, checks.type_name], str),
+    **dict.fromkeys(_named(checks, "check check_not check_length guard guard_argument"), NONE),
+    **dict.fromkeys([print, operator.setitem, ops.write_state], NONE),
+    float: float,
+    range: range,
+    torch.Size: list[int],
+    torch.device: torch.device,
+}
+_TENSOR_ATTRIBUTES = {
+    **dict.fromkeys("T H mT mH data real imag".split(), Tensor),
+    **dict.fromkeys("requires_grad is_cuda is_cpu is_meta is_leaf is_sparse is_quantized is_nested".split(), bool),
+    **{"shape": list[int], "ndim": int, "dtype": torch.dtype, "device": torch.device, "grad": Tensor | None},
+}
+_TENSOR_METHODS = {
+    **dict.fromkeys("float double half bfloat16 int long short bool byte char cpu cuda to new_tensor".split(), Tensor),
+    **dict.fromkeys("ndimension nelement".split(), int),
+}
+_COMPARISONS = frozenset(_named(operator, "eq ne lt le gt ge"))
+_ARITHMETIC = "add sub mul truediv floordiv mod pow matmul lshift rshift and_ or_ xor neg pos invert abs"
+_OPERATORS = frozenset([*_named(operator, _ARITHMETIC), *effect_rules.IN_PLACE_OPERATORS, abs, min, max])
+_BITWISE = frozenset(_named(operator, "and_ or_ xor iand ior ixor")) | {min, max}
+
+
+def _first(node: fx.Node, type_of: TypeOf) -> Any:
+    return hints.required(type_of(node.args[0])) if node.args else None
+
+
+def _of_choice(node: fx.Node, type_of: TypeOf) -> Any:
+    return hints.union(map(type_of, node.args[-2:]))
+
+
+def _of_attribute(node: fx.Node, type_of: TypeOf) -> Any:
+    return _attribute_type(_first(node, type_of), node.args[1])
+
+
+def _of_list(node: fx.Node, type_of: TypeOf) -> Any:
+    return hints.generic(list, [element_type(_first(node, type_of))])
+
+
+def _of_tuple(node: fx.Node, type_of: TypeOf) -> Any:
+    """TorchScript has no tuple of unknown length, so such a one counts as a list."""
+    first = _first(node, type_of)
+    return first if hints.fields(first) else _of_list(node, type_of)
+
+
+def _of_dict(node: fx.Node, type_of: TypeOf) -> Any:
+    first = _first(node, type_of)
+    return first if hints.origin(first) is dict else None
+
+
+def _of_operands(node: fx.Node, type_of: TypeOf) -> Any:
+    return _of_operator(node.target, [hints.required(type_of(operand)) for operand in node.args])
+
+
+_RULES: dict[Any, Callable[[fx.Node, TypeOf], Any]] = {
+    **dict.fromkeys(_COMPARISONS | _OPERATORS, _of_operands),
+    operator.getitem: lambda node, type_of: _item_type(_first(node, type_of), node.args[1], type_of),
+    getattr: _of_attribute,
+    list: _of_list,
+    sorted: _of_list,
+    tuple: _of_tuple,
+    dict: _of_dict,
+    sum: lambda node, type_of: _of_operator(operator.add, [element_type(_first(node, type_of)), int]),
+    ops.choose: _of_choice,
+    ops.given_or: _of_choice,
+    ops.pick: lambda node, type_of: element_type(_first(node, type_of)),
+    ops.read_state: _of_attribute,
+    ops.sequence: _first,
+    ops.rebuild: lambda node, _: node.args[0] if hints.is_named_tuple(node.args[0]) else None,
+}
+"""The functions whose result depends on their arguments."""
+
+
+def of_function(node: fx.Node, type_of: TypeOf) -> Any:
+    """For a `call_function` node. `type_of` gives the type of an argument."""
+    target = node.target
+    if not is_hashable(target):
+        return None
+    if target in _RESULTS:
+        return _RESULTS[target]
+    if target in _RULES:
+        return _RULES[target](node, type_of)
+    if hints.is_named_tuple(target):
+        return target
+    if registered := operators.as_operator(target):
+        return _by_schema(operators.overloads(registered), node, type_of)
+    if name := operators.tensor_function_name(target):
+        return _of_torch_function(name, node, type_of)
+    own = (getattr(target, "__module__", None) or "").startswith("astfx.")
+    return _of_python_function(target) if isinstance(target, types.FunctionType) and not own else None
+
+
+def _of_operator(target: Any, operands: list[Any]) -> Any:
+    if target in (min, max) and len(operands) == 1:
+        return element_type(operands[0])
+    if hints.origin(operands[0]) is list or operands[0] is str:
+        return bool if target in _COMPARISONS else operands[0]
+    if Tensor in operands:
+        return Tensor
+    if None in operands:
+        return None
+    if target in _COMPARISONS:
+        return bool
+    if all(hints.origin(operand) is tuple for operand in operands):
+        return hints.generic(tuple, [field for operand in operands for field in typing.get_args(operand)])
+    if not all(operand in NUMBERS for operand in operands):
+        return next((operand for operand in operands if hints.origin(operand) is list), None)
+    if target in (operator.truediv, operator.itruediv) and complex not in operands:
+        return float
+    widest = max(operands, key=NUMBERS.index)
+    return int if widest is bool and target not in _BITWISE else widest
+
+
+def element_type(container: Any) -> Any:
+    """What iterating gives."""
+    if container is Tensor or container is str or container is range:
+        return int if container is range else container
+    if hints.origin(container) in (list, dict):
+        return typing.get_args(container)[0]
+    return hints.union(hints.fields(container) or ())
+
+
+def _item_type(container: Any, key: Any, type_of: TypeOf) -> Any:
+    if hints.origin(container) is dict:
+        return typing.get_args(container)[1]
+    fields = hints.fields(container)
+    if isinstance(key, slice):
+        if fields is None:
+            return container
+        return None if nodes_in(key) else hints.generic(tuple, fields[key])
+    if fields is not None and isinstance(key, int):
+        return fields[key] if -len(fields) <= key < len(fields) else None
+    return element_type(container) if container is Tensor or type_of(key) is not None else None
+
+
+def _attribute_type(owner: Any, name: Any) -> Any:
+    if owner is Tensor:
+        return _TENSOR_ATTRIBUTES.get(name)
+    if owner is torch.device:
+        return {"type": str, "index": int | None}.get(name)
+    if (fields := hints.fields(owner)) is not None:
+        position = hints.field_position(owner, name)
+        return None if position is None else fields[position]
+    return hints.annotations_of(owner).get(name) if isinstance(owner, type) else None
+
+
+def of_method(node: fx.Node, type_of: TypeOf) -> Any:
+    """For a `call_method` node."""
+    receiver, name = hints.required(type_of(node.args[0])), str(node.target)
+    if receiver is Tensor:
+        return _TENSOR_METHODS.get(name) or _by_schema(operators.aten_overloads(name), node, type_of)
+    parts = typing.get_args(receiver)
+    if hints.origin(receiver) is list:
+        return {"pop": parts[0], "copy": receiver, "index": int, "count": int, "numel": int, "append": NONE}.get(name)
+    if hints.origin(receiver) is dict:
+        key, item = parts
+        if name == "get":
+            return hints.union([item, type_of(node.args[2]) if len(node.args) > 2 else NONE])
+        views = {"keys": key, "values": item, "items": hints.generic(tuple, parts)}
+        return hints.generic(list, [views[name]]) if name in views else {"pop": item, "copy": receiver}.get(name)
+    return _by_schema(operators.aten_overloads(name), node, type_of) if receiver is str else None
+
+
+def _of_torch_function(name: str, node: fx.Node, type_of: TypeOf) -> Any:
+    if not isinstance(node.target, types.FunctionType):
+        return _by_schema(operators.aten_overloads(name), node, type_of) or (Tensor if "tensor" in name else None)
+    if "return_indices" in node.kwargs and isinstance(node.kwargs["return_indices"], bool):
+        return tuple[Tensor, Tensor] if node.kwargs["return_indices"] else Tensor
+    declared = _declared_result(node.target)
+    results = {_result_of(operators.schema(each)) for each in operators.aten_overloads(name)}
+    return declared or (results.pop() if len(results) == 1 else None)
+
+
+def _result_of(schema: Any) -> Any:
+    results = [hints.of_script_type(result.type) for result in schema.returns] or [NONE]
+    return results[0] if len(results) == 1 else hints.generic(tuple, results)
+
+
+class _Overload(typing.NamedTuple):
+    parameters: dict[str, Any]
+    positional: list[str]
+    needed: frozenset[str]
+    result: Any
+
+
+@functools.cache
+def _described(overload: Any) -> _Overload:
+    schema = operators.schema(overload)
+    return _Overload(
+        {each.name: hints.of_script_type(each.type) for each in schema.arguments},
+        [each.name for each in schema.arguments if not each.kwarg_only],
+        frozenset(each.name for each in schema.arguments if not each.has_default_value()),
+        _result_of(schema),
+    )
+
+
+def _by_schema(overloads: list[Any], node: fx.Node, type_of: TypeOf) -> Any:
+    """The result that all overloads which could be meant agree on."""
+    described = [_described(overload) for overload in overloads]
+    if len({each.result for each in described}) > 1:
+        on_tensors = [each for each in described if Tensor in map(hints.required, each.parameters.values())]
+        # TorchScript registers operations on numbers and lists under the same names.
+        described = described if node.args and type_of(node.args[0]) is str else on_tensors or described
+        described = [each for each in described if _fits(each, node, type_of)] or described
+    results = {each.result for each in described}
+    return results.pop() if len(results) == 1 else None
+
+
+def _fits(overload: _Overload, node: fx.Node, type_of: TypeOf) -> bool:
+    renamed = {"input": "self", "axis": "dim", "keepdims": "keepdim"}
+    given = dict(zip(overload.positional, node.args))
+    given |= {name if name in overload.parameters else renamed.get(name, name): v for name, v in node.kwargs.items()}
+    if len(node.args) > len(overload.positional) or not overload.needed <= set(given) <= set(overload.parameters):
+        return False
+    for name, value in given.items():
+        wanted, found = hints.required(overload.parameters[name]), hints.required(type_of(value))
+        if wanted is None or found in (None, NONE):
+            continue
+        if (wanted is Tensor) != (found is Tensor) or (wanted is str) != (found is str):
+            return False
+    return True
+
+
+def accepts_none(callee: Any, position: int | str) -> bool:
+    """Whether None means something as this argument of a function, or of the tensor method of this name."""
+    if isinstance(callee, (types.FunctionType, types.MethodType)):
+        parameters = inspect.signature(callee).parameters
+        names = list(parameters)
+        name = position if isinstance(position, str) else names[min(position, len(names) - 1)]
+        declared = hints.annotations_of(callee).get(name)
+        return name in parameters and (parameters[name].default is None or hints.is_optional(declared))
+    registered = operators.as_operator(callee)
+    name = callee if isinstance(callee, str) else operators.tensor_function_name(callee) or ""
+    for overload in map(_described, operators.overloads(registered) if registered else operators.aten_overloads(name)):
+        key = position if isinstance(position, str) else "".join(overload.positional[position : position + 1])
+        if hints.is_optional(overload.parameters.get(key)):
+            return True
+    return False
+
+
+@functools.lru_cache(maxsize=1024)
+def _declared_result(function: Any) -> Any:
+    return hints.annotations_of(function).get("return")
+
+
+@functools.lru_cache(maxsize=256)
+def _of_python_function(function: Any) -> Any:
+    return _declared_result(function) or _ask_torchscript(function)
+
+
+def of_layer(layer: nn.Module) -> Any:
+    """For any call of this layer."""
+    if isinstance(layer, nn.RNNBase):
+        return tuple[Tensor, tuple[Tensor, Tensor]] if isinstance(layer, nn.LSTM) else tuple[Tensor, Tensor]
+    if effect_rules.is_stock_layer(layer) and vars(layer).get("return_indices"):
+        return tuple[Tensor, Tensor]
+    if isinstance(layer, torch.jit.ScriptModule):
+        return _result_of_script(layer)
+    if declared := _declared_result(type(layer).forward):
+        return declared
+    # Scripting replaces children in place, so it gets a copy of the tree.
+    return Tensor if effect_rules.is_stock_layer(layer) else _ask_torchscript(modules.with_tensors(layer, lambda t: t))
+
+
+def _result_of_script(compiled: Any) -> Any:
+    function: Any = compiled.forward if isinstance(compiled, nn.Module) else compiled
+    return _result_of(function.schema)
+
+
+def _ask_torchscript(callee: Any) -> Any:
+    """Compiling tells the type without running the user's code. Most code does not compile, which is no error."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            compiled = torch.jit.script(callee)
+        return _result_of_script(compiled)
+    except Exception:
+        return None

@@ -1,0 +1,85 @@
+"""The modules that a traced graph owns: plain containers with the model's names, around its own leaves and tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from astfx.capture.state import objects
+from astfx.capture.state.provenance import reach
+from astfx.capture.state.trace import Trace
+from astfx.torch_private import modules
+
+
+def _is_kept_itself(trace: Trace, module: nn.Module) -> bool:
+    if id(module) in trace.model.whole or modules.customises_state_dict(module):
+        return True
+    return not modules.children(module) and type(module).__module__.startswith("torch.")
+
+
+def hooks_would_run_twice(trace: Trace) -> bool:
+    """Whether a leaf whose hooks are in the graph lies inside a module that the graph holds as it is."""
+    model = trace.model
+    return bool(model.unhooked) and any(
+        id(inner) in model.unhooked and inner is not module
+        for module in model.modules.values()
+        if _is_kept_itself(trace, module)
+        for inner in module.modules()
+    )
+
+
+def _is_live(trace: Trace, value: Any) -> bool:
+    """Whether an attribute is a tensor, or leads to an object that the graph changes."""
+    plan = trace.plan
+    found: dict[Any, Any] = {}
+    if (plan.shared or plan.state) and objects.is_mutable(value):
+        reach([value], found, trace.model.paths, {})
+    return isinstance(value, Tensor) or any(key in found for key in (*plan.shared, *plan.state_names))
+
+
+def _without_user_hooks(module: nn.Module) -> nn.Module:
+    twin = modules.shallow_copy(module)
+    modules.keep_forward_hooks(twin, objects.is_torchs)
+    return twin
+
+
+def mirror(trace: Trace) -> nn.Module:
+    model, made = trace.model, {}
+
+    def container(module: nn.Module, is_whole: bool) -> nn.Module:
+        twin = made[id(module)] = nn.Module()
+        own, wanted = vars(twin), trace.plan.state_names.get(id(module), ())
+        for name, value in vars(module).items():
+            if name not in modules.BOOKKEEPING and (is_whole or name in wanted or _is_live(trace, value)):
+                own[name] = value
+        own["training"] = module.training
+        modules.parameters(twin).update(modules.parameters(module))
+        modules.buffers(twin).update(modules.buffers(module))
+        modules.unsaved_buffers(twin).update(modules.unsaved_buffers(module))
+        modules.children(twin).update(
+            {name: child if is_whole else copy(child) for name, child in modules.children(module).items()}
+        )
+        return twin
+
+    def copy(module: nn.Module | None) -> nn.Module | None:
+        if module is None or id(module) in made:
+            return made.get(id(module))
+        if id(module) in model.unhooked:
+            return made.setdefault(id(module), _without_user_hooks(module))
+        return module if _is_kept_itself(trace, module) else container(module, False)
+
+    return container(model.root, id(model.root) in model.whole)
+
+
+def view(root: nn.Module) -> nn.Module:
+    """A module with the root's very tables, so that it always has the root's current children and tensors."""
+    twin = nn.Module()
+    vars(twin).update(
+        {
+            name: value
+            for name, value in vars(root).items()
+            if name in (*modules.TABLES, "training") or isinstance(value, Tensor)
+        }
+    )
+    return twin

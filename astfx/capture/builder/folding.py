@@ -1,0 +1,159 @@
+"""Turning a graph value into a plain one, in three degrees.
+
+`fold` folds what follows from facts, and otherwise gives the graph value back. `decide` also takes the example's
+value, on a line that is being specialized. `require` has the line specialized, or gives up, rather than go without.
+"""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from astfx.capture.builder import guards, queries
+from astfx.capture.builder.constant_evaluation import ConstantEvaluator, NotConstant
+from astfx.capture.state import objects
+from astfx.capture.state.inference import kinds
+from astfx.capture.state.signals import Retrace, RunTimeError
+from astfx.capture.state.trace import Known, Trace
+from astfx.capture.state.values import Choice, GraphValue
+
+_SPECIALIZED = "a value specialized to the example"
+
+
+def fold(trace: Trace, value: Any) -> Any:
+    """The plain value, if it follows from facts that a guard can hold fixed; else the graph value."""
+    value = trace.resolve(value)
+    if type(value) is Choice:
+        selector = fold(trace, value.selector)
+        return value if isinstance(selector, GraphValue) else fold(trace, value.options[selector])
+    if type(value) is not GraphValue:
+        return value
+    node, evaluation = value.node, ConstantEvaluator(trace)
+    if trace.kinds.of(node) is Tensor:
+        return value
+    try:
+        plain, key = evaluation.run(node)
+    except NotConstant:
+        return value
+    if isinstance(plain, (list, torch.finfo, torch.iinfo)) or callable(plain):
+        return value
+    for argument in evaluation.arguments:
+        trace.facts.assumptions[argument].used.add("value")
+    if evaluation.unguarded and (Known.GUARDED, key) not in trace.path_facts:
+        subject = " and ".join(dict.fromkeys(evaluation.unguarded))
+        what = subject if node in trace.facts.foldable else f"a value that depends on {subject}"
+        guards.add(trace, node, plain, what, "guarded", f"{what} is {plain!r}")
+        trace.learn((Known.GUARDED, key), True)
+        trace.learn(node, plain)
+    return plain
+
+
+def needs_guard(trace: Trace, value: Any) -> bool:
+    """Whether this is a mode that has not been tested on this path yet."""
+    return (
+        type(value) is GraphValue and bool(trace.facts.foldable.get(value.node)) and value.node not in trace.path_facts
+    )
+
+
+def is_specialized(trace: Trace) -> bool:
+    """Whether the running line takes its values from the example. It never gets to a handler that is only tried out."""
+    return bool(trace.plan.specialized) and not trace.errors.trials and trace.site() in trace.plan.specialized
+
+
+def decide(trace: Trace, value: Any) -> Any:
+    """Like `fold`, but on a line that is to be specialized, take the value from the example."""
+    value = fold(trace, value)
+    if not isinstance(value, GraphValue) or not is_specialized(trace):
+        return value
+    if type(value) is Choice:
+        selector = decide(trace, value.selector)
+        return value if isinstance(selector, GraphValue) else decide(trace, value.options[selector])
+    reason = trace.plan.specialized[trace.site()]  # type: ignore[index]
+    plain = _in_example(trace, value, reason)
+    if not all(objects.is_atom(leaf) for leaf in objects.leaves(plain)):
+        return value
+    guards.add(trace, value.node, plain, _SPECIALIZED, "specialized", reason or f"the example gives {plain!r}")
+    if not isinstance(plain, (list, dict)):
+        trace.learn(value.node, plain)
+    return plain
+
+
+def _in_example(trace: Trace, value: GraphValue, reason: str) -> Any:
+    if trace.block.path_from(trace.root_block) is None:  # the example may never get here, so its path comes first
+        around = [site for site in trace.open_sites if site and site not in trace.plan.specialized]
+        if not around:
+            trace.unsupported(reason or "this cannot be specialized inside a region", value)
+        trace.plan.specialized.update(dict.fromkeys(around, reason))
+        trace.signal(Retrace())
+    try:
+        return trace.example_run.value_of(value.node)
+    except Exception as error:
+        may_be_caught = trace.block is not trace.root_block or trace.errors.protections
+        if not may_be_caught or isinstance(error, fx.proxy.TraceError):  # untraced code has met a graph value
+            trace.unsupported(
+                f"{reason or 'this line cannot be specialized'}, and the example fails before it: {error!r}",
+                value,
+                "give an example that the model runs on",
+            )
+    # A handler may take the example's error, and then the rest of the body is a path that the example does not take.
+    guards.add(
+        trace, True, False, "whether a call gets to this line", "specialized", "the example raises before this line"
+    )
+    raise RunTimeError(None)
+
+
+def require(trace: Trace, value: Any, purpose: str) -> Any:
+    """The plain value, which `purpose` cannot do without."""
+    value = decide(trace, value)
+    if isinstance(value, (GraphValue, Tensor)):
+        trace.unsupported(f"{purpose} must be known while tracing", value, sites=[trace.site()])
+    return value
+
+
+def plain_if_rank(trace: Trace, value: Any) -> Any:
+    """Code that is memoized by a rank builds a plan for it, which no graph expresses well. So guard the likely rank."""
+    node = value.node if type(value) is GraphValue else None
+    if node is None or not (
+        node.target == "dim" or node.args[1:] == ("ndim",) or (node.target is len and kinds.is_shape(node.args[0]))
+    ):
+        return value
+    fact = trace.facts.of(node)
+    if fact is None:
+        return require(trace, value, "a rank that is the key of a cache")
+    guards.add(trace, node, fact.sample, "a rank", "guarded", f"a rank is {fact.sample}")
+    return fact.sample
+
+
+def learn_truth(trace: Trace, node: fx.Node, holds: bool) -> None:
+    """Note what a test's outcome says about this path. A tensor's truth may change in place, so it says nothing."""
+    kind = trace.kinds.of(node)
+    if kind is bool:
+        trace.learn(node, holds)
+    elif kind in kinds.PLAIN:
+        trace.learn((Known.TRUTH, node), holds)
+    if node.op != "call_function" or not node.args or not isinstance(node.args[0], fx.Node):
+        return
+    if node.target is operator.not_ or node.target is bool:
+        learn_truth(trace, node.args[0], holds == (node.target is bool))
+    elif (node.target is operator.is_ or node.target is operator.is_not) and node.args[1] is None:
+        trace.learn((Known.IS_NONE, node.args[0]), holds == (node.target is operator.is_))
+
+
+def truth_of_graph_value(trace: Trace, value: GraphValue) -> Any:
+    """True, False, or a graph value that a branch can test."""
+    node = value.node
+    if (Known.TRUTH, node) in trace.path_facts:
+        return trace.path_facts[Known.TRUTH, node]
+    if trace.path_facts.get((Known.IS_NONE, node)):
+        return False
+    folded = fold(trace, value)
+    if not isinstance(folded, GraphValue):
+        return bool(folded)
+    if trace.kinds.of(node) in (tuple, torch.Size) and (length := queries.length_of(trace, value)) is not None:
+        return length > 0
+    if is_specialized(trace):
+        return decide(trace, value if trace.kinds.of(node) is bool else trace.compute(bool, node))
+    return value

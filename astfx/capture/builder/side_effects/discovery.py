@@ -1,0 +1,116 @@
+"""Writes that outlive a call. One attempt finds them; the next makes them state that the graph reads and writes."""
+
+from __future__ import annotations
+
+import numbers
+import types
+from typing import Any
+
+from torch import nn
+
+from astfx.capture.state import objects
+from astfx.capture.state.journal import START, Attribute, Change, Contents, Escaped, Global, Slot, Variable
+from astfx.capture.state.signals import Retrace, TraceError, Unsupported
+from astfx.capture.state.trace import Trace
+from astfx.capture.state.values import UNBOUND
+
+
+def _is_memo_value(value: Any) -> bool:
+    return not isinstance(value, numbers.Number) and not objects.holds_dynamic(value)
+
+
+def is_memo(trace: Trace, change: Change) -> bool:
+    """Whether the change only fills a registry or cache outside the model, which is no effect of the model."""
+    slot, before, after = change
+    if isinstance(slot, Global) or (isinstance(slot, Attribute) and isinstance(slot.owner, (type, types.ModuleType))):
+        return (before is None or before is UNBOUND) and _is_memo_value(after)
+    if (
+        not isinstance(slot, Contents)
+        or not isinstance(slot.owner, (dict, set))
+        or isinstance(after, Escaped)
+        or isinstance(before, Escaped)
+    ):
+        return False
+    if isinstance(slot.owner, dict):
+        only_adds = objects.same(before, after[: len(before)]) and all(
+            _is_memo_value(value) for _, value in after[len(before) :]
+        )
+    else:
+        only_adds = not objects.holds_dynamic(after) and set(before) <= set(after)
+    return only_adds and trace.provenance.is_outside(slot.owner) and not _belongs_to_model(trace, slot.owner)
+
+
+def _belongs_to_model(trace: Trace, container: Any) -> bool:
+    def leads_there(value: Any, depth: int) -> bool:
+        return value is container or depth > 0 and any(leads_there(part, depth - 1) for part in objects.parts(value))
+
+    return any(leads_there(item, 4) for module in trace.model.modules.values() for item in vars(module).values())
+
+
+def plan_lasting_writes(trace: Trace) -> None:
+    """Add to the plan each place that existed before the trace and that some path leaves changed."""
+    start = trace.journal.touched_since(START)
+    changes = list(start.values())
+    for abandoned in trace.errors.abandoned:
+        changes += [
+            change._replace(before=start[key].before) if key in start else change for key, change in abandoned.items()
+        ]
+    for change in changes:
+        plan_write(trace, change)
+
+
+def plan_write(trace: Trace, change: Change) -> None:
+    """Have the graph make this change from the next attempt on, if its place existed before the trace."""
+    slot = change.slot
+    if not isinstance(slot, (Attribute, Contents, Variable, Global)) or change.is_void:
+        return
+    if isinstance(slot, Variable) and slot.born is not None:
+        return
+    is_outside = (
+        isinstance(slot, Global) or id(slot.owner) in trace.model.paths or trace.provenance.is_outside(slot.owner)
+    )
+    if is_outside and not is_memo(trace, change):
+        _plan(trace, change)
+
+
+def _plan(trace: Trace, change: Change) -> None:
+    slot, plan = change.slot, trace.plan
+    if isinstance(slot, Attribute):
+        make_state(trace, slot.owner, slot.name)
+    elif isinstance(slot, Contents):
+        if id(slot.owner) in trace.python.tables or id(slot.owner) in plan.shared:
+            owner = trace.python.tables.get(id(slot.owner))
+            what = (
+                f"the hooks or tables of a {type(owner).__name__}"
+                if isinstance(owner, nn.Module)
+                else "an object's __dict__"
+            )
+            raise Unsupported(
+                TraceError(
+                    f"the model changes {what} while it runs",
+                    fix="run the model once, or make this change, before tracing",
+                )
+            )
+        plan.shared[id(slot.owner)] = slot.owner
+        trace.is_outdated = True
+    else:
+        make_variable(trace, slot)
+
+
+def make_variable(trace: Trace, slot: Slot) -> None:
+    if slot.key not in trace.plan.variables:
+        trace.plan.variables[slot.key] = slot
+        trace.is_outdated = True
+
+
+def make_state(trace: Trace, owner: Any, name: str) -> None:
+    if (id(owner), name) not in trace.plan.state:
+        trace.plan.state[id(owner), name] = owner
+        trace.plan.state_names.setdefault(id(owner), set()).add(name)
+        trace.is_outdated = True
+
+
+def expect_ranks_to_change(trace: Trace) -> None:
+    if not trace.plan.ranks_change:
+        trace.plan.ranks_change = True
+        trace.signal(Retrace())

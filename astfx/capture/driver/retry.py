@@ -1,0 +1,150 @@
+"""Tracing again and again, each time with a plan that knows more, until an attempt gives a whole graph."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from torch import fx, nn
+
+from astfx.capture.builder.example_run import ExampleRun
+from astfx.capture.builder.finishing import mirror
+from astfx.capture.builder.finishing.assembly import Assembly
+from astfx.capture.builder.raising import record_raise
+from astfx.capture.builder.side_effects import discovery
+from astfx.capture.driver import outputs, reporting
+from astfx.capture.driver.inputs import BadExample
+from astfx.capture.driver.recovery import Recovery
+from astfx.capture.interpreter.calls import hooks
+from astfx.capture.interpreter.control import generators
+from astfx.capture.interpreter.stager import Stager
+from astfx.capture.state.blame import is_models_own
+from astfx.capture.state.journal import START
+from astfx.capture.state.options import Options
+from astfx.capture.state.plan import Plan
+from astfx.capture.state.reads import Reads
+from astfx.capture.state.signals import RunTimeError, Signal, TraceError, Unsupported
+from astfx.capture.state.trace import Trace
+from astfx.runtime.active import ACTIVE
+
+_MOST_ATTEMPTS = 200
+
+
+class RetryLoop:
+    """`body` calls what is traced. `new_graph` gives each attempt a graph; without it, they add to the tracer's."""
+
+    def __init__(
+        self,
+        tracer: fx.Tracer,
+        root: nn.Module,
+        options: Options,
+        function: Any,
+        body: Callable[[Trace], Any],
+        new_graph: Callable[[], fx.Graph] | None = None,
+    ) -> None:
+        self._tracer, self._root, self._options, self._body, self._new_graph = tracer, root, options, body, new_graph
+        self.plan = Plan()
+        self._recovery = Recovery(self.plan, options, getattr(function, "__func__", function))
+        self.notes_reads = False
+
+    def run(self) -> tuple[Trace, Assembly]:
+        tracer = self._tracer
+        before = {name: copy.copy(value) for name, value in vars(tracer).items() if isinstance(value, (dict, list))}
+        for _ in range(_MOST_ATTEMPTS):
+            if self._new_graph is not None:
+                tracer.graph = self._new_graph()
+            trace = Trace(tracer, self._root, self._options, self.plan)
+            trace.example_run = concrete = ExampleRun(trace)
+            trace.facts.observe = concrete.observe if self.plan.observes_facts else None
+            trace.reads = Reads() if self.notes_reads else None
+            try:
+                assembly = self._attempt(trace)
+            except Unsupported as signal:
+                if not trace.is_outdated:
+                    self._recovery.apply(signal, trace.facts.any_unknown)
+            except Signal:
+                pass
+            else:
+                if assembly is not None:
+                    reporting.warn(assembly.notes(), self._options)
+                    return trace, assembly
+            if self._new_graph is None:
+                trace.discard()
+            for name, value in before.items():  # a tracer's subclass may keep tables of the nodes it has seen
+                table = getattr(tracer, name)
+                table.clear()
+                if isinstance(table, dict):
+                    table.update(value)
+                else:
+                    table.extend(value)
+        raise TraceError(
+            f"tracing did not settle after {_MOST_ATTEMPTS} attempts",
+            fix="look for state that the model creates anew on each call",
+        )
+
+    def _attempt(self, trace: Trace) -> Assembly | None:
+        try:
+            hooks.start(trace)
+            result = _run_attempt(trace, self._body)
+            if hooks.finish(trace):
+                return None
+            discovery.plan_lasting_writes(trace)
+        except BaseException as error:
+            if trace.failure is not None and isinstance(error, (Exception, Signal, RunTimeError)):
+                raise trace.failure from None
+            if not isinstance(error, Exception) or isinstance(error, BadExample):
+                raise
+            if not is_models_own(error):
+                raise reporting.as_unsupported(error) from error
+            discovery.plan_lasting_writes(trace)
+            if not trace.is_outdated:
+                error.args = tuple([reporting.readable(trace, each) for each in error.args])
+                raise
+            return None
+        finally:
+            trace.journal.rewind(START)
+        if not trace.plan.hooks_stay and mirror.hooks_would_run_twice(trace):
+            trace.plan.hooks_stay = trace.is_outdated = True
+        if trace.is_outdated:
+            return None
+        trace.stack_traces.callers = sys._getframe(), ""
+        assembly = Assembly(trace, result)
+        if self._options.control_flow == "specialize" and self._recovery.specialize_all(assembly.staged):
+            return None
+        assembly.finish()
+        return assembly
+
+
+def _run_attempt(trace: Trace, body: Callable[[Trace], Any]) -> Any:
+    """Walks over the stack know this function by its name, `call_stack.ATTEMPT_FRAME`, and stop at it."""
+    trace.stack_traces.callers = sys._getframe(), ""
+    stager = Stager(trace)
+    token = ACTIVE.set(stager)
+    try:
+        with stager:
+            try:
+                return body(trace)
+            finally:
+                generators.close_all(trace)
+    finally:
+        ACTIVE.reset(token)
+
+
+def traced_call(trace: Trace, call: Callable[[], Any]) -> Any:
+    """The node argument for what `call` gives, with all that has to happen at the two ends of a call."""
+    outputs.begin(trace)
+    try:
+        result = call()
+    except RunTimeError as error:  # every path raises, though not all in the same way
+        record_raise(trace, error)
+        result = None
+    if trace.failure is not None:
+        raise trace.failure
+    if trace.open_sites:
+        trace.unsupported(
+            "a generator was left inside a branch or loop that depends on the inputs", sites=trace.open_sites
+        )
+    generators.check_abandoned(trace)
+    return outputs.finish(trace, result)

@@ -1,0 +1,196 @@
+"""Carries out the policy: finds what to call in place of each callee of the model's.
+
+What it gives is called from the model's own frame, so entering a function adds no frame of the tracer's.
+"""
+
+from __future__ import annotations
+
+import functools
+import logging
+import types
+from collections.abc import Callable
+from typing import Any
+
+from astfx.capture.interpreter.calls import (
+    c_methods,
+    construction,
+    module_calls,
+    native_calls,
+    opaque,
+    policy,
+    recording,
+    sourceless,
+    stateful,
+    varargs,
+)
+from astfx.capture.interpreter.calls.decisions import Decision
+from astfx.capture.interpreter.calls.rules import RULES
+from astfx.capture.interpreter.control import forks
+from astfx.capture.interpreter.expressions import attributes, items
+from astfx.capture.state import native, wrapping
+from astfx.capture.state.signals import Retrace
+from astfx.capture.state.trace import Trace
+from astfx.capture.state.values import Choice, GraphValue, VarArgs
+from astfx.rewriting import NotRewritable, is_rewritten, rewritten
+from astfx.torch_private import tracing
+
+_log = logging.getLogger(__name__)
+_DEFINITIONS = (type, types.FunctionType, types.BuiltinFunctionType)
+
+
+class Calls:
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        self._known: dict[int, tuple[Any, Callable[..., Any]]] = {}
+        leaves = [
+            getattr(each, "__func__", each) for each in (*wrapping.wrapped_functions(), *trace.options.leaf_functions)
+        ]
+        self._marks = policy.Marks(
+            {id(each): each for each in leaves}, tracing.autowrapped_ids(trace.tracer), trace.plan.opaque
+        )
+
+    def callee(self, function: Any) -> Callable[..., Any]:
+        known = self._known.get(id(function))
+        if known is not None:
+            return known[1]
+        function = self._trace.resolve(function)
+        decision, reason, operands = policy.decide(function, self._marks)
+        found = self._stand_in(decision, *(operands or (function,)))
+        if found is not function and isinstance(function, _DEFINITIONS) and not policy.is_method(function):
+            _log.debug("%s: %s, since %s", function.__qualname__, decision.value, reason)
+            self._known[id(function)] = (function, found)
+        return found
+
+    def _stand_in(self, decision: Decision, subject: Any, *operands: Any) -> Callable[..., Any]:
+        match decision:
+            case Decision.AS_IS:
+                return subject
+            case Decision.REDIRECT:
+                return self.callee(subject)
+            case Decision.UNBIND:
+                return types.MethodType(self.callee(subject.__func__), subject.__self__)
+            case Decision.ENTER:
+                return _entered(self._trace, subject)
+            case Decision.BY_RULE:
+                return functools.partial(RULES[subject], self._trace)
+            case Decision.MODULE if custom := module_calls.custom_call(self._trace, subject):
+                return types.MethodType(self.callee(custom), subject)
+        return functools.partial(_HANDLERS[decision], self._trace, subject, *operands)
+
+    def starred(self, function: Any) -> Callable[..., Any]:
+        """Like `callee`, for a call that may have a VarArgs among its arguments."""
+        found = self.callee(function)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if recording.has_varargs(args, kwargs):
+                return self._with_varargs(function, found, args, kwargs)
+            return found(*args, **kwargs)
+
+        return call
+
+    def _with_varargs(self, function: Any, found: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        trace = self._trace
+        for index, item in enumerate(args):
+            if type(item) is VarArgs and type(item.items) is Choice:
+
+                def expanded(option: Any, index: int = index) -> Any:
+                    return self.starred(function)(
+                        *args[:index], *items.star(trace, option), *args[index + 1 :], **kwargs
+                    )
+
+                return forks.over_options(trace, item.items, expanded)
+        while type(found) is types.MethodType:
+            found, args = found.__func__, (found.__self__, *args)
+        if type(found) is types.FunctionType and is_rewritten(found.__code__):
+            return varargs.call(trace, found, args, kwargs)
+        if type(found) is functools.partial and found.func not in _TAKE_VARARGS:
+            return varargs.record(trace, function, args, kwargs)
+        return found(*args, **kwargs)
+
+
+def _entered(trace: Trace, function: types.FunctionType) -> Callable[..., Any]:
+    trace.provenance.add_function(function)
+    try:
+        found = rewritten(function)
+    except NotRewritable as error:
+        return functools.partial(sourceless.call, trace, function, str(error))
+    trace.provenance.add_rewrite(found.__code__)
+    return found
+
+
+def _enter_if_needed(trace: Trace, function: types.FunctionType, /, *args: Any, **kwargs: Any) -> Any:
+    if trace.depends_on_graph((args, kwargs)):
+        return _entered(trace, function)(*args, **kwargs)
+    return native_calls.by_arguments(trace, function, *args, **kwargs)
+
+
+def _record(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return recording.function(trace, function, args, kwargs)
+
+
+def _record_method(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return trace.stager.torch_function(function, args, kwargs)
+
+
+def _record_apply(trace: Trace, cls: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    opaque.prepare(trace, cls.forward, args, kwargs)
+    result = recording.method(trace, trace.constant(cls), name, args, kwargs)
+    trace.facts.forget(result.node)
+    opaque.forget_state(trace)
+    return result
+
+
+def _unseen(trace: Trace, function: Any, why_opaque: str, /, *args: Any, **kwargs: Any) -> Any:
+    return opaque.call(trace, function, args, kwargs, why_opaque)
+
+
+def _partial(trace: Trace, partial: functools.partial[Any], /, *args: Any, **kwargs: Any) -> Any:
+    return trace.stager.starred(partial.func)(*partial.args, *args, **{**partial.keywords, **kwargs})
+
+
+def _call_value(trace: Trace, value: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if type(value) is Choice:
+        return forks.over_options(trace, value, lambda option: trace.stager.starred(option)(*args, **kwargs))
+    if type(value) is not GraphValue:
+        native.throw(TypeError("'Tensor' object is not callable"))
+    node = value.node
+    if node.target is getattr and node in trace.removable:
+        return recording.method(trace, trace.value_of(node.args[0]), str(node.args[1]), args, kwargs)
+    if cls := attributes.python_class(trace, value):
+        return trace.stager.starred(cls.__call__)(value, *args, **kwargs)
+    is_expected = (
+        trace.kinds.of(node) is not None or node.op in ("placeholder", "call_method") or node.target is getattr
+    )
+    if not is_expected and trace.options.has_example and trace.facts.any_unknown and not trace.plan.observes_facts:
+        trace.plan.observes_facts = True  # the choice may only hang on a type that stand-ins could not give
+        trace.signal(Retrace())
+    return opaque.call(trace, value, args, kwargs, "" if is_expected else "it is chosen when the graph runs")
+
+
+# A handler takes the trace, the ruling's operands, and the call's arguments. Those of this table also take a VarArgs.
+_WITH_VARARGS: dict[Decision, Callable[..., Any]] = {
+    Decision.ENTER_IF_NEEDED: _enter_if_needed,
+    Decision.CONSTRUCT: construction.construct,
+    Decision.MODULE: module_calls.call,
+    Decision.RECORD: _record,
+    Decision.RECORD_METHOD: _record_method,
+    Decision.UNSEEN: _unseen,
+    Decision.CALL_VALUE: _call_value,
+    Decision.BY_ARGUMENTS: native_calls.by_arguments,
+    Decision.REPORT: native_calls.report,
+    Decision.PARTIAL: _partial,
+}
+_HANDLERS: dict[Decision, Callable[..., Any]] = {
+    **_WITH_VARARGS,
+    Decision.ALLOCATE: construction.allocate,
+    Decision.RECORD_APPLY: _record_apply,
+    Decision.RECORD_DRAW: stateful.draw,
+    Decision.RECORD_OUTPUT: stateful.output,
+    Decision.AT_TRACE_TIME: native_calls.at_trace_time,
+    Decision.HOLD: native_calls.structural,
+    Decision.MEMOIZED: native_calls.memoized,
+    Decision.GETTER: native_calls.getter,
+    Decision.CONTEXT_VARIABLE: stateful.context_variable,
+    Decision.C_METHOD: c_methods.call,
+}
+_TAKE_VARARGS = (*_WITH_VARARGS.values(), RULES[print])

@@ -1,0 +1,121 @@
+"""Forward hooks that the model registers while it runs. They are traced, and never reach the real modules.
+
+A model may also install hooks at its first call and note that it has. Such a set-up is accepted if a second call
+installs nothing more and records the same operations.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from torch import fx, nn
+
+from astfx.capture.state import objects
+from astfx.capture.state.journal import START, Attribute, Entry, Slot
+from astfx.capture.state.signals import TraceError, Unsupported
+from astfx.capture.state.trace import Trace
+from astfx.torch_private.modules import Hook
+
+
+class _Registered(Entry):
+    born = -1
+    name = "the list of hooks"
+
+
+class Handle(objects.Internal):
+    """What `register_forward_hook` gives while tracing."""
+
+    def __init__(self, trace: Trace, module: nn.Module, hook: Hook, is_pre: bool, prepend: bool) -> None:
+        self._trace, self._module = trace, module
+        self.hook, self.is_pre, self.prepend = hook, is_pre, prepend
+
+    def holds(self) -> Iterable[Any]:
+        return (self.hook.function,)
+
+    def _leave(self, handles: Iterable[Handle]) -> None:
+        self._trace.journal.store(_Registered(self._trace.python.hooks, id(self._module)), tuple(handles))
+
+    def add(self) -> Handle:
+        self._leave((*_handles(self._trace, self._module), self))
+        return self
+
+    def remove(self) -> None:
+        self._leave(each for each in _handles(self._trace, self._module) if each is not self)
+
+    def __enter__(self) -> Handle:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.remove()
+
+
+def _handles(trace: Trace, module: nn.Module) -> tuple[Handle, ...]:
+    handles = trace.python.hooks.get(id(module), ())
+    if type(handles) is not tuple or not all(type(each) is Handle for each in handles):
+        trace.unsupported("a hook is registered on some paths only", handles)
+    return handles
+
+
+def register(
+    trace: Trace, module: nn.Module, hook: Any, *, is_pre: bool, prepend: bool = False, with_kwargs: bool = False
+) -> Handle:
+    return Handle(trace, module, Hook(hook, with_kwargs), is_pre, prepend).add()
+
+
+def with_registered(trace: Trace, module: nn.Module, before: list[Hook], after: list[Hook]) -> None:
+    """Add the hooks that this call has registered to those that the module had."""
+    for handle in _handles(trace, module):
+        hooks = before if handle.is_pre else after
+        hooks.insert(0 if handle.prepend else len(hooks), handle.hook)
+
+
+class SetUp(NamedTuple):
+    hooks: dict[int, Any]
+    flags: list[tuple[Slot, Any]]
+    operations: list[Any]
+
+
+def start(trace: Trace) -> None:
+    """Begin where the first call ended, if that set up hooks."""
+    if trace.plan.set_up is not None:
+        trace.python.hooks.update(trace.plan.set_up.hooks)
+        for slot, value in trace.plan.set_up.flags:
+            trace.journal.store(slot, value)
+
+
+def _operations(trace: Trace) -> list[Any]:
+    return [node.target for node in trace.own_nodes() if node not in trace.removable]
+
+
+def finish(trace: Trace) -> bool:
+    """Deal with hooks that outlive the call, and say whether this attempt is the first to find any."""
+    left, set_up = {key: handles for key, handles in trace.python.hooks.items() if handles != ()}, trace.plan.set_up
+    if set_up is None and not left:
+        return False
+    if set_up is None and not any(map(_holds_graph_values, left.values())):
+        trace.plan.set_up = SetUp(left, _flags(trace), _operations(trace))
+        return True
+    if set_up is None or left != set_up.hooks or set_up.operations != _operations(trace):
+        reason = "the model registers hooks that it does not remove, so its calls differ from each other"
+        raise Unsupported(TraceError(reason, fix="remove them before forward returns, or register them before tracing"))
+    at_start = trace.journal.touched_since(START)
+    for slot, value in set_up.flags:  # `start` has set these, so they are no writes of this call's
+        if slot.read() is value:
+            slot.write(at_start[slot.key].before)
+    return False
+
+
+def _flags(trace: Trace) -> list[tuple[Slot, Any]]:
+    """The bools that the call has assigned on modules, by which it may have noted that its hooks are installed."""
+    return [
+        (slot, after)
+        for slot, _, after in trace.journal.touched_since(START).values()
+        if isinstance(slot, Attribute) and isinstance(slot.owner, nn.Module) and type(after) is bool
+    ]
+
+
+def _holds_graph_values(handles: Any) -> bool:
+    if type(handles) is not tuple:
+        return True
+    return objects.holds_dynamic([objects.closed_over(handle.hook.function) for handle in handles], kinds=fx.Proxy)

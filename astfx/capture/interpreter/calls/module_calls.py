@@ -1,0 +1,268 @@
+"""Calling and building modules."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from torch import fx, nn
+
+from astfx.capture.builder import lifting
+from astfx.capture.interpreter.calls import hooks, opaque, recording
+from astfx.capture.interpreter.expressions import attributes, prelude
+from astfx.capture.state import native, objects
+from astfx.capture.state.inference import kinds
+from astfx.capture.state.randomness import generators_restored
+from astfx.capture.state.recorder import overrides
+from astfx.capture.state.trace import Trace
+from astfx.capture.state.values import GraphValue
+from astfx.ir.regions import Region
+from astfx.torch_private import modules
+from astfx.torch_private.modules import Hook
+
+_TORCH_LAYERS = ("torch.nn", "torch.ao.nn")
+
+
+def is_torch_layer(module: nn.Module) -> bool:
+    """torch.fx's rule for a leaf, less the layers that hold code of the user's."""
+    if not type(module).__module__.startswith(_TORCH_LAYERS) or isinstance(module, nn.Sequential):
+        return False
+    return not modules.children(module) or all(type(each).__module__.startswith("torch.") for each in module.modules())
+
+
+def is_named_leaf(wanted: Any, module: nn.Module, path: str) -> bool:
+    return any(
+        isinstance(module, each) if isinstance(each, type) else each is module or each == path for each in wanted
+    )
+
+
+def is_leaf(trace: Trace, module: nn.Module, path: str) -> bool:
+    if isinstance(module, Region) or (
+        trace.options.leaf_modules and is_named_leaf(trace.options.leaf_modules, module, path)
+    ):
+        return True
+    return trace.tracer.is_leaf_module(module, path)
+
+
+def _why_opaque(trace: Trace, module: nn.Module) -> str:
+    if type(module).__module__.startswith("torch.jit"):
+        return "it is a TorchScript module"
+    if modules.has_backward_hooks(module):
+        return "it has backward hooks"
+    if trace.plan.opaque:
+        return trace.plan.opaque.get(getattr(type(module).forward, "__code__", None), "")  # type: ignore[arg-type]
+    return ""
+
+
+def custom_call(trace: Trace, module: nn.Module) -> Any:
+    """The `__call__` that the module's class has of its own, if that is to be traced; else None."""
+    custom = type(module).__call__
+    if custom in modules.CALL_IMPLEMENTATIONS or objects.is_torchs(custom):
+        return None
+    path = trace.model.paths.get(id(module))
+    return None if path and is_leaf(trace, module, path) else custom
+
+
+def call(trace: Trace, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """What `nn.Module.__call__` does."""
+    module = modules.without_compilation(module)
+    path, tracer = trace.model.paths.get(id(module)), trace.tracer
+    if isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params():
+        trace.refuse(
+            f"the lazy module {path or type(module).__name__!r} has no parameters yet",
+            "run the model once before tracing it",
+        )
+    if not path:
+        return (_root if path == "" else _unregistered)(trace, module, args, kwargs)
+    if overrides(tracer, "path_of_module"):
+        path = tracer.path_of_module(module)
+    why = ""
+    if is_leaf(trace, module, path) or (why := _why_opaque(trace, module)):
+        return _hooked_leaf(trace, module, path, why, args, kwargs)
+    outer, trace.stack_traces.callers = trace.stack_traces.callers, (sys._getframe(), trace.stack_traces.current())
+    try:
+        return _in_scope(trace, module, path, lambda *args, **kwargs: run(trace, module, args, kwargs), args, kwargs)
+    finally:
+        trace.stack_traces.callers = outer
+
+
+def _root(trace: Trace, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    if modules.has_backward_hooks(module):
+        trace.refuse("the root module has backward hooks", "remove them, and register them on the graph")
+    return run(trace, module, args, kwargs)
+
+
+def _hooked_leaf(trace: Trace, module: nn.Module, path: str, why: str, args: Any, kwargs: Any) -> Any:
+    if modules.has_forward_hooks(module) or trace.python.hooks:
+        before, after = _traced_hooks(trace, module, not trace.plan.hooks_stay and not why)
+        if before or after:
+            leaf = _Call(lambda *args, **kwargs: _leaf(trace, module, path, why, args, kwargs))
+            return trace.call(prelude.call_with_hooks, module, leaf, before, after, args, kwargs)
+    return _leaf(trace, module, path, why, args, kwargs)
+
+
+def _traced_hooks(trace: Trace, leaf: nn.Module, can_unhook: bool) -> tuple[list[Hook], list[Hook]]:
+    before, after = (
+        [hook for hook in listed(leaf) if can_unhook and not objects.is_torchs(hook.function)]
+        for listed in (modules.pre_hooks, modules.post_hooks)
+    )
+    if before or after:
+        trace.model.unhooked[id(leaf)] = leaf
+    hooks.with_registered(trace, leaf, before, after)
+    if trace.python.hooks and any(trace.python.hooks.get(id(inner)) for inner in leaf.modules() if inner is not leaf):
+        trace.unsupported("a hook is registered inside a layer that stays one call")
+    return before, after
+
+
+class _Call(objects.Internal):
+    """A function of the tracer's that rewritten code calls as it is, also with a VarArgs."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+
+def _in_scope(trace: Trace, module: nn.Module, path: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    tracer = trace.tracer
+    scope, stack = tracer.scope, tracer.module_stack
+    outer, depth = (scope.module_path, scope.module_type), len(stack)
+    try:
+        if overrides(tracer, "call_module"):
+            return _through_hook(trace, module, forward, args, kwargs)
+        calls = tracer.num_calls.get(path, 0)
+        tracer.num_calls[path] = calls + 1
+        scope.module_path, scope.module_type = path, type(module)
+        stack[f"{path}@{calls}" if calls else path] = (path, type(module))
+        return forward(*args, **kwargs)
+    finally:
+        scope.module_path, scope.module_type = outer
+        while len(stack) > depth:
+            stack.popitem()
+
+
+def _through_hook(trace: Trace, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def swept(*args: Any, **kwargs: Any) -> Any:
+        trace.sweep()
+        return forward(*adopted(trace, args), **adopted(trace, kwargs))
+
+    result = trace.tracer.call_module(module, swept, args, kwargs)
+    trace.sweep()
+    return adopted(trace, result)
+
+
+def adopted(trace: Trace, value: Any) -> Any:
+    """The value with graph values in place of the proxies that a tracer's own code made."""
+    if isinstance(value, fx.Proxy) and not isinstance(value, GraphValue):
+        node = value.node
+        trace.sweep()
+        return GraphValue(node, trace.tracer)
+    if isinstance(value, (tuple, list, dict)) and any(
+        isinstance(leaf, fx.Proxy) and not isinstance(leaf, GraphValue) for leaf in objects.leaves(value)
+    ):
+        if isinstance(value, dict):
+            return type(value)({key: adopted(trace, item) for key, item in value.items()})
+        converted = [adopted(trace, item) for item in value]
+        return objects.like(value, converted) if isinstance(value, tuple) else converted
+    return value
+
+
+def _leaf(trace: Trace, module: nn.Module, path: str, why: str, args: Any, kwargs: Any) -> Any:
+    trace.model.whole[id(module)] = module
+    runs_python = opaque.prepare_module(trace, module, with_own_hooks=id(module) not in trace.model.unhooked)
+    is_torch = type(module).__module__.startswith(_TORCH_LAYERS) and "forward" not in vars(module)
+    result = _record_leaf(trace, module, path, lifting.operand if is_torch else lifting.escape, args, kwargs)
+    if type(result) is GraphValue and result.node.op == "call_module":
+        if is_torch and _is_as_built(trace, module):
+            trace.facts.leaves[result.node] = module
+            trace.kinds.set(result.node, kinds.module_kind(module))
+        else:
+            trace.facts.forget(result.node)
+    if runs_python or modules.has_forward_hooks(module):  # torch's own hooks assign the weight
+        opaque.forget_state(trace)
+    if why:
+        opaque.report(trace, result, module, why)
+    return result
+
+
+def _record_leaf(trace: Trace, module: nn.Module, path: str, lift: lifting.Lift, args: Any, kwargs: Any) -> Any:
+    if recording.has_varargs(args, kwargs):
+        return recording.function(trace, module, args, kwargs, lift)
+    lifted = tuple([lift(trace, item) for item in args]), {name: lift(trace, item) for name, item in kwargs.items()}
+    if not overrides(trace.tracer, "call_module"):
+        return _in_scope(trace, module, path, trace.emit, ("call_module", path, *lifted), {})
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return lifting.record(trace, "call_module", path, args, kwargs)
+
+    trace.prepare_for_error()
+    return _in_scope(trace, module, path, forward, trace.value_of(lifted[0]), dict(trace.value_of(lifted[1])))
+
+
+def _is_as_built(trace: Trace, layer: nn.Module) -> bool:
+    """Whether the layer as it is now tells what its calls give: no hook replaces that, and no setting is state."""
+    if any(name != "training" for name in trace.plan.state_names.get(id(layer), ())):
+        return False
+    if not modules.has_forward_hooks(layer) or id(layer) in trace.model.unhooked:
+        return True
+    return all(objects.is_torchs(hook.function) for hook in modules.post_hooks(layer))
+
+
+def run(trace: Trace, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    """Trace the module's hooks and its `forward`."""
+    forward = attributes.get(trace, module, "forward")
+    if modules.has_global_hooks():
+        trace.refuse("a forward hook is registered for all modules", "remove it while tracing")
+    if trace.reads is not None:
+        for table in modules.HOOK_TABLES:
+            attributes.get(trace, module, table)
+    if not modules.has_forward_hooks(module) and id(module) not in trace.python.hooks:
+        return trace.stager.starred(forward)(*args, **kwargs)
+    before, after = modules.pre_hooks(module), modules.post_hooks(module)
+    hooks.with_registered(trace, module, before, after)
+    return trace.call(prelude.call_with_hooks, module, forward, before, after, args, kwargs)
+
+
+def _has_own_tensors(module: nn.Module) -> bool:
+    return any(item is not None for table in (modules.parameters, modules.buffers) for item in table(module).values())
+
+
+def _unregistered(trace: Trace, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    """A module that is no part of the model: one made on the spot, or kept in a plain list or a global."""
+    if modules.has_backward_hooks(module):
+        return opaque.call(trace, module, args, kwargs, "it has backward hooks")
+    if (
+        not is_torch_layer(module)
+        or not any(map(_has_own_tensors, module.modules()))
+        or trace.python.hooks.get(id(module))
+    ):
+        return run(trace, module, args, kwargs)
+    runs_python = opaque.prepare_module(trace, module)
+    result = recording.function(trace, module, args, kwargs)
+    if runs_python:
+        opaque.forget_state(trace)
+        return result
+    trace.kinds.set(result.node, kinds.module_kind(module))
+    trace.facts.leaves[result.node] = module
+    return result
+
+
+def build_layer(trace: Trace, cls: type[nn.Module], args: Any, kwargs: Any) -> Any:
+    """One of torch's layers. If it has weights, each call of the model draws new ones, so the graph has to as well."""
+    if not objects.holds_dynamic((args, kwargs), kinds=fx.Proxy):
+        with trace.paused(), generators_restored():
+            module = native.run(cls, *args, **kwargs)
+        given = {
+            id(each)
+            for leaf in objects.leaves((args, kwargs))
+            if isinstance(leaf, nn.Module)
+            for each in leaf.modules()
+        }
+        if not any(id(each) not in given and _has_own_tensors(each) for each in module.modules()):
+            return trace.provenance.new(module)
+    built = lifting.record(trace, "call_function", cls, args, kwargs, lifting.escape)
+    trace.kinds.set(built.node, cls)
+    trace.facts.forget(built.node)
+    return built

@@ -1,0 +1,133 @@
+"""Calls of code that is not rewritten: each runs while tracing, or becomes a node."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import types
+from typing import Any
+
+import numpy as np
+
+from astfx.capture.builder import folding, lifting, node_effects
+from astfx.capture.interpreter.calls import opaque, recording
+from astfx.capture.interpreter.control import forks, generators, iteration, iterators, loops
+from astfx.capture.interpreter.expressions import attributes, items
+from astfx.capture.state import native, objects
+from astfx.capture.state.objects import LITERALS
+from astfx.capture.state.randomness import generators_restored
+from astfx.capture.state.signals import Retrace
+from astfx.capture.state.trace import Trace
+from astfx.capture.state.values import Choice, GraphValue
+
+_CHANGE_THEIR_FIRST = frozenset(
+    "heappush heappop heappushpop heapreplace heapify insort_left insort_right".split()
+    + "copyto fill_diagonal place put put_along_axis putmask at".split()
+)
+
+
+def by_arguments(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The default for code that is not entered: run it on plain values, and record it on any others."""
+    owner = objects.receiver_of(function)
+    if all(type(item) in LITERALS for item in args) and not kwargs and not isinstance(owner, np.ndarray):
+        return native.run(function, *args)
+    if not recording.has_varargs(args, kwargs):
+        args = tuple([_without_iterator(trace, item) for item in args])
+        kwargs = {name: _without_iterator(trace, item) for name, item in kwargs.items()}
+    at = next((index for index, item in enumerate(args) if type(item) is Choice), None)
+    if at is not None:
+        before, after = args[:at], args[at + 1 :]
+        return forks.over_options(
+            trace, args[at], lambda each: by_arguments(trace, function, *before, each, *after, **kwargs)
+        )
+    if not trace.depends_on_graph((args, kwargs)):
+        if any(isinstance(each, (types.FunctionType, types.MethodType)) for each in (*args, *kwargs.values())):
+            return _with_callback(trace, function, args, kwargs)
+        return at_trace_time(trace, function, *args, **kwargs)
+    if getattr(function, "__name__", "") in _CHANGE_THEIR_FIRST and args and objects.is_mutable(args[0]):
+        args = (lifting.move(trace, args[0]), *args[1:])
+    if isinstance(kwargs.get("out"), np.ndarray):
+        kwargs["out"] = lifting.move(trace, kwargs["out"])
+    if owner is not None and not isinstance(owner, type):
+        receiver = lifting.move(trace, owner) if isinstance(owner, np.ndarray) else owner
+        return lifting.record(trace, "call_method", function.__name__, (receiver, *args), kwargs)
+    package = objects.package_of(function) or ("numpy" if isinstance(function, np.ufunc) else "")
+    if package in ("torch", "numpy", "math", "builtins", "cmath"):
+        return recording.function(trace, function, args, kwargs)
+    return opaque.call(
+        trace, function, args, kwargs, "" if objects.is_standard(package) else "it is not written in Python"
+    )
+
+
+def _with_callback(trace: Trace, function: Any, args: Any, kwargs: Any) -> Any:
+    """The callback runs now and not in the graph, which is sound unless it draws numbers."""
+    with generators_restored() as before:
+        result, has_drawn = at_trace_time(trace, function, *args, **kwargs), before.have_advanced()
+    if has_drawn:
+        trace.unsupported(f"a callback of {getattr(function, '__name__', 'a library')}() draws random numbers")
+    return result
+
+
+def _without_iterator(trace: Trace, value: Any) -> Any:
+    value = trace.resolve(value)
+    is_traced = isinstance(value, iterators.TracedIterator) or (
+        isinstance(value, types.GeneratorType)
+        and isinstance(iteration.cursor(trace, value), generators.GeneratorIterator)
+    )
+    return loops.collect(trace, value) if is_traced else value
+
+
+def at_trace_time(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Run now, and not in the graph. The containers that it is handed are journaled, since it may change them."""
+    for value in (getattr(function, "__self__", None), *args, *kwargs.values()):
+        if objects.is_container(value) or isinstance(value, np.ndarray) and value.dtype != object:
+            trace.will_change(value)
+    with trace.paused():
+        if any(isinstance(value, GraphValue) for value in args):
+            return function(*args, **kwargs)  # an error may then be the stand-in's fault, not the model's
+        return native.run(function, *args, **kwargs)
+
+
+def structural(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """For what only holds its arguments, or passes their items on."""
+    return trace.provenance.new(native.run(function, *args, **kwargs))
+
+
+def getter(trace: Trace, function: Any, owner: Any) -> Any:
+    """A call of an `itemgetter` or `attrgetter`."""
+    if isinstance(function, operator.itemgetter):
+        found = [items.get(trace, owner, key) for key in function.__reduce__()[1]]
+    else:
+        found = [
+            functools.reduce(functools.partial(attributes.get, trace), path.split("."), owner)
+            for path in function.__reduce__()[1]
+        ]
+    return found[0] if len(found) == 1 else tuple(found)
+
+
+def report(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Logging and warnings happen while tracing, unless a graph value is in the message or decides whether they do."""
+    is_message = not getattr(function, "__name__", "").startswith(("is", "get"))
+    if is_message and (trace.open_sites or objects.holds_dynamic((args, kwargs))):
+        return None
+    return at_trace_time(trace, function, *args, **kwargs)
+
+
+def memoized(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A function under `lru_cache`. What it gives for plain arguments is a constant to the model too."""
+    args = tuple([folding.plain_if_rank(trace, item) for item in args])
+    kwargs = {name: folding.plain_if_rank(trace, item) for name, item in kwargs.items()}
+    if objects.holds_dynamic((args, kwargs)):
+        code = getattr(function.__wrapped__, "__code__", None)
+        if code in trace.plan.opaque:
+            return opaque.call(trace, function, args, kwargs, trace.plan.opaque[code])
+        block, start = trace.block, len(trace.block.nodes)
+        result = trace.call(function.__wrapped__, *args, **kwargs)
+        if code is not None and node_effects.draws_in(trace, block.nodes[start:]):
+            trace.plan.opaque[code] = "it draws random numbers, which its cache then keeps"
+            trace.signal(Retrace())
+        return result
+    with generators_restored():
+        result = at_trace_time(trace, function, *args, **kwargs)
+    trace.provenance.add_root(result)
+    return result

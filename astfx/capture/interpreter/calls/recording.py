@@ -1,0 +1,97 @@
+"""Calls that become one node: methods of graph values, wrapped functions, and code that stays opaque."""
+
+from __future__ import annotations
+
+import types
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from astfx.capture.builder import lifting, queries
+from astfx.capture.builder.side_effects import discovery
+from astfx.capture.interpreter.control import loops
+from astfx.capture.interpreter.expressions import items
+from astfx.capture.state import objects
+from astfx.capture.state.inference import facts, kinds
+from astfx.capture.state.trace import Trace
+from astfx.capture.state.values import GraphValue, VarArgs
+from astfx.ir import ops
+from astfx.rewriting import is_rewritten
+
+_ADDERS = {"append": 0, "insert": 1}
+
+
+def has_varargs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return any(type(item) is VarArgs for item in args) or any(type(item) is VarArgs for item in kwargs.values())
+
+
+def _packed(trace: Trace, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    """The arguments as one sequence and one mapping."""
+    sequence = items.concatenated(trace, args) if has_varargs(args, {}) else args
+    if not has_varargs((), kwargs):
+        return sequence, kwargs
+    entries = [(item.items,) if type(item) is VarArgs else (name, item) for name, item in kwargs.items()]
+    return sequence, trace.stager.mapping(*entries)
+
+
+def without_iterator(trace: Trace, value: Any) -> Any:
+    return loops.collect(trace, value) if objects.is_plain_iterator(value) else value
+
+
+def function(trace: Trace, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], lift: Any = None) -> GraphValue:
+    if kwargs.get("out") is not None:
+        discovery.expect_ranks_to_change(trace)
+    if isinstance(target, type) and issubclass(target, Tensor) and target is not Tensor:
+        trace.tensors.has_subclasses = True
+    trace.tensors.dtypes_change |= target is torch.set_default_dtype
+    if has_varargs(args, kwargs):
+        return lifting.record(
+            trace, "call_function", ops.call_starred, (target, *_packed(trace, args, kwargs)), lift=lift
+        )
+    is_closure = type(target) is types.FunctionType and is_rewritten(target.__code__)  # made anew on each call
+    if is_closure or type(target) is GraphValue or not hasattr(target, "__name__") or isinstance(target, nn.Module):
+        return lifting.record(trace, "call_function", ops.call, (target, *args), kwargs, lift)
+    return lifting.record(trace, "call_function", target, args, kwargs, lift)
+
+
+def method(trace: Trace, owner: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A method of a tensor or of any graph value."""
+    if isinstance(owner, Tensor):
+        if name in ("dim", "ndimension") and not trace.plan.ranks_change:
+            with trace.paused():
+                return owner.dim()
+        owner = trace.value_of(lifting.tensor(trace, owner))
+    if name in ("dim", "ndimension") and (rank := queries.rank_of(trace, owner)) is not None:
+        return rank
+    if name in facts.RANK_CHANGERS:
+        discovery.expect_ranks_to_change(trace)
+    kind = trace.kinds.of(owner.node)
+    if name == "extend" and kind is list and objects.is_plain_iterator(args[0]):
+        for item in loops.each(trace, args[0]):  # a generator may look at the list
+            method(trace, owner, "append", (item,), {})
+        return None
+    trace.tensors.has_subclasses |= name == "as_subclass"
+    only_reads = kind in kinds.PLAIN or (kind in (Tensor, None, kinds.SOMETHING) and hasattr(Tensor, name))
+    lift = lifting.operand if only_reads else lifting.escape
+    if kwargs or not all(type(item) is GraphValue or type(item) is int for item in args):
+        if has_varargs(args, kwargs):
+            packed = _packed(trace, args, kwargs)
+            result = lifting.record(trace, "call_function", ops.call_method_starred, (owner, name, *packed), lift=lift)
+            trace.kinds.set(
+                result.node,
+                Tensor if only_reads and name in ("view", "reshape", "expand") else None,
+                kind is not Tensor,
+            )
+            return result
+        args = tuple([without_iterator(trace, item) for item in args])
+        if name in ("extend", "update") and args and type(trace.resolve(args[0])) is list:
+            args = (tuple(trace.resolve(args[0])), *args[1:])  # the list itself is only read
+    result = lifting.record(trace, "call_method", name, (owner, *args), kwargs, lift)
+    known, given = trace.facts.items.get(owner.node), result.node.args[1:]
+    if known is not None and given:
+        if name in _ADDERS:
+            known.append(given[_ADDERS[name]])
+        elif name == "extend":
+            known += given[0] if isinstance(given[0], tuple) else [None]
+    return result

@@ -1,0 +1,390 @@
+"""What Python's builtins do while tracing."""
+
+from __future__ import annotations
+
+import builtins
+import collections
+import functools
+import operator
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from astfx.capture.builder import folding, lifting, queries
+from astfx.capture.interpreter.calls import opaque, recording, sourceless, stateful
+from astfx.capture.interpreter.calls.rules.registry import RULES, Rule, rule
+from astfx.capture.interpreter.control import forks, generators, iteration, iterators, loops
+from astfx.capture.interpreter.expressions import attributes, containers, items, operators, prelude
+from astfx.capture.state import native, objects
+from astfx.capture.state.objects import DYNAMIC, LITERALS
+from astfx.capture.state.trace import Trace
+from astfx.capture.state.values import UNBOUND, Choice, GraphValue
+from astfx.ir import checks, ops
+from astfx.rewriting import is_rewritten
+from astfx.runtime import plain
+
+_LEGACY_TENSOR_TYPE = type(torch.FloatTensor)
+_MISSING: Any = object()
+
+
+def _conversion(convert: Any, *methods: str) -> None:
+    @rule(convert, distribute=True)
+    def converted(trace: Trace, value: Any = _MISSING, /, *args: Any, **kwargs: Any) -> Any:
+        if value is _MISSING:
+            return native.run(convert, **kwargs)
+        if type(value) is GraphValue and trace.kinds.sure(value.node) is convert and not args:
+            trace.facts.rely(value.node, "type")
+            return value
+        if not objects.is_atom(value) and not isinstance(value, DYNAMIC):
+            if method := objects.python_method(value, *methods):
+                return trace.call(method, value, *args)
+        if trace.depends_on_graph((value, args)):
+            result = lifting.call(trace, convert, value, *args, **kwargs)
+            if convert in (str, repr, format):
+                trace.removable.add(result.node)
+            return result
+        with trace.paused():
+            return native.run(convert, value, *args, **kwargs)
+
+
+for _convert, *_methods in (
+    (int, "__int__", "__index__"),
+    (float, "__float__"),
+    (complex,),
+    (str,),
+    (repr,),
+    (format,),
+    (round, "__round__"),
+    (operator.index, "__index__"),
+    (hash,),
+):
+    _conversion(_convert, *_methods)
+
+
+@rule(bool, operator.truth, distribute=True)
+def _bool(trace: Trace, value: Any = False) -> Any:
+    if not isinstance(value, DYNAMIC):
+        value = forks.truth(trace, value)
+    if type(value) is GraphValue and trace.kinds.sure(value.node) is bool:
+        trace.facts.rely(value.node, "type")
+        return value
+    return value if type(value) is bool else lifting.call(trace, bool, value)
+
+
+@rule(len, distribute=True)
+def _len(trace: Trace, value: Any) -> Any:
+    if type(value) is GraphValue and (length := queries.length_of(trace, value)) is not None:
+        return length
+    if isinstance(value, DYNAMIC):
+        return lifting.call(trace, len, value)
+    method = objects.python_method(value, "__len__")
+    if isinstance(value, nn.Module):
+        attributes.note_members(trace, value)
+    return (
+        native.run(len, value) if method is None or objects.package_of(method) == "torch" else trace.call(method, value)
+    )
+
+
+def _classes(wanted: Any) -> list[Any]:
+    if isinstance(wanted, tuple) or hasattr(wanted, "__args__") and not isinstance(wanted, type):
+        return [cls for part in (wanted if isinstance(wanted, tuple) else wanted.__args__) for cls in _classes(part)]
+    return [wanted]
+
+
+def _is_tensor_subclass(cls: Any) -> bool:
+    return isinstance(cls, type) and issubclass(cls, Tensor) and cls is not Tensor
+
+
+@rule(isinstance, distribute=True)
+def _isinstance(trace: Trace, value: Any, wanted: Any) -> Any:
+    wanted = trace.resolve(wanted)
+    if type(value) is not GraphValue and not isinstance(wanted, GraphValue):
+        if isinstance(value, Tensor):
+            with trace.paused():
+                return native.run(isinstance, value, wanted)
+        return native.run(isinstance, value, wanted)
+    classes = [] if isinstance(wanted, GraphValue) else _classes(wanted)
+    if any(cls is fx.Proxy or cls is object for cls in classes):
+        return True
+    kind = queries.type_of(trace, value) if classes else None
+    special = [cls for cls in classes if _is_tensor_subclass(cls) or isinstance(cls, _LEGACY_TENSOR_TYPE)]
+    if kind is not None:
+        is_known = native.run(issubclass, kind, tuple(cls for cls in classes if cls not in special))
+        if is_known or kind is not Tensor or not special:
+            return is_known
+    test = lifting.removable_call(trace, isinstance, value, wanted)
+    are_subclasses = all(_is_tensor_subclass(cls) and cls is not torch.autograd.Variable for cls in special)
+    if kind is Tensor and are_subclasses and not trace.tensors.has_subclasses:
+        trace.facts.objects[test.node] = isinstance(trace.facts.objects.get(value.node), wanted)
+        trace.facts.foldable[test.node] = f"whether a tensor is a {special[0].__name__}"
+    return test
+
+
+@rule(torch.is_tensor)
+def _is_tensor(trace: Trace, value: Any) -> Any:
+    return RULES[isinstance](trace, value, Tensor)
+
+
+@rule(type, distribute=True)
+def _type(trace: Trace, value: Any, *rest: Any, **kwargs: Any) -> Any:
+    if rest or type(value) is not GraphValue:
+        return native.run(type, value, *rest, **kwargs)
+    kind = queries.type_of(trace, value)
+    if kind is Tensor and (
+        trace.tensors.has_subclasses or type(trace.facts.objects.get(value.node, None)) not in (Tensor, type(None))
+    ):
+        kind = None
+    return kind or lifting.removable_call(trace, type, value)
+
+
+@rule(callable, distribute=True)
+def _callable(trace: Trace, value: Any) -> Any:
+    if type(value) is not GraphValue:
+        return callable(value)
+    kind = queries.type_of(trace, value)
+    return (
+        lifting.removable_call(trace, callable, value)
+        if kind is None
+        else objects.class_attribute(kind, "__call__") is not UNBOUND
+    )
+
+
+def _by_name(apply: Rule) -> Rule:
+    def with_plain_name(trace: Trace, owner: Any, name: Any, *rest: Any) -> Any:
+        name = folding.decide(trace, name)
+        if type(name) is Choice:
+            return forks.over_options(trace, name, lambda option: with_plain_name(trace, owner, option, *rest))
+        if not isinstance(name, (str, GraphValue)):
+            native.throw(TypeError(f"attribute name must be string, not {type(name).__name__!r}"))
+        return apply(trace, owner, folding.require(trace, name, "the name of an attribute"), *rest)
+
+    return with_plain_name
+
+
+def _getattr(trace: Trace, owner: Any, name: str, *default: Any) -> Any:
+    return attributes.get_or(trace, owner, name, *default) if default else attributes.get(trace, owner, name)
+
+
+RULES[getattr], RULES[hasattr] = _by_name(_getattr), _by_name(attributes.has)
+RULES[setattr] = _by_name(attributes.assign)
+RULES[delattr] = _by_name(lambda trace, owner, name: attributes.assign(trace, owner, name, UNBOUND))
+
+
+@rule(vars)
+def _vars(trace: Trace, *owner: Any) -> Any:
+    return attributes.get(trace, owner[0], "__dict__") if owner else sys._getframe(1).f_locals
+
+
+@rule(list, distribute=True)
+def _list(trace: Trace, iterable: Any = ()) -> Any:
+    return loops.collect(trace, iterable)
+
+
+def _frozen(cls: Any) -> None:
+    @rule(cls, distribute=True)
+    def make(trace: Trace, iterable: Any = ()) -> Any:
+        if type(iterable) is cls:
+            return iterable
+        collected = loops.collect(trace, iterable)
+        if isinstance(collected, GraphValue) or (cls is not tuple and items.is_open(collected)):
+            return lifting.removable_call(trace, cls, collected)
+        return native.run(cls, collected)
+
+
+_cls: Any
+for _cls in (tuple, frozenset, torch.Size):
+    _frozen(_cls)
+for _cls in (dict, set, collections.OrderedDict, collections.defaultdict, collections.deque):
+    RULES[_cls] = lambda trace, /, *args, _cls=_cls, **kwargs: containers.construct(trace, _cls, args, kwargs)
+
+
+@rule(range)
+def _range(trace: Trace, *bounds: Any) -> Any:
+    if not objects.holds_dynamic(bounds):
+        return native.run(range, *bounds)
+    lifted = [lifting.operand(trace, bound) for bound in bounds]
+    whole = [
+        each if trace.kinds.of(each) is int else trace.emit("call_function", operator.index, (each,)).node
+        for each in lifted
+    ]
+    return trace.compute(range, *whole)
+
+
+@rule(iter)
+def _iter(trace: Trace, iterable: Any, *sentinel: Any) -> Any:
+    if sentinel:
+        trace.unsupported("iter() with a sentinel is not supported", fix="write a while loop")
+    return iteration.iterate(trace, iterable)
+
+
+@rule(next, distribute=True)
+def _next(trace: Trace, iterator: Any, *default: Any) -> Any:
+    if type(iterator) is GraphValue:
+        return lifting.call(trace, next, iterator, *default)
+    if not isinstance(iterator, Iterator):
+        native.throw(TypeError(f"{type(iterator).__name__!r} object is not an iterator"))
+    is_new = isinstance(iterator, iterators.TracedIterator) or id(iterator) in trace.python.cursors
+    if (
+        not is_new
+        and not (isinstance(iterator, types.GeneratorType) and is_rewritten(iterator.gi_code))
+        and trace.provenance.is_outside(iterator)
+    ):
+        opaque.prepare(trace, objects.python_method(iterator, "__next__"), (iterator,), {})  # it outlives the call
+        item = lifting.call(trace, next, trace.constant(iterator), *default)
+        opaque.forget_state(trace)
+        return item
+    source = iterator if isinstance(iterator, iterators.TracedIterator) else iteration.cursor(trace, iterator)
+    if isinstance(source, generators.GeneratorIterator):
+        source.use = "one"
+    more = forks.truth(trace, source.has_next())
+    if not default and type(more) is not bool:
+        trace.emit("call_function", checks.check, (more.node, "StopIteration"))
+        more = True
+    return forks.branch(trace, more, source.take, lambda: default[0] if default else native.throw(StopIteration()))
+
+
+@rule(zip)
+def _zip(trace: Trace, *iterables: Any, strict: bool = False) -> Any:
+    sources = [iteration.iterate(trace, each) for each in iterables]
+    if len(set(sources)) < len(sources):
+        return trace.call(prelude.zipped, tuple(sources), strict)
+    return iterators.ZipIterator(trace, sources, strict=strict)
+
+
+@rule(map)
+def _map(trace: Trace, function: Any, *iterables: Any) -> Any:
+    return iterators.ZipIterator(trace, [iteration.iterate(trace, each) for each in iterables], function)
+
+
+@rule(enumerate)
+def _enumerate(trace: Trace, iterable: Any, start: Any = 0) -> Any:
+    return iterators.ZipIterator(
+        trace, [iterators.RangeIterator(trace, start, None, 1), iteration.iterate(trace, iterable)]
+    )
+
+
+@rule(reversed)
+def _reversed(trace: Trace, sequence: Any) -> Any:
+    sequence = trace.resolve(sequence)
+    if type(sequence) is range:
+        return iteration.iterate(trace, sequence[::-1])
+    if isinstance(sequence, Tensor) or (type(sequence) is GraphValue and trace.kinds.of(sequence.node) is Tensor):
+        return recording.method(trace, sequence, "flip", (0,), {})  # a tensor, and no iterator
+    if type(sequence) is GraphValue and trace.kinds.of(sequence.node) not in (torch.Size, tuple, list, range, str):
+        sequence = sequence if queries.length_of(trace, sequence) else lifting.call(trace, ops.sequence, sequence)
+    if isinstance(sequence, (*DYNAMIC, list, tuple)):
+        return iterators.IndexIterator(
+            trace, sequence, folding.decide(trace, trace.call(len, sequence)), backwards=True
+        )
+    if method := objects.python_method(sequence, "__reversed__"):
+        return trace.call(method, sequence)
+    if isinstance(sequence, nn.Module):
+        return iteration.iterate(trace, loops.collect(trace, sequence)[::-1])
+    return native.run(reversed, sequence)
+
+
+RULES[filter] = lambda trace, keep, iterable: trace.call(prelude.filtered, keep, iterable)
+
+
+def _test_of_all(builtin: Any, in_python: Any) -> None:
+    @rule(builtin, distribute=True)
+    def test(trace: Trace, iterable: Any) -> Any:
+        if type(iterable) in (list, tuple) and all(type(item) in LITERALS for item in iterable):
+            return builtin(iterable)
+        if isinstance(iterable, DYNAMIC):
+            return lifting.call(trace, builtin, iterable)
+        return trace.call(in_python, iterable)
+
+
+_test_of_all(any, prelude.any_of)
+_test_of_all(all, prelude.all_of)
+
+
+@rule(sum)
+def _sum(trace: Trace, iterable: Any, /, start: Any = 0) -> Any:
+    rest = trace.resolve(iterable)
+    if isinstance(rest, types.GeneratorType):
+        (start,), rest = loops.fold_leading(trace, rest, operator.add, [start])
+    collected = loops.collect(trace, rest)
+    if isinstance(collected, GraphValue):
+        total = lifting.call(trace, sum, collected, start)
+        if trace.kinds.of(collected.node) is list and collected.node in trace.facts.items:
+            trace.facts.forget(total.node)  # of no items, it is `start`
+        return total
+    if not objects.holds_dynamic((collected, start)) and all(map(objects.is_atom, collected)):
+        return native.run(sum, collected, start)
+    return functools.reduce(lambda total, item: operators.binary(trace, "add", total, item), collected, start)
+
+
+def _extreme(builtin: Any, beats: Any) -> None:
+    @rule(builtin)
+    def extreme(trace: Trace, *args: Any, key: Any = None, **default: Any) -> Any:
+        collected = loops.collect(trace, args[0]) if len(args) == 1 else list(args)
+        if key is not None:
+            is_empty = operators.unary(trace, "not_", collected) if default else False
+            return forks.branch(
+                trace, is_empty, lambda: default["default"], lambda: trace.call(prelude.best, collected, key, beats)
+            )
+        if not objects.holds_dynamic(collected):
+            return native.run(builtin, collected, **default)
+        if isinstance(collected, GraphValue) or len(collected) == 1:
+            return lifting.call(trace, builtin, collected, **default)
+        return lifting.call(trace, builtin, *collected)
+
+
+_extreme(min, operator.lt)
+_extreme(max, operator.gt)
+
+
+@rule(sorted)
+def _sorted(trace: Trace, iterable: Any, /, *, key: Any = None, reverse: Any = False) -> Any:
+    collected = loops.collect(trace, iterable)
+    reverse = folding.require(trace, reverse, "the direction of a sort")
+    keys = collected if key is None else loops.collect(trace, _map(trace, key, collected))
+    if not objects.holds_dynamic(keys):
+        order = native.run(sorted, range(len(keys)), key=keys.__getitem__, reverse=reverse)
+        return trace.provenance.new([collected[index] for index in order])
+    order = lifting.call(trace, ops.sorting_order, keys, reverse)
+    if not isinstance(collected, GraphValue):
+        order = [lifting.removable_call(trace, operator.getitem, order, index) for index in range(len(collected))]
+        collected = tuple(collected)
+    return loops.collect(trace, _map(trace, functools.partial(operator.getitem, collected), order))
+
+
+@rule(functools.reduce)
+def _reduce(trace: Trace, combine: Any, iterable: Any, *initial: Any) -> Any:
+    so_far, rest = list(initial), trace.resolve(iterable)
+    if isinstance(rest, types.GeneratorType):
+        so_far, rest = loops.fold_leading(trace, rest, combine, so_far)
+    collected = loops.collect(trace, rest)
+    return trace.call(
+        prelude.reduced, combine, operators.binary(trace, "add", so_far, collected) if so_far else collected
+    )
+
+
+RULES[eval], RULES[exec] = (functools.partial(sourceless.evaluate, run) for run in (eval, exec))
+
+
+@rule(print)
+def _print(trace: Trace, *args: Any, **kwargs: Any) -> None:
+    if kwargs.get("file") is None and "stdout" in trace.python.written.get(id(sys), ()):  # it has been redirected
+        if sys.stdout is None:
+            return
+        kwargs["file"] = sys.stdout
+    if (standard := stateful.standard_stream(trace, kwargs.get("file"))) is not None:
+        kwargs["file"] = standard
+    recording.function(trace, builtins.print, args, kwargs)
+
+
+for _name in plain.BINARY.keys() - {"in", "not in"}:
+    RULES[plain.BINARY[_name]] = lambda trace, left, right, _name=_name: operators.binary(trace, _name, left, right)
+for _name, _function in {**plain.UNARY, "abs": operator.abs}.items():
+    RULES[_function] = lambda trace, operand, _name=_name: operators.unary(trace, _name, operand)
+RULES[abs] = RULES[operator.abs]
+RULES[operator.contains] = lambda trace, container, item: operators.binary(trace, "in", item, container)
+RULES[operator.getitem], RULES[operator.setitem] = items.get, items.assign
+RULES[operator.delitem] = lambda trace, container, key: items.assign(trace, container, key, UNBOUND)

@@ -1,0 +1,239 @@
+"""What the standard library and NumPy do while tracing."""
+
+from __future__ import annotations
+
+import array
+import concurrent.futures
+import copy
+import dataclasses
+import functools
+import io
+import itertools
+import operator
+import random
+import threading
+import types
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from torch import nn
+from tqdm import tqdm
+
+from astfx.capture.builder import folding, lifting, queries
+from astfx.capture.interpreter.calls import recording
+from astfx.capture.interpreter.calls.native_calls import at_trace_time, by_arguments, report, structural
+from astfx.capture.interpreter.calls.rules.registry import RULES, rule
+from astfx.capture.interpreter.calls.stateful import GENERATORS
+from astfx.capture.interpreter.control import iteration, iterators
+from astfx.capture.interpreter.expressions import attributes, items
+from astfx.capture.state import native, objects
+from astfx.capture.state.objects import DYNAMIC, LITERALS
+from astfx.capture.state.trace import Trace
+from astfx.capture.state.values import GraphValue
+from astfx.ir import ops
+
+_DEEPEST_NOTED = 6
+_BUFFERS = (io.StringIO, io.BytesIO, bytearray, array.array)  # the journal cannot undo a change to these
+
+
+def _needs_tracing(trace: Trace, iterable: Any) -> bool:
+    """Whether iterating over it natively would bypass the tracer."""
+    if isinstance(iterable, (*DYNAMIC, types.GeneratorType)):
+        return True
+    if isinstance(iterable, Iterator) and trace.provenance.is_outside(iterable):
+        return True
+    return objects.is_record(iterable) and not objects.is_container(iterable)
+
+
+def _iterator_tool(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def prepared(value: Any) -> Any:
+        value = trace.resolve(value)
+        is_iterable_module = isinstance(value, nn.Module) and hasattr(value, "__iter__")
+        if callable(value) and not is_iterable_module and not isinstance(value, GraphValue):
+            return trace.stager.callee(value)
+        if type(value) in LITERALS or (type(value) is GraphValue and trace.kinds.of(value.node) is int):
+            return folding.require(trace, value, f"a count given to {function.__name__}()")
+        return iteration.iterate(trace, value) if _needs_tracing(trace, value) else value
+
+    return native.run(
+        function,
+        *map(prepared, args),
+        **{name: value if name in ("fillvalue", "initial") else prepared(value) for name, value in kwargs.items()},
+    )
+
+
+for _name, _tool in vars(itertools).items():
+    if isinstance(_tool, (type, types.BuiltinFunctionType)) and not _name.startswith("_"):
+        RULES[_tool] = lambda trace, /, *args, _tool=_tool, **kwargs: _iterator_tool(trace, _tool, *args, **kwargs)
+RULES[itertools.count] = lambda trace, start=0, step=1: iterators.RangeIterator(trace, start, None, step)
+for _holder in (
+    slice,
+    functools.partial,
+    operator.itemgetter,
+    operator.attrgetter,
+    operator.methodcaller,
+    types.SimpleNamespace,
+    types.MethodType,
+    object,
+):
+    RULES[_holder] = lambda trace, /, *args, _holder=_holder, **kwargs: structural(trace, _holder, *args, **kwargs)
+
+
+@rule(itertools.repeat)
+def _repeat(trace: Trace, value: Any, times: Any = None) -> Any:
+    return iterators.ZipIterator(
+        trace, [iterators.RangeIterator(trace, 0, folding.decide(trace, times), 1)], _Constant(value)
+    )
+
+
+class _Constant(objects.Internal):
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def holds(self) -> Any:
+        return (self._value,)
+
+    def __call__(self, *_: Any) -> Any:
+        return self._value
+
+
+@rule(itertools.chain)
+def _chain(trace: Trace, *iterables: Any) -> Any:
+    if not any(isinstance(trace.resolve(each), DYNAMIC) for each in iterables):
+        return _iterator_tool(trace, itertools.chain, *iterables)
+    return iteration.iterate(
+        trace, trace.stager.display("list", [item for each in iterables for item in items.star(trace, each)])
+    )
+
+
+def _finite_tool(function: Any) -> None:
+    @rule(function)
+    def apply(trace: Trace, /, *args: Any, **kwargs: Any) -> Any:
+        """Over data of unknown length, the graph runs the tool itself."""
+        given = [trace.resolve(each) for each in args]
+        is_open = any(type(each) is GraphValue and queries.length_of(trace, each) is None for each in given)
+        if not is_open or not objects.is_data((given, kwargs)):
+            return _iterator_tool(trace, function, *args, **kwargs)
+        return iteration.iterate(
+            trace, lifting.removable_call(trace, list, lifting.call(trace, function, *given, **kwargs))
+        )
+
+
+for _name in "product pairwise combinations combinations_with_replacement permutations accumulate zip_longest".split():
+    _finite_tool(getattr(itertools, _name))
+
+
+class _SilentBar(objects.Internal):
+    """A progress bar shows nothing in the graph, as a log message does not."""
+
+    def __init__(self, trace: Trace, iterable: Any = None, *args: Any, **kwargs: Any) -> None:
+        self._trace, self._iterable = trace, iterable
+
+    def holds(self) -> Any:
+        return (self._iterable,)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iteration.iterate(self._trace, self._iterable)
+
+    def __enter__(self) -> _SilentBar:
+        return self
+
+    def _ignore(self, *args: Any, **kwargs: Any) -> None:
+        return None
+
+    __exit__ = update = close = refresh = write = _ignore
+    set_description = set_description_str = set_postfix = set_postfix_str = _ignore
+
+
+RULES[tqdm] = _SilentBar
+
+
+@rule(copy.copy, distribute=True)
+def _copy(trace: Trace, value: Any) -> Any:
+    if isinstance(value, DYNAMIC):
+        return lifting.call(trace, copy.copy, value)
+    attributes.note_copied(trace, value, 1)
+    if custom := objects.python_method(value, "__copy__"):
+        return trace.call(custom, value)
+    if trace.has_state(value):
+        return lifting.call(trace, copy.copy, value)
+    if objects.is_record(value) and trace.depends_on_graph(value):
+        return trace.provenance.new(objects.remade(value, objects.contents(value), objects.attributes(value)))
+    twin = at_trace_time(trace, copy.copy, value)
+    return twin if twin is value else trace.provenance.new(twin)
+
+
+@rule(copy.deepcopy)
+def _deepcopy(trace: Trace, value: Any, memo: dict[int, Any] | None = None) -> Any:
+    value, memo = trace.resolve(value), {} if memo is None else memo
+    key = id(value.node if type(value) is GraphValue else value)
+    if key not in memo:
+        attributes.note_copied(trace, value, _DEEPEST_NOTED)
+        if isinstance(value, (*DYNAMIC, nn.Module)) or trace.has_state(value):
+            memo[key] = lifting.call(trace, copy.deepcopy, value)
+        elif not trace.depends_on_graph(value) and not objects.holds_dynamic(value, kinds=nn.Module):
+            twin = at_trace_time(trace, copy.deepcopy, value)
+            memo[key] = twin if twin is value else trace.provenance.new(twin)
+        elif custom := objects.python_method(value, "__deepcopy__"):
+            memo[key] = trace.call(custom, value, memo)
+        elif isinstance(value, tuple):
+            return objects.like(value, [_deepcopy(trace, item, memo) for item in value])
+        else:
+            contents = objects.contents(value)
+            state = {name: _deepcopy(trace, item, memo) for name, item in objects.attributes(value).items()}
+            memo[key] = trace.provenance.new(
+                objects.remade(value, contents and [_deepcopy(trace, item, memo) for item in contents], state)
+            )
+    return memo[key]
+
+
+@rule(dataclasses.fields, distribute=True)
+def _fields(trace: Trace, value: Any) -> Any:
+    cls = folding.require(trace, trace.call(type, value), "a dataclass") if type(value) is GraphValue else value
+    return native.run(dataclasses.fields, cls)
+
+
+@rule(dataclasses.is_dataclass, distribute=True)
+def _is_dataclass(trace: Trace, value: Any) -> Any:
+    if type(value) is not GraphValue:
+        return dataclasses.is_dataclass(value)
+    cls = queries.type_of(trace, value)
+    return (
+        lifting.removable_call(trace, dataclasses.is_dataclass, value) if cls is None else dataclasses.is_dataclass(cls)
+    )
+
+
+RULES[warnings.warn] = lambda trace, /, *args, **kwargs: report(trace, warnings.warn, *args, **kwargs)
+
+
+@rule(open)
+def _open(trace: Trace, file: Any, mode: Any = "r", *args: Any, **kwargs: Any) -> Any:
+    if type(mode) is not str or set(mode) & set("wax+"):
+        trace.unsupported("the model writes to a file that it opens")
+    return by_arguments(trace, open, file, mode, *args, **kwargs)
+
+
+@rule(threading.Thread.start, concurrent.futures.ThreadPoolExecutor.submit)
+def _in_another_thread(trace: Trace, /, *args: Any, **kwargs: Any) -> None:
+    trace.unsupported("the model runs code in another thread")
+
+
+def _numpy_draw(name: str) -> None:
+    """For those of `numpy.random`'s functions that are no method of its generator."""
+    RULES[getattr(np.random, name)] = lambda trace, /, *args, **kwargs: recording.function(
+        trace, ops.draw, ("numpy.random", name, *args), kwargs
+    )
+
+
+for _name in ("seed", "sample", "ranf"):
+    _numpy_draw(_name)
+
+
+def _fresh_each_call(function: Callable[..., Any]) -> None:
+    RULES[function] = lambda trace, /, *args, **kwargs: recording.function(trace, function, args, kwargs)
+
+
+for _source in (*GENERATORS, np.random.default_rng, random.SystemRandom, *_BUFFERS):
+    _fresh_each_call(_source)

@@ -1,0 +1,108 @@
+"""Methods of objects whose state the journal cannot see: random generators, streams and context variables."""
+
+from __future__ import annotations
+
+import contextvars
+import io
+import operator
+import random
+import sys
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from astfx.capture.builder import folding, lifting
+from astfx.capture.interpreter.calls import recording
+from astfx.capture.interpreter.expressions import items
+from astfx.capture.state import native, objects
+from astfx.capture.state.journal import START, ContextVariable, Global
+from astfx.capture.state.trace import Trace
+from astfx.capture.state.values import UNBOUND, GraphValue
+from astfx.ir import ops
+
+GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+_SHARED_GENERATORS = {id(random.random.__self__): "random", id(np.random.rand.__self__): "numpy.random"}  # type: ignore[attr-defined]
+
+
+def draw(trace: Trace, generator: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """A method of a random generator."""
+    population = trace.resolve(args[0]) if args else None
+    if (
+        name in ("choice", "sample", "shuffle")
+        and isinstance(population, (list, tuple, nn.Module))
+        and isinstance(generator, random.Random)
+    ):
+        return _draw_positions(trace, generator, name, population, args[1:], kwargs)
+    if name == "shuffle":
+        args = (lifting.move(trace, population), *args[1:])
+    if id(generator) in _SHARED_GENERATORS:
+        return recording.function(trace, ops.draw, (_SHARED_GENERATORS[id(generator)], name, *args), kwargs)
+    return lifting.record(trace, "call_method", name, (trace.constant(generator), *args), kwargs)
+
+
+def _draw_positions(trace: Trace, generator: Any, name: str, population: Any, args: Any, kwargs: Any) -> Any:
+    """Drawing positions takes the same numbers as drawing items, and leaves the items plain objects."""
+    options = tuple(population)
+    if name == "choice":
+        return items.get(trace, options, draw(trace, generator, name, range(len(options))))
+    positions = lifting.removable_call(trace, list, range(len(options)))
+    drawn = draw(trace, generator, name, positions, *args, **kwargs)
+    count = (
+        len(options)
+        if name == "shuffle"
+        else folding.require(trace, (*args, *kwargs.values())[0], "the size of a sample")
+    )
+    picked = [
+        items.get(
+            trace,
+            options,
+            lifting.removable_call(trace, operator.getitem, positions if name == "shuffle" else drawn, index),
+        )
+        for index in range(count)
+    ]
+    return items.assign(trace, population, slice(None), picked) if name == "shuffle" else picked
+
+
+def is_output(owner: Any, name: str) -> bool:
+    return name in ("write", "writelines", "flush") and isinstance(owner, io.IOBase)
+
+
+def standard_stream(trace: Trace, stream: Any) -> GraphValue | None:
+    """The graph value for what was `sys.stdout` or `sys.stderr` when tracing began; None for any other object."""
+    if stream is None:
+        return None
+    changes = trace.journal.touched_since(START) if id(sys) in trace.python.written else {}
+    for name in ("stdout", "stderr"):
+        slot = Global(vars(sys), name)
+        change = changes.get(slot.key)
+        if stream is (slot.read() if change is None else change.before):
+            return trace.compute(ops.imported, "sys", name)
+    return None
+
+
+def output(trace: Trace, stream: Any, name: str, /, *args: Any) -> Any:
+    """A write to a stream, which is an effect as `print` is."""
+    standard = standard_stream(trace, stream)
+    receiver = trace.constant(stream) if standard is None else standard
+    return lifting.record(trace, "call_method", name, (receiver, *args))
+
+
+class _Token(objects.Internal):
+    def __init__(self, before: Any) -> None:
+        self.old_value = before
+
+    def holds(self) -> Any:
+        return (self.old_value,)
+
+
+def context_variable(trace: Trace, variable: contextvars.ContextVar[Any], name: str, *args: Any) -> Any:
+    slot = ContextVariable(variable, trace.python.context_values)
+    before = slot.read()
+    if name == "get" and before is UNBOUND:
+        before = native.run(variable.get, *args)
+        trace.provenance.add_root(before)
+    if name == "get":
+        return before
+    trace.journal.store(slot, args[0] if name == "set" else args[0].old_value)
+    return _Token(before) if name == "set" else None

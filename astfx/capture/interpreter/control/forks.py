@@ -1,0 +1,245 @@
+"""Interpreter a branch: run each arm from the same state, undo it, and merge what the arms did."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from torch import Tensor
+
+from astfx.capture.builder import folding, lifting, raising
+from astfx.capture.builder.side_effects import discovery, write_through
+from astfx.capture.interpreter.control.merging import Arm, Merger
+from astfx.capture.state import objects
+from astfx.capture.state.blame import is_models_own
+from astfx.capture.state.blocks import StagedRegion
+from astfx.capture.state.journal import Escaped, Flag, LastStore, Mark, Slot
+from astfx.capture.state.objects import LITERALS, same
+from astfx.capture.state.signals import RunTimeError
+from astfx.capture.state.trace import Trace
+from astfx.capture.state.values import UNBOUND, UNSET, Choice, GraphValue
+
+RESULT = "the result"
+_DEEPEST_RECURSION = 12
+_DEEPEST_NESTING = 80
+
+Implied = dict[Hashable, tuple[Slot, Any, Any]]
+"""For each slot, its merged value, and the value that it has on the one path where some flag is still True."""
+
+
+def enter_staged(trace: Trace, site: Any) -> None:
+    if trace.open_sites.count(site) >= _DEEPEST_RECURSION or len(trace.open_sites) >= _DEEPEST_NESTING:
+        trace.unsupported(
+            "a function calls itself under a condition that depends on the inputs",
+            fix="write the recursion as a while loop",
+            sites=[site] if site in trace.open_sites else [],
+        )
+    trace.open_sites.append(site)
+
+
+class Fork:
+    """Arm i runs when the selector is i; of two arms, arm 1 runs when it is true.
+
+    `touch` journals the variables that an arm may assign directly.
+    """
+
+    def __init__(
+        self,
+        trace: Trace,
+        selector: GraphValue,
+        count: int = 2,
+        touch: Callable[[], None] | None = None,
+        mark: Mark | None = None,
+    ) -> None:
+        self._trace, self.selector, self._touch = trace, selector.node, touch
+        if mark is None:
+            trace.prepare_for_error()  # a tensor may have no truth
+        self._site, self._stack_trace = trace.site(), trace.stack_traces.current()
+        enter_staged(trace, self._site)
+        self._parent = trace.block
+        self._mark = mark or trace.journal.mark()
+        self._past = trace.past(self._mark)
+        self._restored: list[tuple[Slot, Any, Any]] = []
+        self._entered: set[int] = set()
+        self.arms = [Arm(index) for index in range(count)]
+        self.current: Arm | None = None
+
+    def enter(self, index: int) -> None:
+        """Start an arm, or go on with one that was left."""
+        trace = self._trace
+        arm = self.current = self.arms[index]
+        trace.block = arm.block
+        if self._touch is not None:
+            self._touch()
+        trace.journal.redo(arm.changes.values())
+        if index not in self._entered:
+            self._entered.add(index)
+            if len(self.arms) == 2:
+                folding.learn_truth(trace, self.selector, bool(index))
+            else:
+                trace.learn(self.selector, index)
+        if index == 1:
+            for slot, merged, precise in trace.implied.get(self.selector, {}).values():
+                if same(slot.read(), merged):
+                    trace.journal.store(slot, precise)
+                    self._restored.append((slot, merged, precise))
+
+    def leave(self, error: BaseException | None = None) -> None:
+        trace, arm = self._trace, self.current
+        assert arm is not None
+        write_through.flush(trace)
+        if error is not None:
+            raising.record_raise(trace, error)
+        for slot, merged, precise in self._restored:
+            if not isinstance(slot, Flag) and same(slot.read(), precise):
+                trace.journal.store(slot, merged)
+        self._restored = []
+        changes = trace.rewind(self._mark, self._past)
+        arm.changes = {key: change for key, change in changes.items() if not discovery.is_memo(trace, change)}
+        arm.error = error
+        if error is not None:
+            trace.errors.abandoned.append(arm.changes)
+        trace.block, self.current = self._parent, None
+
+    def run(self, index: int, action: Callable[[], Any]) -> None:
+        self.enter(index)
+        try:
+            action()
+        except BaseException as error:
+            if not is_models_own(error):
+                raise
+            self.leave(error)
+        else:
+            self.leave()
+
+    def join(self) -> None:
+        """Go on after the branch. If every arm raises, so does this."""
+        trace = self._trace
+        survivors = [arm for arm in self.arms if arm.error is None]
+        if len(survivors) > 1:
+            self._merge(survivors)
+        elif survivors:
+            self._only(survivors[0])
+        else:
+            self._region()
+        trace.open_sites.pop()
+        if not survivors:
+            raise RunTimeError(None)
+
+    def try_join(self) -> RunTimeError | None:
+        """Like `join`, but give the error instead of raising it."""
+        try:
+            self.join()
+        except RunTimeError as error:
+            return error
+        return None
+
+    def _region(self) -> StagedRegion:
+        kind = "if" if len(self.arms) == 2 else "switch"
+        staged = StagedRegion(kind, [arm.block for arm in self.arms], self._site, self.selector)
+        self._trace.add_region(staged)
+        staged.node.meta["stack_trace"] = self._stack_trace
+        return staged
+
+    def _only(self, survivor: Arm) -> None:
+        """The other arms raise, so this one's nodes can follow the test, outside any region."""
+        trace, nodes = self._trace, survivor.block.nodes
+        survivor.block.nodes = []
+        other = self.arms[not survivor.index]
+        if len(self.arms) > 2 or not raising.record_as_check(trace, self.selector, bool(other.index), other.block):
+            self._region()
+        trace.block.nodes += nodes
+        trace.journal.redo(survivor.changes.values())
+
+    def _merge(self, arms: list[Arm]) -> None:
+        trace, staged = self._trace, self._region()
+        while True:
+            merger = Merger(trace, staged, arms, self._past)
+            slots = {key: change.slot for arm in arms for key, change in arm.changes.items()}
+            ordered = sorted(slots.values(), key=lambda slot: slot.name is not RESULT)
+            merged = {slot.key: (slot, merger.slot(slot)) for slot in ordered}
+            if not merger.to_escape:
+                break
+            for arm in {arm: None for arm, _ in merger.to_escape}:
+                self.enter(arm.index)
+                for value in [value for owner, value in merger.to_escape if owner is arm]:
+                    arm.escaped[id(value)] = (value, lifting.escape(trace, value))
+                self.leave()
+        implied = self._implications(arms, merged)
+        for slot, value in merger.rewrites:
+            slot.write(value)
+        for slot, value in merged.values():
+            trace.journal.store(slot, value)
+        trace.implied.update(implied)
+
+    def _implications(self, arms: list[Arm], merged: dict[Hashable, tuple[Slot, Any]]) -> dict[Any, Implied]:
+        """For each merged flag that only one arm leaves true: what the other slots held in that arm.
+
+        A later branch on the flag is on that arm's path again, and can use those values in place of the merged ones. So
+        the code after an early `return` still sees plain values. What the arm's own flag implied is carried along.
+        """
+        found: dict[Any, Implied] = {}
+        for flag, value in merged.values():
+            live = [arm for arm in arms if arm.value_in(flag) is not False] if isinstance(flag, Flag) else []
+            if len(live) != 1 or type(value) is not GraphValue or value.node in found:
+                continue
+            arm = live[0]
+            implied = {key: (slot, after, arm.value_in(slot)) for key, (slot, after) in merged.items()}
+            own = arm.value_in(flag)
+            for key, (slot, inner, precise) in (
+                self._trace.implied.get(own.node, {}).items() if type(own) is GraphValue else ()
+            ):
+                if same(arm.value_in(slot), inner):
+                    implied[key] = (slot, merged[key][1] if key in merged else inner, precise)
+            found[value.node] = {
+                key: entry
+                for key, entry in implied.items()
+                if not isinstance(entry[0], LastStore)
+                and not isinstance(entry[1], Escaped)
+                and not same(entry[1], entry[2])
+            }
+        return found
+
+
+def _staged_value(trace: Trace, selector: GraphValue, actions: list[Callable[[], Any]], order: Any) -> Any:
+    result = Flag(UNSET, RESULT, trace.journal.clock)
+    fork = Fork(trace, selector, len(actions))
+    for index in order:
+        fork.run(index, lambda index=index: trace.journal.store(result, actions[index]()))  # type: ignore[misc]
+    fork.join()
+    return result.value
+
+
+def branch(trace: Trace, test: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    """`then() if test else otherwise()`"""
+    test = truth(trace, test)
+    if type(test) is bool:
+        return then() if test else otherwise()
+    return _staged_value(trace, test, [otherwise, then], (1, 0))
+
+
+def over_options(trace: Trace, choice: Choice, use: Callable[[Any], Any]) -> Any:
+    """`use(choice)`, with one arm for each of its options."""
+    decided = folding.decide(trace, choice)
+    if type(decided) is not Choice:
+        return use(decided)
+    actions = [lambda option=option: use(option) for option in decided.options]
+    return _staged_value(trace, decided.selector, actions, range(len(actions)))  # type: ignore[arg-type]
+
+
+def truth(trace: Trace, value: Any) -> Any:
+    """True, False, or a graph value that has the same truth."""
+    if type(value) in LITERALS:
+        return bool(value)
+    value = trace.resolve(value)
+    if type(value) is Choice:
+        return truth(trace, over_options(trace, value, lambda option: truth(trace, option)))
+    if isinstance(value, Tensor):
+        value = trace.value_of(lifting.tensor(trace, value))
+    if type(value) is GraphValue:
+        return folding.truth_of_graph_value(trace, value)
+    for name in ("__bool__", "__len__"):
+        method = objects.class_attribute(type(value), name)
+        if method is not UNBOUND:
+            return truth(trace, trace.call(method, value))
+    return True

@@ -1,0 +1,200 @@
+"""One loop. It runs as Python until its test or an exit turns symbolic, and from there as a While region."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from astfx.capture.builder import folding, lifting, node_effects
+from astfx.capture.interpreter.control import forks
+from astfx.capture.interpreter.control.activations import Activation, Construct
+from astfx.capture.interpreter.control.generators import GeneratorIterator
+from astfx.capture.interpreter.control.iteration import iterate
+from astfx.capture.interpreter.control.iterators import TracedIterator
+from astfx.capture.interpreter.control.staged_loops import StagedLoop
+from astfx.capture.state import objects
+from astfx.capture.state.blame import is_models_own
+from astfx.capture.state.journal import Flag, Mark
+from astfx.capture.state.signals import raise_in_generator
+from astfx.capture.state.trace import Trace
+from astfx.capture.state.values import GraphValue
+
+_LONGEST_ROW = 1024
+
+
+class While(TracedIterator):
+    """The rounds of a `while` statement."""
+
+    bounded = False
+
+    def __init__(self, test: Callable[[], Any]) -> None:
+        self.has_next = test  # type: ignore[method-assign]
+
+    def take(self) -> None:
+        return None
+
+
+class Loop(Construct, objects.Internal):
+    def __init__(self, activation: Activation, source: TracedIterator) -> None:
+        self.activation, self.source = activation, source
+        clock = activation.trace.journal.clock
+        self.going = Flag(True, "going", clock)
+        self.unbroken = Flag(True, "unbroken", clock)
+        self.may_end = False
+        """Whether any path leaves the loop other than by `return`."""
+        self.error: BaseException | None = None
+
+    def holds(self) -> Iterable[Any]:
+        return (self.source,)
+
+    def takes(self, error: BaseException) -> bool:
+        """An exception ends the round: only of one path, if a branch was deferred or the loop is staged."""
+        activation = self.activation
+        if not self.is_staged and activation.open[-1] is self:
+            return False
+        self.error = activation.join_deferred(error)
+        if self.error is not None:
+            activation.set(activation.running, False)
+        return True
+
+    def iterations(self) -> Iterator[Any]:
+        activation, trace, source = self.activation, self.activation.trace, self.source
+        activation.open.append(self)
+        activation.loops.append(self)
+        start, count, staged_iterations = len(trace.block.nodes), 0, 0
+        before: tuple[Mark, int] | None = None
+        while self.going.value is True or activation.go_on_if(self.going):
+            activation.set(activation.running, True)
+            first = (activation.mark(), len(trace.block.nodes)) if count == 0 and not source.bounded else None
+            test = self.test()
+            if before is None and source.ran_ahead():
+                before = activation.mark(), start
+            if test is False:
+                activation.set(self.going, False)
+                activation.join_deferred()
+                break
+            if (test is not True or activation.open[-1] is not self) and not source.bounded:
+                yield from self._staged(test)
+                break
+            if test is not True:
+                activation.set(self.going, test)
+                activation.go_on_if(self.going)
+            yield from self.iteration()
+            self.error = activation.join_deferred(self.error)
+            if self.error is not None:
+                raise_in_generator(self.error)
+            if first is not None and type(self.going.value) is not bool and not folding.is_specialized(trace):
+                trace.journal.rewind(first[0])  # the first round would only repeat the region's body
+                del trace.block.nodes[first[1] :]
+                activation.touch()
+                yield from self._staged(self.test())
+                break
+            count, staged_iterations = count + 1, staged_iterations + (self.going.value is not True)
+            if count > trace.options.max_nodes or staged_iterations > _LONGEST_ROW:
+                trace.unsupported(
+                    f"a loop is still running after {count} rounds", fix="if it does end, raise max_nodes"
+                )
+        self._finish(before)
+
+    def test(self) -> Any:
+        try:
+            test = forks.truth(self.activation.trace, self.source.has_next())
+        except BaseException as error:
+            if not is_models_own(error) or self.activation.open[-1] is self or self.activation.join_deferred(error):
+                raise
+            return False
+        self.may_end |= test is not True
+        return test
+
+    def iteration(self) -> Iterator[Any]:
+        try:
+            item = self.source.take()
+        except BaseException as error:
+            if not is_models_own(error) or not self.takes(error):
+                raise
+        else:
+            yield item
+
+    def _finish(self, before: tuple[Mark, int] | None) -> None:
+        activation, trace = self.activation, self.activation.trace
+        activation.join_deferred()
+        activation.loops.pop()
+        activation.close(self)
+        if not self.may_end:
+            for flag in activation.flags():
+                activation.set(flag, False)
+        activation.set(activation.running, activation.unreturned.value)
+        if before is not None:  # a generator ran ahead of this loop's body, so it must not have missed anything
+            changed = [each.slot for each in trace.journal.touched_since(before[0]).values() if not each.is_void]
+            is_missed = any(shared.include(slot) for shared in self.source.ran_ahead() for slot in changed)
+            if is_missed or node_effects.changes_values(trace, trace.block.nodes[before[1] :]):
+                trace.unsupported(
+                    "a loop with effects takes its items from a generator of unknown length",
+                    fix="make it a list first",
+                    sites=[trace.site()],
+                )
+
+    def _staged(self, test: Any) -> Iterator[Any]:
+        if test is not False:
+            self.is_staged = True
+            self.activation.open.append(self)  # so that a round does not join a branch that is open around the region
+            yield from StagedLoop(self, test).passes()
+            self.activation.open.pop()
+            self.is_staged = False
+        self.activation.set(self.going, False)
+
+
+def each(trace: Trace, iterable: Any) -> Iterator[Any]:
+    """The rounds of a loop that has no variables and no exits, as in a comprehension."""
+    return Loop(Activation(trace), iterate(trace, iterable)).iterations()
+
+
+def collect(trace: Trace, iterable: Any) -> Any:
+    """`list(iterable)`: a new list, or a graph value if the length is not known."""
+    value = trace.resolve(iterable)
+    if type(value) in (list, tuple, range):
+        return trace.provenance.new(list(value))
+    start = len(trace.block.nodes)
+    source = iterate(trace, value)
+    if type(value) is GraphValue and not source.bounded and type(getattr(source, "stop", None)) is not int:
+        trace.removable.update(node for node in trace.block.nodes[start:] if node.target is not operator.index)
+        return lifting.removable_call(trace, list, value)
+    if isinstance(source, GeneratorIterator):
+        source.use = "all"
+    items = trace.provenance.new([])
+    extend(trace, items, source)
+    return trace.resolve(items)
+
+
+def fold_leading(trace: Trace, generator: Any, combine: Any, so_far: list[Any]) -> tuple[list[Any], Any]:
+    """Combine each tensor or graph value as it comes, since the generator may change it before the next.
+
+    `so_far` holds the running result, or nothing yet. Gives that, and the items that are left.
+    """
+    source, plain = iterate(trace, generator), []
+    if not isinstance(source, GeneratorIterator):
+        return so_far, source
+    # One of unknown length runs ahead of the sum. A generator function may do that only if it has no effects.
+    source.use = "all" if generator.__name__ == "<genexpr>" else "part"
+    while source.has_next() is True and source.rest is None:
+        plain.append(source.take())
+        if objects.holds_dynamic(plain[-1]):
+            for item in plain:
+                so_far = [trace.call(combine, so_far[0], item) if so_far else item]
+            plain = []
+    return so_far, plain if source.rest is None else trace.stager.binary("add", plain, collect(trace, source))
+
+
+def extend(trace: Trace, items: list[Any], iterable: Any) -> None:
+    """Append item by item, since a generator may look at the list."""
+    for item in each(trace, iterable):
+        append(trace, items, item)
+
+
+def append(trace: Trace, items: list[Any], item: Any) -> None:
+    if trace.resolve(items) is not items:
+        trace.call(items.append, item)
+    else:
+        trace.will_change(items)
+        items.append(item)

@@ -1,0 +1,213 @@
+"""What the slots hold after a branch, from what each arm left in them.
+
+Equal values stay as they are. Tuples and objects that the arms made keep their structure. Numbers and tensors become a
+result of the region, and other objects a Choice. A container whose size differs moves into the graph.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from astfx.capture.state import objects
+from astfx.capture.state.blocks import Block, StagedRegion
+from astfx.capture.state.journal import Attribute, Changes, Contents, Escaped, PathFact, Slot
+from astfx.capture.state.objects import LITERALS, same
+from astfx.capture.state.provenance import Past
+from astfx.capture.state.trace import Trace
+from astfx.capture.state.values import UNBOUND, UNSET, Choice, GraphValue, MaybeUnbound, Poison, join_bound, split_bound
+from astfx.errors import Location
+from astfx.ir import ops
+
+_MOST_OPTIONS = 256
+_MOST_DATA_OPTIONS = 4
+
+
+@dataclass(eq=False)
+class Arm:
+    index: int
+    block: Block = field(default_factory=Block)
+    changes: Changes = field(default_factory=dict)
+    error: BaseException | None = None
+    escaped: dict[int, tuple[Any, Any]] = field(default_factory=dict)
+    """Values that were handed to the graph at the arm's end, by id, each with its node argument."""
+
+    def value_in(self, slot: Slot) -> Any:
+        change = self.changes.get(slot.key)
+        return slot.read() if change is None else change.after
+
+
+def poison(trace: Trace, reason: str, site: Location | None) -> Poison:
+    where = f" (line {site.line})" if site else ""
+    return Poison(lambda: trace.unsupported(reason + where, sites=[site]))
+
+
+def same_layout(owner: Any, states: list[Any]) -> bool:
+    """Whether these states of a container have the same length and keys."""
+    if isinstance(owner, (set, np.ndarray)) or any(
+        isinstance(state, Escaped) or len(state) != len(states[0]) for state in states
+    ):
+        return False
+    return not isinstance(owner, dict) or all(
+        same(pair[0], first[0]) for state in states for pair, first in zip(state, states[0])
+    )
+
+
+class Merger:
+    """One try at merging. It is void if it leaves anything in `to_escape`, which needs the arms' own state."""
+
+    def __init__(self, trace: Trace, staged: StagedRegion, arms: list[Arm], past: Past) -> None:
+        self._trace, self._staged, self._arms, self._past = trace, staged, arms, past
+        self._merged: dict[Hashable, tuple[Any, Any]] = {}
+        self._results: dict[Any, GraphValue] = {}
+        self._taken: set[int] = set()
+        self.to_escape: list[tuple[Arm, Any]] = []
+        self.rewrites: list[tuple[Slot, Any]] = []
+        """What has to be written in the objects that the arms made."""
+
+    def slot(self, slot: Slot) -> Any:
+        values = [arm.value_in(slot) for arm in self._arms]
+        if all(same(value, values[0]) for value in values):
+            return values[0]
+        if isinstance(slot, PathFact):
+            return UNBOUND
+        if not isinstance(slot, Contents):
+            return self.merge(values, slot.name)
+        if same_layout(slot.owner, values):
+            return self.merge(values, "an item")
+        gone = [value for value in values if isinstance(value, Escaped) and isinstance(value.home, Poison)]
+        return gone[0] if gone else Escaped(self._result([slot.owner] * len(values)))
+
+    def merge(self, values: list[Any], name: str) -> Any:
+        given = [value for value in values if value is not UNSET]
+        if all(same(value, given[0]) for value in given):
+            return given[0] if given else UNSET
+        key = tuple(map(id, values))
+        if key not in self._merged:
+            self._merged[key] = (self._merge_different(values, name), values)
+        return self._merged[key][0]
+
+    def _merge_different(self, values: list[Any], name: str) -> Any:
+        if any(value is UNBOUND or type(value) is MaybeUnbound for value in values):
+            flags, inner = zip(*map(split_bound, values))
+            return join_bound(self.merge(list(flags), name), self.merge(list(inner), name), name)
+        homes = [self._home(arm, value) for arm, value in zip(self._arms, values)]
+        if any(home is not value for home, value in zip(homes, values)):
+            return self.merge(homes, name)
+        given = [value for value in values if value is not UNSET]
+        first = given[0]
+        if gone := [value for value in given if type(value) is Poison]:
+            return gone[0]
+        if all(type(value) is type(first) for value in given):
+            if objects.is_plain_tuple(first) and all(len(value) == len(first) for value in given):
+                return objects.like(first, self._columns(values, name))
+            if objects.is_record(first) and self._can_unite(given):
+                return self._unite(values, given, name)
+        if all(_is_scalar(value) for value in given) or (GraphValue in map(type, given) and all(map(_is_flat, given))):
+            return self._result(values)
+        return self._choice(values, name)
+
+    def _home(self, arm: Arm, value: Any) -> Any:
+        while not isinstance(value, GraphValue) and type(value) not in LITERALS:
+            change = arm.changes.get((id(value), "contents"))
+            if change is not None and isinstance(change.after, Escaped):
+                value = change.after.home
+            elif change is None and id(value) in self._trace.homes:
+                value = self._trace.homes[id(value)]
+            else:
+                break
+        return value
+
+    def _columns(self, rows: list[Any], name: str) -> list[Any]:
+        length = next(len(row) for row in rows if row is not UNSET)
+        return [self.merge([row if row is UNSET else row[index] for row in rows], name) for index in range(length)]
+
+    def _can_unite(self, given: list[Any]) -> bool:
+        if isinstance(given[0], BaseException) or any(
+            id(value) in self._taken or self._past.has(value) for value in given
+        ):
+            return False
+        return not objects.is_container(given[0]) or same_layout(given[0], [objects.contents(value) for value in given])
+
+    def _unite(self, values: list[Any], given: list[Any], name: str) -> Any:
+        """The first arm's object stands for all, and the others lead to it."""
+        united = given[0]
+        self._taken.update(map(id, given))
+        self._merged[tuple(map(id, values))] = (united, values)
+        if objects.is_container(united):
+            rows = [value if value is UNSET else objects.contents(value) for value in values]
+            self.rewrites.append((self._trace.contents(united), tuple(self._columns(rows, name))))
+        states: list[Any] = [value if value is UNSET else objects.attributes(value) for value in values]
+        for attribute in dict.fromkeys(key for state in states if state is not UNSET for key in state):
+            column = [state if state is UNSET else state.get(attribute, UNBOUND) for state in states]
+            self.rewrites.append((Attribute(united, attribute), self.merge(column, attribute)))
+        self.rewrites += [(self._trace.contents(other), Escaped(united)) for other in given if other is not united]
+        return united
+
+    def _result(self, values: list[Any]) -> Any:
+        arguments: list[Any] = [UNSET] * len(self._staged.blocks)
+        for arm, value in zip(self._arms, values):
+            if type(value) is GraphValue or type(value) in LITERALS or value is UNSET:
+                arguments[arm.index] = value.node if type(value) is GraphValue else value
+            elif id(value) in arm.escaped:
+                arguments[arm.index] = arm.escaped[id(value)][1]
+            else:
+                self.to_escape.append((arm, value))
+        trace, test = self._trace, self._staged.test
+        given = [argument for argument in arguments if argument is not UNSET]
+        if self.to_escape:
+            return GraphValue(self._staged.node, trace.tracer)  # a stand-in: this try is void
+        if all(argument is given[0] for argument in given):
+            return trace.value_of(given[0])
+        if len(arguments) == 2 and arguments[0] is False and arguments[1] is True and trace.kinds.of(test) is bool:
+            return trace.value_of(test)
+        key = tuple((type(argument), repr(argument)) for argument in arguments)
+        if key not in self._results:
+            self._results[key] = trace.add_result(self._staged, arguments)
+        return self._results[key]
+
+    def _choice(self, values: list[Any], name: str) -> Any:
+        options: list[Any] = []
+        for value in values:
+            for option in value.options if type(value) is Choice else (value,):
+                if option is not UNSET and not any(same(option, known) for known in options):
+                    options.append(option)
+        are_data = all(objects.is_data(option) and not isinstance(option, str) for option in options)
+        if are_data and len(options) > _MOST_DATA_OPTIONS:
+            return self._result(values)
+        if len(options) > _MOST_OPTIONS:
+            return poison(
+                self._trace, f"{name} is one of more than {_MOST_OPTIONS} objects after a branch", self._staged.site
+            )
+        labels = (False, True) if len(options) == 2 else range(len(options))
+
+        def label(option: Any) -> Any:
+            return next(each for each, known in zip(labels, options) if same(option, known))
+
+        selectors: list[Any] = []
+        for arm, value in zip(self._arms, values):
+            if type(value) is Choice:
+                with self._trace.inside(arm.block):
+                    selector = self._trace.compute(ops.pick, tuple(map(label, value.options)), value.selector.node)
+                self._trace.kinds.set(selector.node, type(labels[0]))
+                selectors.append(selector)
+            else:
+                selectors.append(value if value is UNSET else label(value))
+        sites = [site for value in values if type(value) is Choice for site in value.sites]
+        return Choice(self._result(selectors), options, [*sites, self._staged.site])
+
+
+def _is_scalar(value: Any) -> bool:
+    return (
+        type(value) is GraphValue or isinstance(value, Tensor) or (type(value) in LITERALS and type(value) is not str)
+    )
+
+
+def _is_flat(value: Any) -> bool:
+    """Whether nothing would be gained by keeping it apart from a graph value."""
+    return _is_scalar(value) or isinstance(value, (str, np.generic, torch.Size))

@@ -1,0 +1,209 @@
+"""The methods of lists, dicts, sets and deques. They run as Python while no graph value decides what they do."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from astfx.capture.builder import lifting
+from astfx.capture.builder.side_effects import attribute_state
+from astfx.capture.interpreter.control import forks, loops
+from astfx.capture.interpreter.expressions import items, operators
+from astfx.capture.state import native, objects
+from astfx.capture.state.tables import by_name
+from astfx.capture.state.trace import Trace
+from astfx.capture.state.values import UNBOUND, Choice, GraphValue, VarArgs
+
+_names = str.split
+_READERS = frozenset(
+    _names(
+        "keys values items copy get index count union intersection difference symmetric_difference issubset issuperset"
+    )
+    + _names("isdisjoint __len__ __iter__ __reversed__ __eq__ __ne__ __repr__ __reduce_ex__ __reduce__ __add__ __or__")
+)
+_KEYED = (dict, set, frozenset)
+
+
+class _Method(NamedTuple):
+    """A method in C, with its container and its keyword arguments."""
+
+    trace: Trace
+    owner: Any
+    name: str
+    unbound: Callable[..., Any]
+    keywords: dict[str, Any]
+
+    def run(self, *args: Any) -> Any:
+        if self.name not in _READERS:
+            self.trace.will_change(self.owner)
+        result = native.run(self.unbound, self.owner, *args, **self.keywords)
+        return self.trace.provenance.new(result) if self.name == "copy" else result
+
+    def record(self, *args: Any) -> Any:
+        """A container that the graph is to change has to move there."""
+        if self.name in _READERS:
+            return lifting.record(self.trace, "call_method", self.name, (self.owner, *args), self.keywords)
+        name = self.name if self.name != "__init__" else "update" if isinstance(self.owner, _KEYED) else "extend"
+        return self.trace.stager.method(lifting.move(self.trace, self.owner), name)(*args, **self.keywords)
+
+
+def call_method(
+    trace: Trace, owner: Any, name: str, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """`method(owner, *args, **kwargs)`, for a method that is written in C."""
+    owner = trace.resolve(owner)
+    if isinstance(owner, GraphValue):
+        return trace.stager.method(owner, name)(*args, **kwargs)
+    if name in ("keys", "values", "items", "__iter__", "__reversed__", "popitem") and isinstance(owner, dict):
+        trace.arguments.note_order(owner)
+    if name in _SUBSCRIPTS:
+        return _SUBSCRIPTS[name](trace, owner, method, *args)
+    handler = _handler_for(owner, name) if args else _WITHOUT_ARGUMENTS.get(name, _Method.run)
+    return handler(_Method(trace, owner, name, method, kwargs), *args)
+
+
+def _handler_for(owner: Any, name: str) -> Callable[..., Any]:
+    if isinstance(owner, collections.defaultdict) and name == "__init__":  # its first argument is a factory
+        return _Method.run
+    if isinstance(owner, dict):
+        return _OF_DICTS.get(name, _Method.run)
+    return _OF_SETS.get(name, _fill) if isinstance(owner, (set, frozenset)) else _OF_SEQUENCES.get(name, _Method.run)
+
+
+def _by_key(method: _Method, key: Any, *rest: Any) -> Any:
+    """A method whose first argument is a key or a position."""
+    trace, owner = method.trace, method.owner
+    key = items.plain_key(trace, key)
+    if type(key) is Choice:
+        return forks.over_options(trace, key, lambda each: call_method(*method[:4], (each, *rest), method.keywords))
+    if method.name == "get" and (items.is_open(key) or id(owner) in trace.python.tables):
+        found = operators.contains_natively(trace, owner, key, dict.__contains__)
+        return forks.branch(
+            trace, found, lambda: items.get_natively(trace, owner, key, dict.__getitem__), lambda: (*rest, None)[0]
+        )
+    needs_graph = items.is_open(key) if isinstance(owner, _KEYED) else objects.holds_dynamic(key)
+    return (method.record if needs_graph else method.run)(key, *rest)
+
+
+def _search(method: _Method, wanted: Any, *bounds: Any) -> Any:
+    """`index`, `count` or `remove`, which compare the items with what is wanted."""
+    trace, owner = method.trace, method.owner
+    if method.name != "remove" and not bounds and all(_is_number(trace, item) for item in (*owner, wanted)):
+        matches = [operators.binary(trace, "eq", item, wanted) for item in owner]
+        if not objects.holds_dynamic(matches):
+            return native.run(getattr(matches, method.name), True)
+    stops_at_once = method.name != "count" and any(objects.same(first, wanted) for first in list(owner)[:1])
+    needs_graph = objects.holds_dynamic((owner, wanted, bounds)) and not stops_at_once
+    return (method.record if needs_graph else method.run)(wanted, *bounds)
+
+
+def _fill(method: _Method, source: Any, *rest: Any) -> Any:
+    """A method whose first argument is an iterable."""
+    if method.name == "extend" and isinstance(method.owner, list) and objects.is_plain_iterator(source):
+        return loops.extend(method.trace, method.owner, source)
+    filling = _filling(method.trace, method.owner, source)
+    needs_graph = isinstance(filling, GraphValue) or items.is_open(_keys_among(method.owner, filling))
+    return (method.record if needs_graph else method.run)(filling, *rest)
+
+
+def _sort(method: _Method) -> None:
+    trace = method.trace
+    items.assign(trace, method.owner, slice(None), trace.call(sorted, method.owner, **method.keywords))
+
+
+def _read_values(method: _Method) -> Any:
+    return method._replace(owner=_up_to_date(method.trace, method.owner)).run()
+
+
+_WITHOUT_ARGUMENTS = by_name({_sort: "sort", _read_values: "items values copy"})
+_OF_DICTS = by_name({_by_key: "get pop setdefault move_to_end", _fill: "update __init__"})
+_OF_SETS: dict[str, Callable[..., Any]] = by_name(
+    {_by_key: "add discard remove", _Method.run: "__eq__ __ne__ __reduce_ex__"}
+)
+_OF_SEQUENCES = by_name(
+    {_by_key: "pop insert rotate", _search: "index count remove", _fill: "extend extendleft __init__"}
+)
+
+
+def _keys_among(owner: Any, filling: Any) -> Any:
+    """The parts of a filling that the container will hash."""
+    if isinstance(owner, dict):
+        return [key for key, _ in filling]
+    return filling if isinstance(owner, (set, frozenset)) else ()
+
+
+def _is_number(trace: Trace, value: Any) -> bool:
+    return (trace.kinds.of(value.node) if type(value) is GraphValue else type(value)) is int
+
+
+def _up_to_date(trace: Trace, table: Any) -> Any:
+    """An object's `__dict__` with the graph's values for those attributes that the graph writes."""
+    if id(table) not in trace.python.tables or all(
+        attribute_state.owner_of_entry(trace, table, key) is None for key in table
+    ):
+        return table
+    return trace.provenance.new(type(table)((key, items.get(trace, table, key)) for key in table))
+
+
+def _filling(trace: Trace, owner: Any, source: Any) -> Any:
+    """The items to put in a container (pairs, for a dict), or a graph value."""
+    source = trace.resolve(source)
+    if not isinstance(owner, dict):
+        return loops.collect(trace, source)
+    if type(source) is GraphValue:
+        return source
+    if type(source) is Choice:
+        return trace.value_of(lifting.operand(trace, source))
+    if isinstance(source, dict) and objects.class_attribute(type(source), "__iter__") in (
+        dict.__iter__,
+        collections.OrderedDict.__iter__,
+    ):
+        return list(objects.contents(_up_to_date(trace, source)) or ())
+    if hasattr(type(source), "keys"):
+        return [
+            (key, items.get(trace, source, key)) for key in loops.collect(trace, trace.stager.method(source, "keys")())
+        ]
+    pairs = loops.collect(trace, source)
+    return (
+        pairs if isinstance(pairs, GraphValue) else [tuple(items.unpack(trace, pair, (None, None))) for pair in pairs]
+    )
+
+
+_SUBSCRIPTS: dict[str, Callable[..., Any]] = {
+    "__getitem__": lambda trace, owner, method, key: items.get_natively(trace, owner, key, method),
+    "__setitem__": lambda trace, owner, method, key, value: items.assign_natively(trace, owner, key, value, method),
+    "__delitem__": lambda trace, owner, method, key: items.assign_natively(trace, owner, key, UNBOUND, method),
+    "__contains__": lambda trace, owner, method, key: operators.contains_natively(trace, owner, key, method),
+}
+
+
+def construct(trace: Trace, cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A list, dict, set or deque, or an instance of a subclass with no constructor of its own."""
+    if issubclass(cls, collections.defaultdict):
+        made = trace.provenance.new(native.run(cls, *args[:1]))
+        call_method(trace, made, "update", dict.update, args[1:], kwargs)
+    else:
+        made = trace.provenance.new(native.run(cls))
+        call_method(trace, made, "__init__", cls.__init__, args, kwargs)
+    return made
+
+
+def display(trace: Trace, kind: str, given: list[Any]) -> Any:
+    """A list, tuple or set written with a star or with items that are not constants."""
+    if any(type(item) is VarArgs for item in given):
+        whole = items.concatenated(trace, given)
+        return lifting.removable_call(trace, {"list": list, "tuple": tuple, "set": set}[kind], whole)
+    if kind == "set":
+        return construct(trace, set, (given,), {})
+    return tuple(given) if kind == "tuple" else trace.provenance.new(given)
+
+
+def mapping(trace: Trace, entries: tuple[tuple[Any, ...], ...]) -> Any:
+    made = trace.provenance.new({})
+    for entry in entries:
+        if len(entry) == 1:
+            call_method(trace, made, "update", dict.update, entry, {})
+        else:
+            items.assign(trace, made, *entry)
+    return made

@@ -1,0 +1,222 @@
+"""The `Stager` of `astfx.runtime.protocol`: where rewritten code meets the tracer."""
+
+from __future__ import annotations
+
+import sys
+import types
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any, NoReturn
+
+from torch import Tensor, fx
+from torch.overrides import TorchFunctionMode
+
+from astfx.capture.builder import folding, lifting
+from astfx.capture.builder.side_effects import write_through
+from astfx.capture.interpreter.calls import module_calls, recording
+from astfx.capture.interpreter.calls.dispatch import Calls
+from astfx.capture.interpreter.control import forks, iteration, loops
+from astfx.capture.interpreter.control.frames import Frame
+from astfx.capture.interpreter.expressions import (
+    attributes,
+    comprehensions,
+    containers,
+    fstrings,
+    items,
+    logic,
+    operators,
+)
+from astfx.capture.interpreter.expressions.targets import Assigned, Subscripted
+from astfx.capture.state import native, objects
+from astfx.capture.state.call_stack import PACKAGE
+from astfx.capture.state.journal import Global, Variable
+from astfx.capture.state.signals import RunTimeError
+from astfx.capture.state.trace import Trace
+from astfx.capture.state.values import Choice, GraphValue, MaybeUnbound, VarArgs
+from astfx.runtime import plain
+from astfx.runtime.protocol import Shape, Thunk
+
+_CONVERSIONS: dict[str, Any] = {"__bool__": bool, "__len__": len, "__int__": int, "__index__": int, "__float__": float}
+_OPERATOR_METHODS = {f"__{name.rstrip('_')}__": name for name in plain.BINARY}
+
+
+class Stager(TorchFunctionMode):
+    """As a TorchFunctionMode, it also catches the operations on real tensors in code that was not rewritten."""
+
+    def __init__(self, trace: Trace) -> None:
+        super().__init__()
+        self.trace, trace.stager = trace, self
+        calls = Calls(trace)
+        self.callee, self.starred = calls.callee, calls.starred
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        caller = sys._getframe(1).f_code.co_filename
+        if caller.startswith(PACKAGE) and caller != native.__file__:  # the tracer is looking at a tensor of its own
+            return function(*args, **kwargs or {})
+        return self.torch_function(function, args, kwargs or {})
+
+    def torch_function(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        trace, name = self.trace, getattr(function, "__name__", "")
+        args, kwargs = module_calls.adopted(trace, (tuple(args), kwargs))
+        if name in ("__get__", "__set__"):
+            attribute = getattr(function.__self__, "__name__", None) or function.__self__.fget.__name__
+            return (
+                attributes.get(trace, args[0], attribute)
+                if name == "__get__"
+                else attributes.assign(trace, args[0], attribute, args[1])
+            )
+        is_method = (
+            isinstance(function, (types.MethodDescriptorType, types.WrapperDescriptorType))
+            or getattr(function, "__module__", None) == "torch._tensor"
+        )
+        if not is_method or not args or not isinstance(args[0], objects.DYNAMIC):
+            return recording.function(trace, function, args, kwargs)
+        if name in _OPERATOR_METHODS:
+            return operators.binary(trace, _OPERATOR_METHODS[name], *args)
+        if name in _CONVERSIONS:
+            return self.native_conversion(args[0], _CONVERSIONS[name])
+        if name == "__hash__":
+            return id(args[0])
+        return recording.method(trace, args[0], name, args[1:], kwargs)
+
+    def frame(self, variables: Thunk) -> Frame:
+        return Frame(self.trace, variables, sys._getframe(2).f_code)
+
+    def if_else(self, test: Any, then: Thunk, otherwise: Thunk) -> Any:
+        return forks.branch(self.trace, test, then, otherwise)
+
+    def and_(self, first: Any, *rest: Thunk) -> Any:
+        return logic.short_circuit(self.trace, False, False, first, rest)
+
+    def or_(self, first: Any, *rest: Thunk) -> Any:
+        return logic.short_circuit(self.trace, True, False, first, rest)
+
+    def all_of(self, first: Any, *rest: Thunk) -> Any:
+        return logic.short_circuit(self.trace, False, True, first, rest)
+
+    def any_of(self, first: Any, *rest: Thunk) -> Any:
+        return logic.short_circuit(self.trace, True, True, first, rest)
+
+    def chain(self, first: Any, *links: Any) -> Any:
+        return logic.chain(self.trace, first, *links)
+
+    def holds(self, test: Any, message: Thunk | None) -> bool:
+        def fail() -> NoReturn:
+            native.throw(self.exception(AssertionError() if message is None else AssertionError(message())))
+
+        forks.branch(self.trace, test, lambda: None, fail)
+        return True
+
+    def bind(self, variable: Any, value: Any) -> Any:
+        code = variable.__code__
+        slot = (
+            Variable(variable.__closure__[0], code.co_freevars[0], None)
+            if code.co_freevars
+            else Global(variable.__globals__, code.co_names[0])
+        )
+        self.trace.journal.store(slot, value)
+        return value
+
+    def comprehension(self, kind: str, generator: Generator[Any, None, None]) -> Any:
+        return comprehensions.collect(self.trace, kind, generator)
+
+    def generator(self, generator: Generator[Any, None, None]) -> Any:
+        return self.trace.provenance.new(generator)
+
+    def over(self, iterable: Any) -> Iterable[Any]:
+        return loops.each(self.trace, iterable)
+
+    def when(self, test: Any) -> Iterable[Any]:
+        return comprehensions.when(self.trace, test)
+
+    def attr(self, owner: Any, name: str) -> Any:
+        return attributes.get(self.trace, owner, name)
+
+    def method(self, owner: Any, name: str) -> Any:
+        trace = self.trace
+        owner = trace.resolve(owner)
+        if type(owner) is Choice:
+            return lambda *args, **kwargs: forks.over_options(
+                trace, owner, lambda option: self.method(option, name)(*args, **kwargs)
+            )
+        is_recorded = (
+            attributes.python_class(trace, owner) is None
+            if type(owner) is GraphValue
+            else issubclass(type(owner), Tensor) and hasattr(Tensor, name)
+        )
+        if is_recorded:
+            return lambda *args, **kwargs: recording.method(trace, owner, name, args, kwargs)
+        return self.callee(attributes.get(trace, owner, name))
+
+    def star(self, iterable: Any) -> Any:
+        return items.star(self.trace, iterable)
+
+    def keywords(self, mapping: Any) -> Any:
+        mapping = self.trace.resolve(mapping)
+        if type(mapping) is not dict:
+            mapping = self.trace.resolve(self.trace.call(dict, mapping))
+        return {f"**{id(mapping)}": VarArgs(mapping)} if isinstance(mapping, GraphValue) else mapping
+
+    def of(self, owner: Any, augmented: bool) -> Any:
+        return Assigned(self.trace, owner)
+
+    def at(self, container: Any, augmented: bool) -> Any:
+        return Subscripted(self.trace, container, augmented)
+
+    def binary(self, name: str, left: Any, right: Any) -> Any:
+        return operators.binary(self.trace, name, left, right)
+
+    def unary(self, name: str, operand: Any) -> Any:
+        return operators.unary(self.trace, name, operand)
+
+    def field(self, value: Any, conversion: str, spec: Any) -> Any:
+        return fstrings.field(self.trace, value, conversion, spec)
+
+    def join(self, *parts: Any) -> Any:
+        return fstrings.join(self.trace, parts)
+
+    def display(self, kind: str, given: list[Any]) -> Any:
+        return containers.display(self.trace, kind, given)
+
+    def mapping(self, *entries: tuple[Any, ...]) -> Any:
+        return containers.mapping(self.trace, entries)
+
+    def unpack(self, value: Any, shape: Shape) -> Any:
+        return items.unpack(self.trace, value, shape)
+
+    def unpacking(self, rounds: Iterable[Any], shape: Shape) -> Iterable[Any]:
+        return (items.unpack(self.trace, item, shape) for item in rounds)
+
+    def exception(self, error: Any) -> Any:
+        trace = self.trace
+        error = trace.resolve(error)
+        if type(error) is Choice:
+            forks.over_options(trace, error, lambda option: native.throw(self.exception(option)))
+        if isinstance(error, GraphValue):
+            return RunTimeError(error)
+        trace.errors.raised = trace.call(error) if isinstance(error, type) else error
+        return trace.errors.raised
+
+    def flush(self) -> None:
+        write_through.flush(self.trace)
+
+    def bound(self, value: Any) -> Any:
+        return self.trace.resolve(value) if type(value) is MaybeUnbound else value
+
+    # What follows serves code that was not rewritten, through the methods of GraphValue.
+
+    def node_of(self, value: GraphValue) -> fx.Node:
+        node = lifting.operand(self.trace, value)
+        return node if isinstance(node, fx.Node) else self.trace.compute(lambda value: value, node).node
+
+    def refuse(self, reason: str) -> NoReturn:
+        self.trace.unsupported(reason)
+
+    def native_iter(self, value: Any) -> Iterator[Any]:
+        return iteration.iterate(self.trace, value)
+
+    def native_hash(self, value: GraphValue) -> int:
+        return hash(folding.require(self.trace, value, "a value that code which cannot be rewritten uses as a key"))
+
+    def native_conversion(self, value: Any, convert: Callable[[Any], Any] | None) -> Any:
+        converted = value if convert is None else self.trace.call(convert, value)
+        return folding.require(self.trace, converted, "a value that code which cannot be rewritten tests or converts")

@@ -1,0 +1,1 @@
+"""What one attempt at tracing keeps: the trace, graph values, the journal, and where objects came from."""

@@ -1,0 +1,74 @@
+"""The nesting of nodes while tracing.
+
+All nodes are recorded in one flat fx graph, so that a tracer's hooks see them and their names are unique. Blocks say
+which region each belongs to; `assembly` turns them into graphs at the end. A node in no block is discarded.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import fx
+
+from astfx.errors import Location
+
+
+class Block:
+    """A run of nodes. `results` holds one node argument for each result of its region, or UNSET.
+
+    A block that `follows` another runs right after it, and is kept apart only because it may yet be moved or dropped.
+    """
+
+    __slots__ = ("follows", "nodes", "parameters", "results")
+
+    def __init__(self, nodes: Iterable[fx.Node] = (), follows: Block | None = None) -> None:
+        self.nodes, self.follows = list(nodes), follows
+        self.parameters: list[fx.Node] = []
+        self.results: list[Any] = []
+
+    def path_from(self, root: Block) -> list[fx.Node] | None:
+        """The nodes from the start of `root` to the end of this block; None if a region lies between."""
+        if self is root:
+            return self.nodes
+        before = None if self.follows is None else self.follows.path_from(root)
+        return None if before is None else before + self.nodes
+
+
+@dataclass(eq=False)
+class StagedRegion:
+    """A region to be. For a branch, the block at position i runs when the test or index is i.
+
+    A loop's result i starts as `initial[i]` and reaches the body as parameter i; `again` is the body's next test.
+    For a checkpoint or a transform, `initial` holds the arguments, which reach the body as its parameters.
+    """
+
+    kind: str
+    blocks: list[Block]
+    site: Location | None
+    test: Any = None
+    initial: list[Any] = field(default_factory=list)
+    again: Any = None
+    settings: tuple[Any, ...] = ()
+    node: Any = None
+    results: list[fx.Node] = field(default_factory=list)
+
+
+def inputs_of(argument: Any) -> list[fx.Node]:
+    """The nodes inside a node argument."""
+    if isinstance(argument, fx.Node):
+        return [argument]
+    found: list[fx.Node] = []
+    fx.node.map_arg(argument, found.append)
+    return found
+
+
+def nested_nodes(nodes: Iterable[fx.Node], regions: dict[fx.Node, StagedRegion]) -> Iterator[fx.Node]:
+    """The nodes, with those of their regions in place of the regions."""
+    for node in nodes:
+        if node in regions:
+            for block in regions[node].blocks:
+                yield from nested_nodes(block.nodes, regions)
+        else:
+            yield node

@@ -1,0 +1,259 @@
+"""The record of what the model's Python has changed, so that a change can be observed and undone.
+
+Undoing costs what was touched: a slot is saved on its first store after each mark.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import types
+from collections.abc import Hashable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import nn
+
+from astfx.capture.state import objects
+from astfx.capture.state.values import UNBOUND, GraphValue, VarArgs
+from astfx.ir import ops
+from astfx.torch_private import modules
+
+
+class Slot:
+    """A place that holds a value. `born` is the journal's clock when it came to exist, if that is known."""
+
+    key: Hashable
+    owner: Any
+    name: str = ""
+    born: int | None = None
+
+    def read(self) -> Any:
+        raise NotImplementedError
+
+    def write(self, value: Any) -> None:
+        raise NotImplementedError
+
+
+class Variable(Slot):
+    """A local or nonlocal variable, as its cell."""
+
+    def __init__(self, cell: types.CellType, name: str, born: int | None) -> None:
+        self.key, self.owner, self.name, self.born = id(cell), cell, name, born
+
+    def read(self) -> Any:
+        try:
+            return self.owner.cell_contents
+        except ValueError:
+            return UNBOUND
+
+    def write(self, value: Any) -> None:
+        self.owner.cell_contents = value
+        if value is UNBOUND:
+            del self.owner.cell_contents
+
+
+class Register(Slot):
+    """A variable of the tracer's own, such as "this function has returned"."""
+
+    def __init__(self, value: Any, name: str, born: int | None, owner: Any = None) -> None:
+        self.key, self.owner, self.name, self.born, self.value = id(self), owner, name, born, value
+
+    def read(self) -> Any:
+        return self.value
+
+    def write(self, value: Any) -> None:
+        self.value = value
+
+
+class Flag(Register):
+    """True until an exit or a taken arm makes it False. Where a merged flag is True, the path is known again."""
+
+
+class Entry(Slot):
+    """One key of a dict."""
+
+    def __init__(self, table: dict[Any, Any], entry: Any) -> None:
+        self.key, self.owner, self.table, self.entry = (id(table), entry), table, table, entry
+
+    def read(self) -> Any:
+        return self.table.get(self.entry, UNBOUND)
+
+    def write(self, value: Any) -> None:
+        if value is UNBOUND:
+            self.table.pop(self.entry, None)
+        else:
+            self.table[self.entry] = value
+
+
+class Global(Entry):
+    born = -1
+
+    def __init__(self, scope: dict[str, Any], name: str) -> None:
+        super().__init__(scope, name)
+        self.name = name
+
+
+class PathFact(Entry):
+    """Something the tracer has learnt on this path. Where paths disagree it is forgotten, not merged."""
+
+    born = -1
+
+
+class LastStore(PathFact):
+    """What the graph last put in a place that it can overwrite. Unlike other knowledge, it goes out of date."""
+
+
+class LastVariableStore(LastStore):
+    """What the graph last put in a variable outside it. Each round of a loop ends with that up to date."""
+
+
+class Attribute(Slot):
+    """An attribute of an instance, a class or a torch module, stored with no descriptor or `__setattr__` involved."""
+
+    def __init__(self, owner: Any, name: str, table: dict[str, Any] | None = None) -> None:
+        self.owner, self.name = owner, name
+        if table is None and isinstance(owner, nn.Module):
+            table = modules.table_holding(owner, name)
+        self.entry = None if table is None else Entry(table, name)
+        self.key = (id(owner), name, id(table))
+
+    def read(self) -> Any:
+        if self.entry is not None:
+            return self.entry.read()
+        if isinstance(self.owner, type):
+            return vars(self.owner).get(self.name, UNBOUND)
+        return objects.attributes(self.owner).get(self.name, UNBOUND)
+
+    def write(self, value: Any) -> None:
+        base: Any = type if isinstance(self.owner, type) else object
+        if self.entry is not None:
+            self.entry.write(value)
+        elif value is not UNBOUND:
+            base.__setattr__(self.owner, self.name, value)
+        elif self.read() is not UNBOUND:
+            base.__delattr__(self.owner, self.name)
+
+
+class ContextVariable(Entry):
+    """A `contextvars.ContextVar`, kept in a table for the length of the trace and never really set."""
+
+    born = -1
+
+    def __init__(self, variable: contextvars.ContextVar[Any], table: dict[Any, Any]) -> None:
+        super().__init__(table, variable)
+        self.name = variable.name
+
+
+class Escaped(NamedTuple):
+    """The state of an object that now lives elsewhere: in the graph, or in the object that it was merged into."""
+
+    home: Any
+
+
+class Homes(dict[int, Any]):
+    """Where objects live now, by id. It keeps them alive, or a new object could take over an id and its home."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.kept: list[Any] = []
+
+
+class Contents(Slot):
+    """The items of a container or array, as a tuple, or `Escaped`. Other objects have only the latter state."""
+
+    def __init__(self, owner: Any, homes: Homes) -> None:
+        self.key, self.owner, self.homes = (id(owner), "contents"), owner, homes
+
+    def read(self) -> Any:
+        if id(self.owner) in self.homes:
+            return Escaped(self.homes[id(self.owner)])
+        if isinstance(self.owner, np.ndarray):
+            return self.owner.tobytes()
+        return objects.contents(self.owner) if objects.is_container(self.owner) else ()
+
+    def write(self, value: Any) -> None:
+        owner = self.owner
+        if isinstance(value, Escaped):
+            self.homes[id(owner)] = value.home
+            self.homes.kept.append(owner)
+            if objects.is_container(owner) and isinstance(value.home, GraphValue):
+                # Code that was not rewritten must not see stale items.
+                mark = VarArgs(value.home)
+                ops.refill(
+                    owner, [("", mark)] if isinstance(owner, dict) else [(mark,) if isinstance(owner, set) else mark]
+                )
+            return
+        self.homes.pop(id(owner), None)
+        if isinstance(owner, np.ndarray):
+            if owner.tobytes() != value:
+                owner[...] = np.frombuffer(value, owner.dtype).reshape(owner.shape)
+        elif isinstance(owner, dict) and objects.same(
+            tuple(dict(value)), tuple(ops.container_base(type(owner)).keys(owner))
+        ):
+            dict.update(owner, value)  # a loop may be iterating over it
+        elif objects.is_container(owner):
+            ops.refill(owner, value)
+
+
+class Change(NamedTuple):
+    slot: Slot
+    before: Any
+    after: Any
+
+    @property
+    def is_void(self) -> bool:
+        return objects.same(self.before, self.after)
+
+
+Changes = dict[Hashable, Change]
+
+
+class Mark(NamedTuple):
+    position: int
+    clock: int
+
+
+class Journal:
+    def __init__(self) -> None:
+        self.clock = 0
+        self._trail: list[tuple[Slot, Any]] = []
+        self._saved: set[Hashable] = set()
+
+    def touch(self, slot: Slot) -> None:
+        """Call before a slot may change. One that is younger than every mark has nothing to go back to."""
+        if slot.born != self.clock and slot.key not in self._saved:
+            self._saved.add(slot.key)
+            self._trail.append((slot, slot.read()))
+
+    def store(self, slot: Slot, value: Any) -> None:
+        self.touch(slot)
+        slot.write(value)
+
+    def mark(self) -> Mark:
+        self.clock += 1
+        self._saved = set()
+        return Mark(len(self._trail), self.clock)
+
+    def touched_since(self, mark: Mark) -> Changes:
+        found: Changes = {}
+        for slot, before in self._trail[mark.position :]:
+            if slot.key not in found:
+                found[slot.key] = Change(slot, before, slot.read())
+        return found
+
+    def rewind(self, mark: Mark) -> Changes:
+        """Undo all that changed since the mark, and say what that was."""
+        touched = self.touched_since(mark)
+        changes = {key: change for key, change in touched.items() if not change.is_void}
+        for change in changes.values():
+            change.slot.write(change.before)
+        del self._trail[mark.position :]
+        self.mark()
+        return changes
+
+    def redo(self, changes: Iterable[Change]) -> None:
+        for change in changes:
+            self.store(change.slot, change.after)
+
+
+START = Mark(0, 0)

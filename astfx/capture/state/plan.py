@@ -1,0 +1,41 @@
+"""What earlier attempts have found out, which the next one starts from."""
+
+from __future__ import annotations
+
+import types
+from dataclasses import dataclass, field
+from typing import Any
+
+from astfx.errors import Location
+
+
+@dataclass
+class Plan:
+    """What earlier attempts found out. It only grows, so the attempts end."""
+
+    state: dict[tuple[int, str], Any] = field(default_factory=dict)
+    """Attributes that outlive a call, by their owner's id and their name; the value is the owner."""
+    state_names: dict[int, set[str]] = field(default_factory=dict)
+    """The names in `state` for each owner's id, since that is asked for every layer and object."""
+    shared: dict[int, Any] = field(default_factory=dict)
+    """Containers that outlive a call and that the graph changes."""
+    specialized: dict[Location, str] = field(default_factory=dict)
+    opaque: dict[types.CodeType, str] = field(default_factory=dict)
+    variables: dict[Any, Any] = field(default_factory=dict)
+    """The slots of global and closure variables that outlive a call."""
+    watched: set[Location | None] = field(default_factory=set)
+    """The `with` and `try` statements that cannot be run again by themselves, and whose handlers show."""
+    objects_watched: set[Location | None] = field(default_factory=set)
+    """Those whose handlers read containers or objects that the body assigns, which therefore move into the graph."""
+    tensor_attributes: set[str] = field(default_factory=set)
+    """The names of the attributes that the model gives to tensors."""
+    cached: dict[tuple[int, str], Any] = field(default_factory=dict)
+    """The containers that cached properties would have kept, by their owner's id and their name."""
+    set_up: Any = None
+    """The hooks that the model installs at its first call."""
+    hooks_stay: bool = False
+    no_extra_arguments: bool = False
+    observes_facts: bool = False
+    """Whether facts that stand-ins cannot give are taken from a run of the example."""
+    ranks_change: bool = False
+    """Whether the model changes a tensor's rank or sizes in place, or its `data`."""

@@ -1,0 +1,247 @@
+"""The state of one attempt at tracing: its graph, the model's Python, and the ways to give up."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import gc
+import sys
+import weakref
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NoReturn, Protocol
+
+import numpy as np
+from torch import fx, nn
+
+from astfx.capture.state import call_stack, objects, signals, tensors
+from astfx.capture.state.arguments import Arguments
+from astfx.capture.state.exceptions import Errors
+from astfx.capture.state.journal import Changes, Contents, Homes, Journal, LastStore, Mark, PathFact
+from astfx.capture.state.notes import Note
+from astfx.capture.state.options import Options
+from astfx.capture.state.plan import Plan
+from astfx.capture.state.provenance import Past, Provenance
+from astfx.capture.state.python_objects import PythonObjects
+from astfx.capture.state.reads import Reads
+from astfx.capture.state.recorder import Recorder
+from astfx.capture.state.signals import Signal, TraceError, Unsupported
+from astfx.capture.state.values import UNBOUND, Choice, GraphValue, MaybeUnbound, Poison, VarArgs
+from astfx.errors import Location
+from astfx.ir import checks, ops
+from astfx.runtime import protocol
+from astfx.runtime.active import ACTIVE
+from astfx.torch_private import tracing
+
+_UNBOUND_LOCAL = (
+    "cannot access local variable {!r} where it is not associated with a value"
+    if sys.version_info >= (3, 11)
+    else "local variable {!r} referenced before assignment"
+)
+
+
+GRAD, AUTOCAST = "grad", "autocast"
+"""Keys of `Trace.last_stores`, absent while the model has left that mode alone. None stands for "not known"."""
+
+_MAY_STAND_FOR_ANOTHER = frozenset(
+    {list, MaybeUnbound, Choice, Poison, np.ndarray, *objects.DICT_VIEWS, *weakref.ProxyTypes}
+)
+
+
+class Known(enum.Enum):
+    """Together with a subject, the key of something that holds on the current path."""
+
+    TRUTH = "the truth of a node's value"
+    IS_NONE = "whether a node's value is None"
+    GUARDED = "that an expression has its guard"
+    VIEW = "the graph value for a view of an array that has moved"
+    BUILDING = "that an object is on its way into the graph"
+
+
+class Interpreter(protocol.Stager, Protocol):
+    """How the lower layers have the higher ones do what the model's code would, so that imports go one way."""
+
+    def torch_function(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+    def native_iter(self, value: Any) -> Iterator[Any]: ...
+    def flush(self) -> None: ...
+
+
+class ExampleValues(Protocol):
+    def value_of(self, node: fx.Node) -> Any: ...
+
+
+class Trace(Recorder):
+    stager: Interpreter
+    example_run: ExampleValues
+
+    def __init__(self, tracer: fx.Tracer, root: nn.Module, options: Options, plan: Plan) -> None:
+        super().__init__(tracer, root, plan, options.max_nodes)
+        self.options, self.plan = options, plan
+
+        # How the attempt is going
+        self.failure: Signal | None = None
+        self.is_outdated = False
+        """Whether the plan has grown, so that this attempt is only good for finding more."""
+        self.notes: dict[fx.Node | Note, Note] = {}
+        """What `explain` will list. A note under a node counts only if the node stays."""
+
+        # The path that is being traced
+        self.open_sites: list[Location | None] = []
+        """The staged constructs that the running code is inside."""
+        self.path_facts: dict[Hashable, Any] = {}
+        """What tests and guards have shown: a node's value under the node, and the rest under a `Known`."""
+        self.last_stores: dict[Hashable, Any] = {}
+        """What the graph has last put in each place that it may overwrite. The module that writes it picks the key."""
+        self.implied: dict[fx.Node, Any] = {}
+
+        # The model's Python
+        self.journal = Journal()
+        self.provenance = Provenance(self.journal, root)
+        self.homes = Homes()
+        """Where an object lives now, by its id: in the graph, or in the object that it was merged into."""
+        self.arguments, self.errors = Arguments(), Errors()
+        self.python, self.tensors = PythonObjects(), tensors.Tensors()
+        self.reads: Reads | None = None
+
+    def prepare_for_error(self) -> None:
+        if self.arguments.unwritten or self.arguments.variables:
+            self.stager.flush()
+        for watcher in self.errors.watchers:
+            watcher()
+
+    def _overflow(self) -> NoReturn:
+        self.refuse(f"the graph has grown past {self.options.max_nodes} nodes", "if that is intended, raise max_nodes")
+
+    def resolve(self, value: Any) -> Any:
+        """What an operation on the value really works on.
+
+        This counts as a use: it adds the check that a variable is bound, and ends the attempt for a value that is lost.
+        """
+        while True:
+            cls = type(value)
+            if cls is GraphValue:
+                return value
+            if id(value) in self.homes:
+                value = self.homes[id(value)]
+            elif cls not in _MAY_STAND_FOR_ANOTHER:
+                return value
+            elif cls is list and len(value) == 1 and type(value[0]) is VarArgs:  # as a starred target has it
+                return value[0].items
+            elif cls is MaybeUnbound:
+                value = self.require_bound(value, "UnboundLocalError", _UNBOUND_LOCAL.format(value.variable))
+            elif cls is Choice and value.selector.node in self.path_facts:
+                value = value.options[self.path_facts[value.selector.node]]
+            elif cls in objects.DICT_VIEWS and id(viewed := gc.get_referents(value)[0]) in self.homes:
+                value = self.stager.method(viewed, objects.DICT_VIEWS[cls])()
+            elif cls in weakref.ProxyTypes:
+                value = value.__repr__.__self__
+            elif cls is np.ndarray and id(value.base) in self.homes:
+                return self._view_of_moved(value)
+            elif cls is Poison:
+                value.complain()
+            else:
+                return value
+
+    def _view_of_moved(self, view: Any) -> GraphValue:
+        if (Known.VIEW, id(view)) in self.path_facts:
+            return self.path_facts[Known.VIEW, id(view)]
+        offset = view.__array_interface__["data"][0] - view.base.__array_interface__["data"][0]
+        base = self.resolve(view.base)
+        if view.dtype.hasobject or view.dtype.names or type(base) is not GraphValue:
+            self.unsupported("a view of an array is used after the array was handed to the graph", fix="copy the view")
+        made = self.compute(ops.array_view, base.node, view.shape, view.dtype.str, offset, view.strides)
+        self.kinds.set(made.node, np.ndarray)
+        self.facts.objects[made.node] = view
+        self.learn((Known.VIEW, id(view)), made)
+        return made
+
+    def require_bound(self, value: MaybeUnbound, error: str, message: str) -> Any:
+        flag = value.is_bound.node
+        if self.path_facts.get(flag) is not True:
+            self.emit("call_function", checks.check, (flag, error, message))
+            self.learn(flag, True)
+        return value.value
+
+    def depends_on_graph(self, value: Any, depth: int = 6) -> bool:
+        """Like `objects.holds_dynamic`, but also true of objects that only look plain, since the graph changes them."""
+        if type(value) in objects.LITERALS:
+            return False
+        if isinstance(value, objects.DYNAMIC) or id(value) in self.homes or self.has_state(value):
+            return True
+        if type(value) is np.ndarray:
+            return id(value.base) in self.homes
+        return depth > 0 and any(self.depends_on_graph(part, depth - 1) for part in objects.parts(value))
+
+    def has_state(self, value: Any) -> bool:
+        """Whether the graph assigns attributes of this object, which is no module."""
+        return id(value) in self.plan.state_names and objects.is_record(value)
+
+    def learn(self, key: Hashable, value: Any = UNBOUND) -> None:
+        """Note something that holds on this path from here on; with no value, forget it."""
+        self.journal.store(PathFact(self.path_facts, key), value)
+
+    def remember(self, key: Hashable, value: Any = UNBOUND) -> None:
+        self.journal.store(LastStore(self.last_stores, key), value)
+
+    def contents(self, container: Any) -> Contents:
+        slot = Contents(container, self.homes)
+        slot.born = self.provenance.born(container)
+        return slot
+
+    def will_change(self, container: Any) -> None:
+        while isinstance(container, np.ndarray) and isinstance(container.base, np.ndarray):
+            container = container.base
+        self.arguments.note_change(container)
+        self.journal.touch(self.contents(container))
+
+    def past(self, mark: Mark) -> Past:
+        return Past(self.provenance, mark, self.homes)
+
+    def rewind(self, mark: Mark, past: Past) -> Changes:
+        """Undo the changes to objects older than the mark, and say what they were. Younger ones stay as they are."""
+        changes = self.journal.rewind(mark)
+        young = [key for key, change in changes.items() if not past.has_slot(change.slot)]
+        for key in young:
+            slot, _, after = changes.pop(key)
+            slot.write(after)
+        return changes
+
+    def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Call as the model's code would."""
+        return self.stager.callee(function)(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Run plain Python on real tensors."""
+        token = ACTIVE.set(None)
+        try:
+            with tracing.without_torch_function():
+                yield
+        finally:
+            ACTIVE.reset(token)
+
+    def site(self) -> Location | None:
+        """The line of the model's code that is running."""
+        frame = next(call_stack.user_frames(), None)
+        return frame and call_stack.location_of(frame)
+
+    def note(self, kind: str, detail: str, node: fx.Node | None = None, site: Location | None = None) -> None:
+        note = Note(kind, site or self.site(), detail)
+        self.notes[note if node is None else node] = note
+
+    def signal(self, signal: Signal) -> NoReturn:
+        """End the attempt. The first signal counts, even if the model's code swallows it."""
+        self.failure = self.failure or signal
+        raise signal
+
+    def unsupported(
+        self, reason: str, value: Any = None, fix: str = "", sites: Sequence[Location | None] = ()
+    ) -> NoReturn:
+        """Give up on the running code. Specializing `sites`, or else keeping a callee opaque, may get further."""
+        fix = fix or "move this into a function and mark that with @astfx.wrap"
+        error = TraceError(reason, self.site(), self.cause(value), fix)
+        callees = [signals.Callee.running_in(frame) for frame in call_stack.user_frames()]
+        self.signal(Unsupported(error, [site for site in sites if site], callees))
+
+    def refuse(self, reason: str, fix: str = "") -> NoReturn:
+        """Give up on the whole trace."""
+        self.signal(Unsupported(TraceError(reason, self.site(), fix=fix)))

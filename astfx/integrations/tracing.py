@@ -1,0 +1,29 @@
+"""`trace_with_fallback`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import fx
+
+from astfx.capture.driver.tracer import capture
+from astfx.capture.state.options import Options
+from astfx.integrations import proxy
+
+
+def trace_with_fallback(
+    root: Callable[..., Any], concrete_args: dict[str, Any] | None = None, **options: Any
+) -> fx.GraphModule:
+    """Trace with torch.fx, or with astfx if that fails or its graph differs from eager on the example.
+
+    It takes the options of `symbolic_trace`. `meta["tracer"]` of the result is "fx" or "astfx", and
+    `meta["tracer_reason"]` says why. Without an example, a graph from torch.fx keeps torch.fx's silent errors.
+    """
+    settings = Options(**options)
+    attempt = proxy.attempt(root, concrete_args, settings)
+    module = attempt.module
+    if module is None:
+        module = capture(root, concrete_args, options=settings).module
+    module.meta.update(tracer="astfx" if attempt.module is None else "fx", tracer_reason=attempt.reason)
+    return module

@@ -1,1 +1,0 @@
-"""Pictures of graphs. They belong to `ir` because a notebook asks the GraphModule itself for one."""

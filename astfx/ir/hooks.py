@@ -1,0 +1,52 @@
+"""The one place where `ir` imports upward.
+
+torch and IPython call hooks on the GraphModule itself, such as `__prepare_scriptable__`, and the answers come from
+higher layers. Each is imported at its first use, so that loading and running a saved graph needs none of them.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import fx, nn
+
+
+def effects_of(owner: nn.Module | None) -> Callable[[fx.Node], object]:
+    """A function whose result is true for those of the owner's nodes that have an effect."""
+    from astfx.analysis.effects import Effects
+
+    return Effects(owner).of
+
+
+def notebook_picture(module: fx.GraphModule) -> dict[str, str]:
+    from astfx.passes.drawing.dot import for_notebook
+
+    return for_notebook(module)
+
+
+def scriptable(module: fx.GraphModule) -> nn.Module:
+    from astfx.lowering.scripting import lower_for_script
+
+    return lower_for_script(module)
+
+
+def write_folder(module: fx.GraphModule, folder: str | os.PathLike[str], module_name: str) -> None:
+    from astfx.lowering.folder import write_folder
+
+    write_folder(module, folder, module_name)
+
+
+def run_for_export(module: fx.GraphModule, arguments: Sequence[Any]) -> Any:
+    from astfx.lowering.exporting import run_for_export
+
+    return run_for_export(module, arguments)
+
+
+def globals_of_source(module: fx.GraphModule) -> dict[str, Any]:
+    from astfx.lowering.source import SourceWriter
+
+    writer = SourceWriter(module)
+    writer.function()
+    return writer.globals

@@ -1,0 +1,1 @@
+"""A graph as Python source, as TorchScript, and under torch.export."""

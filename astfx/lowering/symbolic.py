@@ -1,0 +1,227 @@
+"""What Python's operations mean under torch.export, where numbers are symbols and tensors have no values."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from astfx.ir import checks, ops
+from astfx.lowering.refusing import Inexpressible
+from astfx.torch_private import operators
+
+SYMBOLS = (torch.SymBool, torch.SymInt, torch.SymFloat)
+DYNAMIC = (Tensor, *SYMBOLS)
+_KINDS = {torch.bool: (bool, torch.SymBool), torch.int64: (int, torch.SymInt), torch.float64: (float, torch.SymFloat)}
+
+
+class Range(NamedTuple):
+    """A `range` whose bounds are symbols."""
+
+    start: Any
+    stop: Any
+    step: int
+
+    def length(self) -> Any:
+        distance = self.stop - self.start if self.step > 0 else self.start - self.stop
+        stride = abs(self.step)
+        return torch.sym_max(0, (distance + stride - 1) // stride)
+
+
+def number_dtype(value: Any) -> torch.dtype | None:
+    """The dtype that holds a Python number or a symbol without loss; None for any other value."""
+    return next((dtype for dtype, kinds in _KINDS.items() if isinstance(value, kinds)), None)
+
+
+def as_tensor(number: Any, dtype: torch.dtype | None = None) -> Tensor:
+    return torch.scalar_tensor(number, dtype=dtype or number_dtype(number))
+
+
+def flag(test: Any) -> Tensor:
+    """The truth of a value, as a tensor."""
+    if not isinstance(test, Tensor):
+        return as_tensor(truth(test))
+    test = test if test.dtype == torch.bool else test != 0
+    return test.reshape(()) if test.dim() else test
+
+
+def truth(value: Any) -> Any:
+    """The truth of a value, as a bool or a symbol."""
+    if isinstance(value, Tensor):
+        return flag(value).item()
+    if isinstance(value, SYMBOLS):
+        return value if isinstance(value, torch.SymBool) else value != 0
+    return bool(value)
+
+
+def _number(value: Any) -> Any:
+    return value.item() if isinstance(value, Tensor) else value
+
+
+def _int(value: Any, *base: Any) -> Any:
+    if isinstance(value, torch.SymBool):
+        return torch.sym_ite(value, 1, 0)
+    if isinstance(value, Tensor):
+        return value.long().item()
+    return torch.sym_int(value) if isinstance(value, SYMBOLS) else int(value, *base)
+
+
+def _float(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.double().item()
+    return torch.sym_float(value) if isinstance(value, SYMBOLS) else float(value)
+
+
+def _len(value: Any) -> Any:
+    if isinstance(value, Range):
+        return value.length()
+    return value.shape[0] if isinstance(value, Tensor) else len(value)
+
+
+def _range(*bounds: Any) -> Any:
+    if not any(isinstance(bound, DYNAMIC) for bound in bounds):
+        return range(*bounds)
+    start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    if isinstance(step, DYNAMIC):
+        raise Inexpressible("a range whose step depends on the input")
+    return Range(_number(start), _number(stop), step)
+
+
+def _getitem(container: Any, key: Any) -> Any:
+    if isinstance(container, range) and isinstance(key, DYNAMIC):
+        container = Range(container.start, container.stop, container.step)
+    if isinstance(container, Range):
+        if isinstance(key, slice):
+            raise Inexpressible("a slice of a range that depends on the input")
+        return container.start + container.step * (key + container.length() if type(key) is int and key < 0 else key)
+    return container[key]
+
+
+def _setitem(container: Any, key: Any, value: Any) -> None:
+    """Export reads `x[symbol]`, but cannot assign to it."""
+    parts = key if isinstance(key, tuple) else (key,)
+    is_view = isinstance(container, Tensor) and not any(isinstance(part, (Tensor, list)) for part in parts)
+    if is_view and any(isinstance(part, torch.SymInt) for part in parts):
+        (container[key].copy_ if isinstance(value, Tensor) else container[key].fill_)(value)
+    else:
+        container[key] = value
+
+
+def _pow(base: Any, exponent: Any) -> Any:
+    """torch.onnx takes a tensor or a constant for the exponent, but no symbol."""
+    as_operand = isinstance(base, Tensor) and base.is_floating_point() and isinstance(exponent, torch.SymInt)
+    return base ** (as_tensor(exponent, base.dtype) if as_operand else exponent)
+
+
+def _extreme(symbolic: Callable[..., Any], plain: Callable[..., Any], *values: Any, **options: Any) -> Any:
+    numbers = len(values) > 1 and not options and all(number_dtype(value) is not None for value in values)
+    return functools.reduce(symbolic, values) if numbers else plain(*values, **options)
+
+
+def _isinstance(value: Any, classes: Any) -> bool:
+    dtype = number_dtype(value) if isinstance(value, SYMBOLS) else None
+    return isinstance(value if dtype is None else _KINDS[dtype][0](), classes)
+
+
+def _type_name(value: Any) -> str:
+    dtype = number_dtype(value) if isinstance(value, SYMBOLS) else None
+    return checks.type_name(value) if dtype is None else _KINDS[dtype][0].__name__
+
+
+def require(holds: Any, message: str) -> None:
+    """A check that stays in the exported program."""
+    operators.assert_async(flag(holds), message)
+
+
+def _check(negated: bool, holds: Any, error: Any, *steps: Any) -> None:
+    if not isinstance(holds, DYNAMIC):
+        return (checks.check_not if negated else checks.check)(holds, error, *steps)
+    require(~flag(holds) if negated else holds, message_of(error, steps))
+
+
+def message_of(error: Any, steps: tuple[Any, ...]) -> str:
+    """The fixed part of a check's message, from the arguments of `checks.fail`."""
+    texts = [step[1] if type(step) is tuple else step for step in steps[:1]]
+    return ": ".join([getattr(error, "__name__", error), *(text for text in texts if isinstance(text, str))])
+
+
+def _guard(value: Any, expected: Any, what: str) -> None:
+    if isinstance(value, tuple) and isinstance(expected, tuple) and len(value) == len(expected):
+        for found, wanted in zip(value, expected):
+            _guard(found, wanted, what)
+    elif isinstance(value, DYNAMIC) and expected is not None:
+        holds = value == expected
+        require(holds.all() if isinstance(holds, Tensor) else holds, f"{what} is not what it was while tracing")
+    else:
+        checks.guard(value, expected, what)
+
+
+def _guard_argument(argument: Any, name: str, /, **expected: Any) -> None:
+    if isinstance(argument, SYMBOLS):
+        checks.guard(_type_name(argument), expected.get("type", _type_name(argument)), f"the type of argument {name}")
+        if "value" in expected:
+            _guard(argument, expected["value"], f"argument {name}")
+    else:
+        checks.guard_argument(argument, name, **expected)
+
+
+def _check_index(index: Any, length: int) -> Any:
+    if not isinstance(index, DYNAMIC):
+        return checks.check_index(index, length)
+    position = index.reshape(()).long() if isinstance(index, Tensor) else as_tensor(index).long()
+    require((position >= -length) & (position < length), "IndexError: index out of range")
+    return (position % length).item()
+
+
+def _write_state(owner: Any, name: str, value: Any) -> None:
+    if not isinstance(owner, torch.nn.Module) or name not in dict(owner.named_buffers(recurse=False)):
+        raise Inexpressible(f"a write to {name!r}, which is no buffer")
+    ops.write_state(owner, name, value)
+
+
+def _refuse(construct: str) -> Callable[..., Any]:
+    def refuse(*args: Any, **kwargs: Any) -> Any:
+        raise Inexpressible(construct)
+
+    return refuse
+
+
+def describe(value: Any) -> str:
+    """How a message names the kind of a value."""
+    if isinstance(value, Tensor):
+        return f"a {str(value.dtype).removeprefix('torch.')} tensor of shape {tuple(value.shape)}"
+    if isinstance(value, (tuple, list, dict)):
+        return f"a {_type_name(value)} of length {len(value)}"
+    return "None" if value is None else f"of type {_type_name(value)}"
+
+
+REPLACEMENTS: dict[Any, Callable[..., Any]] = {
+    bool: truth,
+    operator.truth: truth,
+    operator.not_: lambda value: (~flag(value)).item() if isinstance(value, DYNAMIC) else not value,
+    int: _int,
+    operator.index: lambda value: _number(value) if isinstance(value, DYNAMIC) else operator.index(value),
+    float: _float,
+    len: _len,
+    range: _range,
+    operator.getitem: _getitem,
+    min: functools.partial(_extreme, torch.sym_min, min),
+    max: functools.partial(_extreme, torch.sym_max, max),
+    isinstance: _isinstance,
+    operator.setitem: _setitem,
+    operator.pow: _pow,
+    ops.sequence: lambda value: value if isinstance(value, Range) else ops.sequence(value),
+    ops.write_state: _write_state,
+    ops.draw: _refuse("a draw from Python's or NumPy's generator, which it would freeze"),
+    checks.type_name: _type_name,
+    checks.check: functools.partial(_check, False),
+    checks.check_not: functools.partial(_check, True),
+    checks.guard: _guard,
+    checks.guard_argument: _guard_argument,
+    checks.check_index: _check_index,
+}
+"""What runs in place of a node's target. The original would ask a symbol for its value, or freeze an effect."""
