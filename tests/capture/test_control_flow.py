@@ -4,12 +4,24 @@ PYTEST_DONT_REWRITE, since the messages of the models' own assertions are compar
 """
 
 import itertools
+import math
 
 import pytest
 import torch
 from torch import nn
 
-from tests.capture.comparing import BATCHES, MIXED, NEGATIVE, POSITIVE, Cases, agree, defined, operations, ramp, regions
+from tests.capture.comparing import (
+    BATCHES,
+    MIXED,
+    NEGATIVE,
+    POSITIVE,
+    Cases,
+    agree,
+    defined,
+    operations,
+    ramp,
+    regions,
+)
 
 case = Cases()
 COUNTS = [(POSITIVE, 3), (NEGATIVE, 0), (MIXED, 1), (MIXED, 6), (POSITIVE, -1)]
@@ -322,6 +334,67 @@ def size_of_a_variable_that_an_early_return_leaves_unset(x):
     if len(x) > 2:
         return 1
     return y.size(0)
+
+
+@case
+def truth_changes_in_place(x):
+    flag = x.sum() > 0
+    first = 1 if flag else 2
+    flag.logical_not_()
+    return first, 1 if flag else 2
+
+
+@case
+def truth_of_a_list_changes(x):
+    items = [row for row in x if row.sum() > 0]
+    first = 1 if items else 2
+    items.clear()
+    return first, 1 if items else 2, len(items)
+
+
+@case
+def operands_run_once_or_not_at_all(x):
+    a = 0 < x.add_(1).sum() < 30
+    b = x.sum() > 25 and x.mul_(2).sum() > 0
+    return a, b, x.sum() > 0 or x.sub_(3)
+
+
+@case
+def bound_on_one_arm(x):
+    if x.sum() > 0:
+        y = x * 2
+    if len(x) > 2:
+        return x
+    return y
+
+
+@case
+def read_while_unbound(x):
+    if x.sum() > 0:
+        y = x * 2
+    return y
+
+
+@case
+def guarding_against_nan(x):
+    y = x.log()
+    if torch.isnan(y).any() or not math.isfinite(y.sum()):
+        print("not finite:", y.shape)
+        y[y != y] = 0
+    return y
+
+
+@case
+def finally_overrides(x):
+    def inner():
+        try:
+            assert x.sum() > 0
+            return 1
+        finally:
+            if len(x) > 2:
+                return 2
+
+    return inner()
 
 
 @case.each

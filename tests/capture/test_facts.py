@@ -5,11 +5,23 @@ import types
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import astfx
-from tests.capture.comparing import NEGATIVE, POSITIVE, WHOLE, Cases, agree, call
+from tests.capture.comparing import (
+    MIXED,
+    NEGATIVE,
+    POSITIVE,
+    SMALL,
+    WHOLE,
+    Cases,
+    agree,
+    call,
+    ramp,
+)
 
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 case = Cases()
 
 
@@ -196,6 +208,120 @@ def functions_that_are_listed_by_the_type_of_a_result(x):
     for step in steps.values():
         y = step(y)
     return y
+
+
+@case
+def rank_changes_in_a_loop(x):
+    ranks = []
+    for _ in range(len(x)):
+        ranks.append(x.dim())
+        x = x[None]
+    return ranks, x.dim()
+
+
+@case
+def rank_changes_through_data(x):
+    y = x.clone()
+    y.data = x.flatten()
+    z = torch.empty(0)
+    torch.add(x, 1, out=z)
+    return y.dim(), z.dim(), len(y.shape)
+
+
+@case.on(guards_fail=[1], blind=WHOLE)
+def rank_depends_on_values(x):
+    rows = x[:, 0].gt(0).nonzero().squeeze()
+    return rows.dim(), torch.tensor(x[x[:, 0] > 0].tolist()).dim(), torch.zeros([2] * len(x)).dim()
+
+
+@case
+def rank_depends_on_an_index(x):
+    return x.view([-1] + [1] * len(x)).dim(), x[(0,) * (len(x) % 2)].ndim, x[0 if len(x) > 2 else slice(None)].dim()
+
+
+@case
+def dtype_depends_on_the_path(x):
+    y = x.long() * (2 if x.sum() > 0 else 2.5)
+    z = x.double() if len(x) > 2 else x
+    return 1 if y.is_floating_point() else 2, 1 if z.dtype == torch.float32 else 2
+
+
+@case
+def type_depends_on_a_value(x):
+    n = len(x)
+    return isinstance(2 ** (n - 3), int), isinstance(max(n, 2.5), int), isinstance(min(x.sum(), 3), torch.Tensor)
+
+
+@case.on(guards_fail=[1], blind=WHOLE)
+def type_of_items(x):
+    total = sum(row.sum() for row in x if row.sum() > 0)
+    return torch.is_tensor(total), isinstance(x.long().sum().item(), int), isinstance(x.tolist()[0], list)
+
+
+@case.on(POSITIVE, ramp(4, 3).T, ramp(1, 4))
+def questions_about_strides(x):
+    return 1 if x.is_contiguous() else 2, x.stride(), x.T.is_contiguous()
+
+
+@case.on((POSITIVE, 2), (MIXED, torch.tensor(3)), (SMALL, 2.5), guards_fail=[1, 2], blind=WHOLE)
+def number_becomes_a_tensor(x, n):
+    n += 1
+    return x * n
+
+
+@case.on(
+    (POSITIVE, range(2)),
+    (NEGATIVE, range(3)),
+    (MIXED, slice(1)),
+    (MIXED, torch.float64),
+    guards_fail=[1, 2, 3],
+    blind=WHOLE,
+)
+def other_arguments(x, what):
+    return x[what] if not isinstance(what, torch.dtype) else x.to(what)
+
+
+@case.on((POSITIVE, 1), (POSITIVE, True), (POSITIVE, 1.0), (POSITIVE, np.int64(1)), guards_fail=[1, 2, 3], blind=WHOLE)
+def kinds_of_number(x, n):
+    return isinstance(n, bool), type(n) is int, n is True, x.long() * n
+
+
+@case.on(ramp(2, 2, 2), ramp(2, 1, 2), ramp(1, 1, 1), guards_fail=[1, 2], blind=WHOLE)
+def ranks_that_sizes_decide(x):
+    return (
+        x.squeeze(1).dim(),
+        torch.squeeze(x).dim(),
+        np.squeeze(x.numpy()).ndim,
+        x.squeeze((0, 1)).dim(),
+        x.numpy().squeeze().ndim,
+    )
+
+
+@case.on((POSITIVE, 0), (POSITIVE, 1), (POSITIVE, 2))
+def ranks_that_numbers_decide(x, n):
+    return torch.tensordot(x, x.T if n == 1 else x, dims=n).dim(), len(x.shape[:n]), x.flatten(min(n, 1)).dim()
+
+
+@case.on((POSITIVE, "ab->a", True), (POSITIVE, "ab->ab", True), (POSITIVE, "ab->a", False))
+def ranks_that_settings_decide(x, equation, keep):
+    return torch.einsum(equation, x).dim(), x.amax(0, keepdim=keep).dim(), x.argmax(0, keep).dim()
+
+
+@case.on((POSITIVE, "mean", False), (POSITIVE, "none", False), (POSITIVE, "mean", True))
+def types_that_settings_decide(x, reduction, both):
+    return F.l1_loss(x, x, reduction=reduction).dim(), torch.is_tensor(x.unique(return_counts=both))
+
+
+@case.on(POSITIVE, NEGATIVE, MIXED)
+def ranks_that_computed_settings_decide(x):
+    keep = len(x) > 2
+    return x.amax(0, keepdim=keep).dim(), x.var(0, keepdim=keep).dim(), torch.is_tensor(x.unique(return_counts=keep))
+
+
+@case
+def questions_are_about_the_value(x):
+    n = x.size(0)
+    return x is None, isinstance(n, int), hasattr(x, "node"), hasattr(n, "shape"), type(n) is int, f"{n}", repr(n)
 
 
 @case.each

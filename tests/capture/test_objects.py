@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import dataclasses
 import functools
 import itertools
 import math
@@ -13,7 +14,13 @@ import torch
 from torch import nn
 
 import astfx
-from tests.capture.comparing import POSITIVE, Cases, agree
+from tests.capture.comparing import (
+    MIXED,
+    NEGATIVE,
+    POSITIVE,
+    Cases,
+    agree,
+)
 
 case = Cases()
 
@@ -320,6 +327,149 @@ def test_a_tensor_writes_through_a_row_of_an_array():
     model = TensorWritesThroughARowOfAnArray()
     astfx.symbolic_trace(model)(POSITIVE)
     assert model.sums.tolist() == [POSITIVE[0].tolist(), [0, 0, 0, 0]]
+
+
+@case
+def attributes_on_tensors(x):
+    y = x + 1
+    before = hasattr(y, "tag")
+    if len(x) > 2:
+        y.tag = len(x)
+    return before, getattr(y, "tag", None)
+
+
+class Tagged(torch.Tensor):
+    def doubled(self):
+        return self * 2
+
+
+@case
+def tensor_subclass(x):
+    y = x.as_subclass(Tagged) + 1
+    return y.doubled(), isinstance(y, Tagged), type(y) is Tagged, isinstance(nn.Parameter(x), nn.Parameter)
+
+
+class Verbose:
+    def __init__(self, x):
+        self.x = x
+
+    def __repr__(self):
+        return f"Verbose({len(self.x)})"
+
+    def __bool__(self):
+        return bool(self.x.sum() > 0)
+
+    def __eq__(self, other):
+        return len(self.x) == other
+
+    def __getitem__(self, index):
+        return self.x[index]
+
+    def __index__(self):
+        return len(self.x)
+
+    def __radd__(self, other):
+        return other + self.x
+
+
+@case.on(notes=["specialized"], guards_fail=[1, 2, 3], blind={"refused": "tests or converts must be known"})
+def special_methods(x):
+    v = Verbose(x)
+    return f"{v}", str(v), "%s" % v, 1 if v else 2, v == 2, 2 in [v], sum([v]), list(range(v)), [0] * v
+
+
+@case.on(max_nodes=300, refused="the graph has grown past 300 nodes")
+def iteration_by_getitem(x):
+    return [row * 2 for row in Verbose(x)]
+
+
+class Options(dict):
+    __getattr__ = dict.get
+    __setattr__ = dict.__setitem__
+
+    def __missing__(self, key):
+        return key * 2
+
+
+@case
+def dict_with_attributes(x):
+    options = Options(a=x)
+    if x.sum() > 0:
+        options.b = 2
+    return options.a, options.b, options[3], options[len(x)]
+
+
+@dataclasses.dataclass(order=True, slots=True)
+class Ranked:
+    score: object
+    name: str = "item"
+
+
+@case.on(notes=["opaque"])
+def generated_methods(x):
+    a, b = Ranked(len(x)), Ranked(2, "other")
+    if x.sum() > 0:
+        a.name = "other"
+    return a == b, a < b, repr(a), max(a, b).name
+
+
+@case.on(notes=["specialized"], guards_fail=[1, 2, 3], blind={"refused": "tests or converts must be known"})
+def class_defined_inside(x):
+    class Local:
+        scale = len(x)
+        rows = 1 if x.sum() > 0 else 2
+
+        def run(self):
+            return x * self.scale * self.rows
+
+    return Local().run()
+
+
+@case
+def copies_of_an_object(x):
+    state = types.SimpleNamespace(items=[1], x=x)
+    shallow, deep = copy.copy(state), copy.deepcopy(state)
+    if x.sum() > 0:
+        state.items.append(2)
+    return shallow.items, deep.items, copy.copy(state.items), copy.deepcopy([state.items, state.items])
+
+
+class _Base(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.__scale = 2
+
+    def forward(self, x):
+        return x * self.__scale if x.sum() > 0 else x
+
+
+@case
+class PrivateNames(_Base):
+    def __init__(self):
+        super().__init__()
+        self.__scale = 5
+
+    def forward(self, x):
+        return [super(PrivateNames, self).forward(x) + self.__scale for _ in range(1)], super().forward(x)
+
+
+@dataclasses.dataclass
+class Cache:
+    keys: list
+
+    def update(self, key, layer):
+        if layer == len(self.keys):
+            self.keys.append(key)
+        else:
+            self.keys[layer] = torch.cat([self.keys[layer], key])
+        return self.keys[layer]
+
+
+@case.on((POSITIVE, Cache([MIXED])), (NEGATIVE, Cache([POSITIVE])))
+def key_value_cache(x, cache):
+    for layer in range(2):
+        x = (x @ cache.update(x, layer).T).softmax(-1) @ cache.keys[layer]
+    return x, cache
 
 
 @case.each

@@ -1,12 +1,19 @@
 """What a call that raises leaves behind, and what the handlers around it see."""
 
 import contextlib
+import math
 
 import pytest
 import torch
+from torch import nn
 
 import astfx
-from tests.capture.comparing import POSITIVE, SMALL, Cases, agree
+from tests.capture.comparing import (
+    POSITIVE,
+    SMALL,
+    Cases,
+    agree,
+)
 
 case = Cases()
 TOTAL = 0
@@ -314,6 +321,66 @@ def test_a_generator_does_not_catch_the_errors_of_its_consumer(example):
     agree(model, POSITIVE, SMALL, example=example, refused="yields inside a `try` or `with` that reacts to errors")
 
 
+@case
+def unused_division(x):
+    1 / (len(x) - 3)
+    return x
+
+
+@case
+def duck_typing(x):
+    found = []
+    for value in (x, len(x), x.shape, x.sum()):
+        try:
+            found.append(len(value))
+        except TypeError:
+            found.append(getattr(value, "ndim", None))
+        try:
+            iter(value)
+        except TypeError:
+            found.append("not iterable")
+    return found
+
+
+@case
+def errors_of_plain_values(x):
+    try:
+        return {2: "a"}[len(x)], [1, 2][len(x) - 1], math.log(x.sum().item())
+    except LookupError as error:
+        return type(error).__name__
+
+
+@case
+def handler_around_unused_values(x):
+    try:
+        x.shape[len(x) - 1]
+        int(x.sum().log())
+    except (IndexError, ValueError):
+        return None
+    return x
+
+
+@case
+def arm_fails_before_it_raises(x):
+    if len(x) > 2:
+        x = x[100]
+        raise KeyError("never reached")
+    return x
+
+
 @case.each
 def test_graph_agrees_with_eager(model, calls, options):
     agree(model, *calls, **options)
+
+
+def test_a_handler_does_not_eat_the_tracers_error():
+    layers = nn.Sequential(nn.Tanh())
+
+    def model(x):
+        try:
+            return layers[: len(x)](x)
+        except BaseException:
+            return x
+
+    with pytest.raises(astfx.TraceError, match="a slice of modules"):
+        astfx.symbolic_trace(model)

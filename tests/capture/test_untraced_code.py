@@ -1,12 +1,19 @@
 """Leaves, hooks and wrapped functions that share state with the code that is traced."""
 
 import contextlib
+import types
 
 import torch
 from torch import fx, nn
 
 import astfx
-from tests.capture.comparing import POSITIVE, Cases, agree, build
+from tests.capture.comparing import (
+    POSITIVE,
+    Cases,
+    agree,
+    build,
+)
+from tests.capture.samples import Base
 
 case = Cases()
 
@@ -296,6 +303,96 @@ class LeafAssignsInAStaticMethod(AddsLossOfLeaf):
 @case.on(leaf_modules=[CreatesLoss])
 class LeafCreatesAnAttribute(AddsLossOfLeaf):
     leaf_class = CreatesLoss
+
+
+@astfx.wrap
+def _append(items, value):
+    items.append(value)
+
+
+@astfx.wrap
+def _bump(owner):
+    owner.n += 1
+
+
+@astfx.wrap
+def _bump_by_helper(owner):
+    _bump(owner)
+
+
+@astfx.wrap
+def _reverse(owner):
+    owner.order.reverse()
+
+
+@case
+class WrappedFunctionReordersTheModulesList(Base):
+    def __init__(self):
+        super().__init__()
+        self.order = [1, 2]
+
+    def forward(self, x):
+        _reverse(self)
+        return x * self.order[0]
+
+
+@case
+class WrappedFunctionChangesAList(Base):
+    def forward(self, x):
+        _append(self.log, 1)
+        return x * len(self.log)
+
+
+@case
+class WrappedFunctionChangesTheModule(Base):
+    def forward(self, x):
+        _bump(self)
+        return x * self.n
+
+
+@case
+class WrappedFunctionChangesTheModuleThroughAHelper(Base):
+    def forward(self, x):
+        _bump_by_helper(self)
+        return x * self.n
+
+
+@case
+class WrappedFunctionChangesAnObject(Base):
+    def __init__(self):
+        super().__init__()
+        self._meter = types.SimpleNamespace(n=0)
+
+    def forward(self, x):
+        _bump(self._meter)
+        return x * self._meter.n
+
+
+class Collecting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.seen, self.last = [], None
+
+    def forward(self, x):
+        self.seen.append(len(x))
+        self.last = x * 2
+        return x
+
+
+@case.on(leaf_modules=[Collecting])
+class ReadsWhatALeafWrote(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.leaf = Collecting()
+
+    def forward(self, x):
+        return self.leaf(x) + self.leaf.last
+
+
+@case.on(leaf_modules=[Collecting])
+class ReadsWhatALeafAppended(ReadsWhatALeafWrote):
+    def forward(self, x):
+        return self.leaf(x) * len(self.leaf.seen)
 
 
 @case.each

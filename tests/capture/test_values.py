@@ -6,14 +6,24 @@ import enum
 import functools
 import math
 import operator
+import random
 import types
+from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tests.capture.comparing import MIXED, NEGATIVE, POSITIVE, Cases, agree, call, ramp
+from tests.capture.comparing import (
+    MIXED,
+    NEGATIVE,
+    POSITIVE,
+    Cases,
+    agree,
+    call,
+    ramp,
+)
 
 case = Cases()
 
@@ -234,6 +244,53 @@ def variable_arguments(*tensors, **options):
 def rank_after_squeeze(x):
     x = x.squeeze()
     return x.unsqueeze(0) if x.dim() == 1 else x, x.ndim, len(x.shape)
+
+
+@case
+def identities(x):
+    y, z = x, x.contiguous()
+    return id(x) == id(y), id(x) == id(z), id(x) == id(x + 1), x.data_ptr() == x[0].data_ptr()
+
+
+@case
+def range_as_a_value(x):
+    steps = range(0, 12, len(x))
+    return list(steps[1:]), len(steps), 6 in steps, steps[-1], [k for k in reversed(steps)]
+
+
+@case
+def arithmetic_corners(x):
+    n = len(x)
+    return -n // 2, -n % 3, n**-1, n / 1, True + (n > 2), ~n, (n > 2) | 0, (n > 2) & True, round(n / 2), pow(n, 2, 3)
+
+
+@case.on((POSITIVE, [1, 2]), (MIXED, [3, 4]))
+def augmented_argument(x, sizes):
+    sizes += [len(x)]
+    sizes *= 2
+    return x
+
+
+@case
+def constants_are_made_anew(x):
+    total, literal = torch.zeros(4), torch.tensor([1.0, 2.0])
+    total += x[0]
+    literal *= 2
+    return total, literal, torch.rand(2), random.random()
+
+
+@case
+def augmented_assignment_is_in_place(x):
+    y = x
+    y += 1
+    return x
+
+
+@case.on(call(POSITIVE, dims=1), call(MIXED, dims=0))
+def normalizing_arguments(x, dims, scale=None):
+    dims = (dims,) if isinstance(dims, int) else tuple(dims)
+    scale = scale or x.size(-1) ** -0.5
+    return x.sum(dims) * scale, float(Fraction(len(x), 2))
 
 
 @case.each
