@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import copy
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
+from astfx import structures
 from astfx.torch_private import modules
 
 _PREPARED = "astfx prepared modules"
@@ -28,17 +29,17 @@ def prepare_memo(module: nn.Module, memo: dict[Any, Any]) -> None:
 
 
 def _held_by(module: nn.Module, seen: set[int]) -> Iterator[Any]:
-    pending: list[Any] = [module]
-    while pending:
-        value = pending.pop()
-        if not isinstance(value, (nn.Module, dict, list, tuple)):
-            yield value
-        elif id(value) not in seen:
-            seen.add(id(value))
-            if isinstance(value, nn.Module):
-                pending += [item for name, item in vars(value).items() if name not in modules.HOOK_TABLES]
-            else:
-                pending += value.values() if isinstance(value, dict) else value
+    """`seen` has the modules that an earlier call has looked into, as it has for the graph of each region."""
+
+    def inside(value: Any) -> Sequence[Any]:
+        if not isinstance(value, nn.Module):
+            return structures.parts(value)
+        if id(value) in seen:
+            return ()
+        seen.add(id(value))
+        return [item for name, item in vars(value).items() if name not in modules.HOOK_TABLES]
+
+    return structures.walk(module, inside)
 
 
 def _is_compressed(tensor: torch.Tensor) -> bool:

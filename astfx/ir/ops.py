@@ -9,12 +9,13 @@ from __future__ import annotations
 import importlib
 import threading
 import types
-from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.fx.node import has_side_effect
+
+from astfx.structures import container_base
 
 
 def choose(test: Any, if_true: Any, if_false: Any) -> Any:
@@ -128,11 +129,6 @@ def converted(tensor: torch.Tensor, method: str, /, *args: Any, **kwargs: Any) -
 def array_view(base: Any, shape: tuple[int, ...], dtype: str, offset: int, strides: tuple[int, ...]) -> Any:
     """A NumPy array that shares the memory of another."""
     return type(base)(shape, dtype, base.ravel("K"), offset, strides)
-
-
-def container_base(cls: type) -> Any:
-    """The built-in mutable container that instances of this class are, if any."""
-    return next((base for base in (list, OrderedDict, dict, set, deque) if issubclass(cls, base)), None)
 
 
 @has_side_effect

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from astfx.analysis.annotations import Types
+from astfx.analysis.execution import run_node, with_values
 from astfx.ir import checks, modes, ops
 from astfx.ir.graph import Graph, adopt
 from astfx.ir.nodes import row_for
@@ -48,20 +50,10 @@ class _Interpreter:
 
     def run(self, module: fx.GraphModule, arguments: Sequence[Any]) -> Any:
         values = dict(zip(module.graph.find_nodes(op="placeholder"), arguments))
-
-        def value(argument: Any) -> Any:  # fx's own containers are frozen
-            if isinstance(argument, list):
-                return [value(item) for item in argument]
-            if isinstance(argument, dict):
-                return {key: value(item) for key, item in argument.items()}
-            if type(argument) is tuple:
-                return tuple(map(value, argument))
-            return fx.node.map_arg(argument, values.__getitem__)
-
         for node in module.graph.nodes:
             if node.op == "placeholder":
                 continue
-            args, kwargs = value(node.args), value(node.kwargs)
+            args, kwargs = with_values((node.args, node.kwargs), values.__getitem__)
             try:
                 # The results of a region that are not read here must not count as read.
                 if not (node.args and isinstance(node.args[0], fx.Node) and region_of(node.args[0], module)):
@@ -75,13 +67,8 @@ class _Interpreter:
 
     def _node(self, module: fx.GraphModule, node: fx.Node, args: Any, kwargs: Any) -> Any:
         target: Any = node.target
-        if node.op == "get_attr":
-            return self.watch.lasting(fetch(module, target))
-        if node.op == "call_method":
-            return getattr(args[0], target)(*args[1:], **kwargs)
-        if node.op == "call_module":
-            region = region_of(node, module)
-            return fetch(module, target)(*args, **kwargs) if region is None else self._region(node, region, args)
+        if region := region_of(node, module):
+            return self._region(node, region, args)
         if self.control_flow.depth and target is checks.fail:
             return symbolic.require(False, symbolic.message_of(args[0], args[1:]))
         if self.control_flow.depth and target is ops.write_state:
@@ -92,9 +79,10 @@ class _Interpreter:
             return self._select(node, symbolic.flag(args[0]), args[1:])
         if target is ops.pick and isinstance(args[1], symbolic.DYNAMIC):
             return self._select(node, symbolic.REPLACEMENTS[int](args[1]), args[0])
-        if target is ops.read_state:
-            return self.watch.lasting(target(*args))
-        return (row_for(node, symbolic.REPLACEMENTS) or target)(*args, **kwargs)
+        if replacement := row_for(node, symbolic.REPLACEMENTS):
+            return replacement(*args, **kwargs)
+        result = run_node(node, args, kwargs, functools.partial(fetch, module))
+        return self.watch.lasting(result) if node.op == "get_attr" or target is ops.read_state else result
 
     def _select(self, node: fx.Node, selector: Any, options: Sequence[Any]) -> Any:
         """A choice among values that are computed already."""

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from astfx import structures
 from astfx.lowering import symbolic
 from astfx.lowering.refusing import Inexpressible
 from astfx.torch_private import exporting, operators
@@ -24,6 +25,13 @@ def _like(template: Any, items: Iterable[Any]) -> Any:
     return type(template)(*items) if hasattr(template, "_fields") else type(template)(list(items))
 
 
+def _map(values: Any, change: Callable[[Any], Any]) -> Any:
+    """Like `map_leaves`, and also for the symbols in a `torch.Size`."""
+    return structures.map_leaves(
+        values, lambda leaf: tuple(map(change, leaf)) if isinstance(leaf, torch.Size) else change(leaf)
+    )
+
+
 class Operands:
     """`flat` has the tensors and symbols among a region's operands, with those of its modules."""
 
@@ -33,14 +41,8 @@ class Operands:
         self._positions: dict[int, int] = {}
         self._modules: dict[nn.Module, dict[str, Tensor]] = {}
         self._numbers: set[int] = set()
-        self._map(values, self._add)
-
-    def _map(self, value: Any, change: Callable[[Any], Any]) -> Any:
-        if _is_sequence(value):
-            return _like(value, [self._map(item, change) for item in value])
-        if isinstance(value, dict):
-            return {key: self._map(item, change) for key, item in value.items()}
-        return change(value)
+        for leaf in structures.leaves(values):
+            self._add(leaf)
 
     def _add(self, value: Any) -> None:
         if isinstance(value, nn.Module):
@@ -62,7 +64,7 @@ class Operands:
     def rebuilt(self, flat: Sequence[Any]) -> Iterator[Sequence[Any]]:
         """The operands, made of these tensors and symbols."""
         flat = [value.item() if position in self._numbers else value for position, value in enumerate(flat)]
-        values = self._map(
+        values = _map(
             self.values, lambda leaf: flat[self._positions[id(leaf)]] if id(leaf) in self._positions else leaf
         )
         before = _containers(values)

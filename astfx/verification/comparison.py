@@ -14,7 +14,8 @@ import numpy as np
 import torch
 from torch import fx, nn
 
-from astfx.ir import copying, ops
+from astfx import structures
+from astfx.ir import copying
 from astfx.ir.graph import state_of
 from astfx.torch_private import modules
 from astfx.verification.snapshot import Snapshot, attributes_of, is_foreign
@@ -144,7 +145,7 @@ def _leaves(value: Any, path: str, depth: int = 0) -> Iterator[tuple[str, Any]]:
     elif not is_foreign(type(value).__module__) or type(value).__name__ == "SimpleNamespace":
         for name, item in attributes_of(value).items():
             yield from _leaves(item, f"{path}.{name}", depth + 1)
-    elif ops.container_base(type(value)):
+    elif structures.container_base(type(value)):
         yield f"the size of {path}", len(value)
 
 

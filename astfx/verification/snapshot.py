@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from astfx import structures
 from astfx.capture.state.randomness import Generators
 from astfx.ir import ops
 from astfx.rewriting.compiling import all_codes
@@ -66,7 +67,7 @@ class Snapshot:
 
     def _note(self, value: Any) -> Iterable[Any]:
         """Remember what the value holds, and give the values that it leads to."""
-        if base := ops.container_base(type(value)):
+        if base := structures.container_base(type(value)):
             contents = _contents(value, base)
             self._containers.append((value, contents))
             return contents if is_foreign(type(value).__module__) else [*contents, *self._note_attributes(value)]
@@ -173,7 +174,7 @@ def _contents(container: Any, base: Any) -> list[Any]:
 
 
 def _holds(container: Any, contents: list[Any]) -> bool:
-    now = _contents(container, ops.container_base(type(container)))
+    now = _contents(container, structures.container_base(type(container)))
     return len(now) == len(contents) and all(map(operator.is_, now, contents))
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from astfx import structures
 from astfx.capture.state import objects
 from astfx.capture.state.inference import kinds
 from astfx.capture.state.inference.facts import Fact
@@ -80,7 +81,7 @@ class ConstantEvaluator:
             return trace.facts.objects[node], node
         if node.op == "get_attr" and node.target in trace.model.additions:
             constant = trace.model.additions[node.target]
-            if objects.is_atom(constant) or isinstance(constant, type):
+            if structures.is_atom(constant) or isinstance(constant, type):
                 return constant, node
         if node.op not in ("call_function", "call_method") or node in trace.results or not node.args:
             raise NotConstant

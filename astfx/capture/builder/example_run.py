@@ -14,7 +14,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, fx, nn
+from torch.fx.node import Argument
 
+from astfx import structures
+from astfx.analysis.execution import run_node
 from astfx.capture.state import objects
 from astfx.capture.state.blocks import Block, StagedRegion
 from astfx.capture.state.journal import Global
@@ -140,12 +143,12 @@ class ExampleRun:
         if isinstance(value, nn.Module):
             return modules.with_tensors(value, self._copy)
         if isinstance(value, tuple) and not isinstance(value, torch.Size):
-            return objects.like(value, map(self._copy, value))
-        if objects.is_record(value) and objects.holds_dynamic(value):
-            contents = objects.contents(value)
-            state = {name: self._copy(item) for name, item in objects.attributes(value).items()}
+            return structures.like(value, map(self._copy, value))
+        if structures.is_record(value) and objects.holds_dynamic(value):
+            contents = structures.contents(value)
+            state = {name: self._copy(item) for name, item in structures.attributes(value).items()}
             return objects.remade(value, contents and list(map(self._new_copy, contents)), state)
-        is_stateful = objects.is_mutable(value) or isinstance(
+        is_stateful = structures.is_mutable(value) or isinstance(
             value, (torch.Generator, random.Random, np.random.Generator)
         )
         return copy.deepcopy(value) if is_stateful else value
@@ -167,16 +170,18 @@ class ExampleRun:
             found = getattr(found, name)
         return found
 
-    def _argument(self, argument: Any) -> Any:
-        if isinstance(argument, fx.Node):
-            return self._attribute(str(argument.target)) if argument.op == "get_attr" else self._values.get(argument)
-        if isinstance(argument, (tuple, list)):
-            return (tuple if isinstance(argument, tuple) else list)(map(self._argument, argument))
-        if isinstance(argument, dict):
-            return {key: self._argument(item) for key, item in argument.items()}
-        if isinstance(argument, slice):
-            return slice(*self._argument((argument.start, argument.stop, argument.step)))
-        return None if argument is UNSET else argument
+    def _argument(self, argument: Argument) -> Any:
+        def value(leaf: Argument) -> Any:
+            if not isinstance(leaf, fx.Node):
+                return None if leaf is UNSET else leaf
+            return self._attribute(str(leaf.target)) if leaf.op == "get_attr" else self._values.get(leaf)
+
+        return structures.map_leaves(argument, value)
+
+    def _layer(self, path: str) -> Callable[..., Any]:
+        """The hooks of some layers are in the graph, and must not run twice."""
+        layer, model = self._attribute(path), self._trace.model
+        return layer.forward if id(model.modules.get(path)) in model.unhooked else layer
 
     def _run(self, node: fx.Node) -> Any:
         trace = self._trace
@@ -190,19 +195,13 @@ class ExampleRun:
         if node.op == "get_attr" or any(node.target is skipped for skipped in _SKIPPED):
             return None
         args, kwargs = self._argument(node.args), self._argument(node.kwargs)
-        if node.op == "call_method":
-            return getattr(args[0], str(node.target))(*args[1:], **kwargs)
-        if node.op == "call_module":
-            layer = self._attribute(str(node.target))
-            is_unhooked = id(trace.model.modules.get(str(node.target))) in trace.model.unhooked
-            return (layer.forward if is_unhooked else layer)(*args, **kwargs)
         if node.target is modes.enter_mode or node.target is modes.exit_mode:
             return (self._enter_mode if node.target is modes.enter_mode else self._exit_mode)(*args, **kwargs)
         if node.target in _ACCESSES and isinstance(args[0], _NEVER_COPIED):
             return self._access(node.target, *args)
         if node.target is operator.setitem and args[0] is None and node.args[0] in trace.attached:
             return None  # a copy for the handlers of a `try` that is still open
-        return node.target(*args, **kwargs)  # type: ignore[operator]
+        return run_node(node, args, kwargs, self._layer)
 
     def _access(self, action: Any, owner: Any, name: str, value: Any = UNBOUND) -> Any:
         key = id(owner), name

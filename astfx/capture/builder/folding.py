@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from astfx import structures
 from astfx.capture.builder import guards, queries
 from astfx.capture.builder.constant_evaluation import ConstantEvaluator, NotConstant
-from astfx.capture.state import objects
 from astfx.capture.state.inference import kinds
 from astfx.capture.state.signals import Retrace, RunTimeError
 from astfx.capture.state.trace import Known, Trace
@@ -73,7 +73,7 @@ def decide(trace: Trace, value: Any) -> Any:
         return value if isinstance(selector, GraphValue) else decide(trace, value.options[selector])
     reason = trace.plan.specialized[trace.site()]  # type: ignore[index]
     plain = _in_example(trace, value, reason)
-    if not all(objects.is_atom(leaf) for leaf in objects.leaves(plain)):
+    if not all(structures.is_atom(leaf) for leaf in structures.leaves(plain)):
         return value
     guards.add(trace, value.node, plain, _SPECIALIZED, "specialized", reason or f"the example gives {plain!r}")
     if not isinstance(plain, (list, dict)):

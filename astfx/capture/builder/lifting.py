@@ -17,23 +17,24 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
+from astfx import structures
 from astfx.capture.builder.side_effects import discovery
 from astfx.capture.builder.side_effects.arguments import write_back
 from astfx.capture.state import objects
 from astfx.capture.state.journal import Escaped
-from astfx.capture.state.objects import LITERALS
 from astfx.capture.state.recorder import overrides
 from astfx.capture.state.trace import Known, Trace
 from astfx.capture.state.values import UNBOUND, Choice, GraphValue, MaybeUnbound, VarArgs, split_bound
 from astfx.ir import ops
 from astfx.ir.root import ROOT_ATTRIBUTE, root_model, root_module
 from astfx.rewriting import is_rewritten
+from astfx.structures import LITERALS
 from astfx.torch_private import modules
 
 Lift = Callable[[Trace, Any], Any]
 
 
-class Liftable(objects.Internal):
+class Liftable(structures.Internal):
     """An object of the tracer's that knows its own form in the graph."""
 
     def lifted(self, trace: Trace) -> Any:
@@ -69,7 +70,7 @@ def operand(trace: Trace, value: Any) -> Any:
         return {key: operand(trace, item) for key, item in value.items()}
     if type(value) is torch.Size:
         return tuple(value)
-    if objects.is_record(value) and _is_own(trace, value) and not _goes_to_hook(trace, value):
+    if structures.is_record(value) and _is_own(trace, value) and not _goes_to_hook(trace, value):
         return _build(trace, value, operand)
     return _lift(trace, value, operand)
 
@@ -103,7 +104,7 @@ def _is_own(trace: Trace, value: Any) -> bool:
 def _goes_to_hook(trace: Trace, value: Any) -> bool:
     if hasattr(type(value), "__fx_create_arg__"):
         return True
-    return not objects.is_container(value) and overrides(trace.tracer, "create_arg")
+    return not structures.is_container(value) and overrides(trace.tracer, "create_arg")
 
 
 def _lift(trace: Trace, value: Any, lift: Lift) -> Any:
@@ -128,14 +129,14 @@ def _lift(trace: Trace, value: Any, lift: Lift) -> Any:
         return module(trace, value)
     if isinstance(value, Liftable):
         return value.lifted(trace)
-    if objects.is_atom(value):
+    if structures.is_atom(value):
         return trace.constant(value).node
     if _goes_to_hook(trace, value):
         try:
             return _from_hook(trace, value)
         except NotImplementedError:
             pass
-    if objects.is_mutable(value):
+    if structures.is_mutable(value):
         return _mutable(trace, value)
     return _other(trace, value)
 
@@ -203,7 +204,7 @@ def _mutable(trace: Trace, value: Any) -> fx.Node:
         return (trace.constant(value) if trace.provenance.is_outside(value.base) else move(trace, value)).node
     slot, origin = trace.contents(value), trace.arguments.origins.get(id(value))
     if origin is not None:
-        state = objects.contents(value), objects.attributes(value)
+        state = structures.contents(value), structures.attributes(value)
         node = origin.node
         trace.journal.store(slot, Escaped(GraphValue(node, trace.tracer)))
         write_back(trace, origin, *state, escape)
@@ -227,7 +228,7 @@ def _mutable(trace: Trace, value: Any) -> fx.Node:
 
 
 def _build(trace: Trace, value: Any, lift: Lift) -> fx.Node:
-    cls, contents, attributes = type(value), objects.contents(value), objects.attributes(value)
+    cls, contents, attributes = type(value), structures.contents(value), structures.attributes(value)
     items = None if contents is None else [lift(trace, item) for item in contents]
     if (
         cls in (dict, collections.OrderedDict)
@@ -258,12 +259,12 @@ def _other(trace: Trace, value: Any) -> fx.Node:
         return trace.emit("call_function", functools.partial, arguments, keywords, removable=True).node
     if isinstance(value, types.FunctionType) and is_rewritten(value.__code__):
         return _closure(trace, value)
-    if type(value) in objects.DICT_VIEWS:
+    if type(value) in structures.DICT_VIEWS:
         viewed = escape(trace, dict(value.mapping))
-        return trace.emit("call_method", objects.DICT_VIEWS[type(value)], (viewed,), removable=True).node
+        return trace.emit("call_method", structures.DICT_VIEWS[type(value)], (viewed,), removable=True).node
     if isinstance(value, (KeysView, ValuesView, ItemsView)):
         return trace.compute(list, [escape(trace, item) for item in value]).node
-    if isinstance(value, (objects.Internal, VarArgs)) or hasattr(type(value), "__next__"):
+    if isinstance(value, (structures.Internal, VarArgs)) or hasattr(type(value), "__next__"):
         trace.unsupported("an iterator or a context manager cannot be handed to the graph", sites=trace.open_sites)
     return trace.constant(value).node
 

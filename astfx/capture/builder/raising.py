@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import fx
 
+from astfx import structures
 from astfx.capture.builder import lifting, node_effects
-from astfx.capture.state import objects
 from astfx.capture.state.blocks import Block, inputs_of
 from astfx.capture.state.call_stack import PACKAGE, traceback_frames
 from astfx.capture.state.journal import START, Attribute
@@ -36,7 +36,7 @@ def record_raise(trace: Trace, error: BaseException) -> None:
     if isinstance(error, StopIteration):
         trace.unsupported("an iterator ends on a condition that depends on the inputs", sites=trace.open_sites)
     cls = type(error)
-    if objects.attributes(error).keys() - {"__notes__"} or isinstance(error, (OSError, UnicodeError)):
+    if structures.attributes(error).keys() - {"__notes__"} or isinstance(error, (OSError, UnicodeError)):
         node = lifting.record(trace, "call_function", checks.throw, (error,)).node
     else:
         named = cls.__name__ if getattr(builtins, cls.__name__, None) is cls else trace.constant(cls).node

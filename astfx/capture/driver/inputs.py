@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from astfx import structures
 from astfx.capture.builder import lifting
 from astfx.capture.builder.constant_evaluation import ARGUMENT
 from astfx.capture.state import objects
@@ -53,7 +54,9 @@ def annotation_of(hint: Any, function: Any) -> Any:
 
 def _is_literal(value: Any) -> bool:
     return (
-        all(map(_is_literal, value)) if type(value) is tuple else type(value) in objects.LITERALS and value is not ...
+        all(map(_is_literal, value))
+        if type(value) is tuple
+        else type(value) in structures.LITERALS and value is not ...
     )
 
 
@@ -159,7 +162,7 @@ class Inputs:
     def _concrete(self, value: GraphValue, name: str, given: Any) -> Any:
         if isinstance(given, tracing.PLACEHOLDER_MARK):
             return value
-        if any(isinstance(leaf, tracing.PLACEHOLDER_MARK) for leaf in objects.leaves(given)):
+        if any(isinstance(leaf, tracing.PLACEHOLDER_MARK) for leaf in structures.leaves(given)):
             return self._structure(value, name, given, self._concrete)
         self._fix(
             value,
@@ -190,9 +193,9 @@ class Inputs:
                 (trace.compute(operator.is_, node, first.node).node, True, f"whether {name} is another argument too"),
             )
             return twin
-        if isinstance(given, tuple) or objects.is_record(given) and not isinstance(given, set):
+        if isinstance(given, tuple) or structures.is_record(given) and not isinstance(given, set):
             return self._structure(value, name, given, self._stand_in, is_star)
-        if objects.is_atom(given) or isinstance(
+        if structures.is_atom(given) or isinstance(
             given, (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
         ):
             self._fix(value, name, value=lifting.operand(trace, given))
@@ -203,9 +206,9 @@ class Inputs:
 
     def _structure(self, value: GraphValue, name: str, given: Any, convert: Any, is_star: bool = False) -> Any:
         """A copy of a tuple, container or object, with stand-ins for its parts."""
-        trace, node, contents = self._trace, value.node, objects.contents(given)
+        trace, node, contents = self._trace, value.node, structures.contents(given)
         aspects: dict[str, Any] = {} if is_star else {"type": checks.type_name(given)}
-        state = objects.attributes(given)
+        state = structures.attributes(given)
         if isinstance(given, dict):
             keys = tuple(key for key, _ in contents or ())
             aspects["key_set" if is_star else "keys"] = tuple(sorted(keys)) if is_star else lifting.operand(trace, keys)
@@ -213,7 +216,7 @@ class Inputs:
             aspects["length"] = len(contents)
         if isinstance(given, collections.deque):
             aspects["maxlen"] = given.maxlen
-        if objects.is_python_class(type(given)) and hasattr(given, "__dict__"):
+        if structures.is_python_class(type(given)) and hasattr(given, "__dict__"):
             aspects["attributes"] = tuple(sorted(vars(given)))
         self._fix(value, name, **aspects)
         if is_star and isinstance(given, dict):
@@ -224,7 +227,7 @@ class Inputs:
             return convert(lifting.removable_call(trace, operator.getitem, value, key), f"{name}[{key!r}]", part)
 
         if isinstance(given, tuple):
-            return objects.like(given, [item(index, part) for index, part in enumerate(given)])
+            return structures.like(given, [item(index, part) for index, part in enumerate(given)])
         twin = objects.remade(given, None, {})
         self._stand_ins[id(given)] = twin, value
         if contents is not None:
@@ -237,6 +240,6 @@ class Inputs:
             trace.kinds.set(node, type(given))
             trace.provenance.keep_old(twin)
             trace.arguments.origins[id(twin)] = Origin(
-                node, objects.contents(twin), objects.attributes(twin), twin, set()
+                node, structures.contents(twin), structures.attributes(twin), twin, set()
             )
         return twin

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import fx
 
+from astfx import structures
 from astfx.capture.driver.retry import RetryLoop, traced_call
 from astfx.capture.driver.tracer import additions
 from astfx.capture.state import objects
@@ -18,16 +19,7 @@ from astfx.torch_private import graphs
 
 
 def _proxies(value: Any) -> list[fx.Proxy]:
-    return [leaf for leaf in objects.leaves(value) if isinstance(leaf, fx.Proxy)]
-
-
-def _converted(value: Any, convert: Callable[[Any], Any]) -> Any:
-    if isinstance(value, dict):
-        return {key: _converted(item, convert) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        parts = [_converted(item, convert) for item in value]
-        return objects.like(value, parts) if isinstance(value, tuple) else parts
-    return convert(value)
+    return [leaf for leaf in structures.leaves(value) if isinstance(leaf, fx.Proxy)]
 
 
 def call_under_stock_tracer(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -47,13 +39,13 @@ def call_under_stock_tracer(function: Callable[..., Any], args: tuple[Any, ...],
                 trace.provenance.add_root(value)
                 return value
             if isinstance(value, tuple):
-                return objects.like(value, map(adopted, value))
+                return structures.like(value, map(adopted, value))
             twin = (
                 type(value)({key: adopted(item) for key, item in value.items()})
                 if isinstance(value, dict)
                 else list(map(adopted, value))
             )
-            changed.append((twin, objects.contents(twin)))
+            changed.append((twin, structures.contents(twin)))
             return twin
 
         given = [adopted(value) for value in args], {name: adopted(value) for name, value in kwargs.items()}
@@ -61,7 +53,7 @@ def call_under_stock_tracer(function: Callable[..., Any], args: tuple[Any, ...],
         def call() -> Any:
             result = trace.call(function, *given[0], **given[1])
             if any(
-                trace.resolve(twin) is not twin or not objects.same(objects.contents(twin), first)
+                trace.resolve(twin) is not twin or not objects.same(structures.contents(twin), first)
                 for twin, first in changed
             ):
                 trace.refuse(
@@ -77,4 +69,6 @@ def call_under_stock_tracer(function: Callable[..., Any], args: tuple[Any, ...],
     vars(tracer.root).update(additions(trace))
     if graphs.has_plain_codegen(tracer.graph):
         tracer.graph.set_codegen(CodeGen())
-    return _converted(assembly.result, lambda leaf: tracer.proxy(leaf) if isinstance(leaf, fx.Node) else leaf)
+    return structures.map_leaves(
+        assembly.result, lambda leaf: tracer.proxy(leaf) if isinstance(leaf, fx.Node) else leaf
+    )

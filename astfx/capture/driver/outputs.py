@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 from typing import Any
 
+from astfx import structures
 from astfx.capture.builder import lifting
 from astfx.capture.builder.side_effects import write_through
 from astfx.capture.interpreter.control import forks
@@ -49,9 +50,7 @@ def finish(trace: Trace, result: Any) -> Any:
                 f"the graph keeps a closure over {name!r}, which is assigned again later",
                 "pass it as a default argument",
             )
-    uses: collections.Counter[int] = collections.Counter()
-    _count(trace, result, uses)
-    return _spelled_out(trace, result, uses)
+    return _spelled_out(trace, result, _shared_in(result))
 
 
 def _is_still(trace: Trace, now: Any, held: Any) -> bool:
@@ -64,22 +63,21 @@ def _is_still(trace: Trace, now: Any, held: Any) -> bool:
     return all(_is_still(trace, trace.value_of(each), held) for each in trace.facts.alternatives(now.node))
 
 
-def _count(trace: Trace, value: Any, uses: collections.Counter[int]) -> None:
-    if isinstance(value, tuple) or objects.is_record(value):
-        uses[id(value)] += 1
-        if uses[id(value)] == 1 or isinstance(value, tuple):
-            for part in objects.parts(value):
-                _count(trace, part, uses)
+def _shared_in(result: Any) -> set[int]:
+    """The ids of the objects that the result leads to in more than one way."""
+    found = list(structures.walk(result))
+    uses = collections.Counter(map(id, found))
+    return set(map(id, structures.walk([each for each in found if uses[id(each)] > 1])))
 
 
-def _spelled_out(trace: Trace, value: Any, uses: collections.Counter[int]) -> Any:
+def _spelled_out(trace: Trace, value: Any, shared: set[int]) -> Any:
     """Lists and dicts that nothing else refers to stand in the output as torch.fx has them."""
     value = trace.resolve(value)
     if type(value) is tuple:
-        return tuple([_spelled_out(trace, item, uses) for item in value])
-    if type(value) in (list, dict) and uses[id(value)] == 1 and not trace.provenance.is_outside(value):
+        return tuple([_spelled_out(trace, item, shared) for item in value])
+    if type(value) in (list, dict) and id(value) not in shared and not trace.provenance.is_outside(value):
         if type(value) is list:
-            return [_spelled_out(trace, item, uses) for item in value]
-        if all(type(key) in objects.LITERALS for key in value):
-            return {key: _spelled_out(trace, item, uses) for key, item in value.items()}
+            return [_spelled_out(trace, item, shared) for item in value]
+        if all(type(key) in structures.LITERALS for key in value):
+            return {key: _spelled_out(trace, item, shared) for key, item in value.items()}
     return lifting.escape(trace, value)

@@ -6,6 +6,7 @@ import contextlib
 import warnings
 from typing import Any
 
+from astfx.capture.state import blame
 from astfx.capture.state.call_stack import PACKAGE, level_of_caller, traceback_frames
 from astfx.capture.state.notes import Note
 from astfx.capture.state.options import Options
@@ -35,14 +36,18 @@ def readable(trace: Trace, part: Any) -> Any:
 
 
 def as_unsupported(error: Exception) -> Unsupported:
-    """An exception that only the presence of the tracer caused."""
+    """An exception that only the presence of the tracer caused. A bug is worked around too, but named as one."""
     frames = [entry for entry in traceback_frames(error)[::-1] if not entry[0].f_code.co_filename.startswith(PACKAGE)]
     models = [entry for entry in frames if is_rewritten(entry[0].f_code)] or frames
     site = next((Location(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in models), None)
-    what = "calls nest too deeply" if isinstance(error, RecursionError) else f"{type(error).__name__}: {error}"
-    refusal = TraceError(
-        f"this cannot be traced ({what})", site, fix="move it into a function and mark that with @astfx.wrap"
-    )
+    fix = "move it into a function and mark that with @astfx.wrap"
+    if blame.is_bug(error):
+        refusal = TraceError(
+            f"tracing met {blame.describe_bug(error)}", site, fix=f"please report it; until then, {fix}"
+        )
+    else:
+        what = "calls nest too deeply" if isinstance(error, RecursionError) else f"{type(error).__name__}: {error}"
+        refusal = TraceError(f"this cannot be traced ({what})", site, fix=fix)
     return Unsupported(refusal, (), [Callee.running_in(frame) for frame, _ in models])
 
 

@@ -20,7 +20,7 @@ from astfx.capture.driver.recovery import Recovery
 from astfx.capture.interpreter.calls import hooks
 from astfx.capture.interpreter.control import generators
 from astfx.capture.interpreter.stager import Stager
-from astfx.capture.state.blame import is_models_own
+from astfx.capture.state.blame import is_bug, is_models_own
 from astfx.capture.state.journal import START
 from astfx.capture.state.options import Options
 from astfx.capture.state.plan import Plan
@@ -110,10 +110,15 @@ class RetryLoop:
         if trace.is_outdated:
             return None
         trace.stack_traces.callers = sys._getframe(), ""
-        assembly = Assembly(trace, result)
-        if self._options.control_flow == "specialize" and self._recovery.specialize_all(assembly.staged):
-            return None
-        assembly.finish()
+        try:
+            assembly = Assembly(trace, result)
+            if self._options.control_flow == "specialize" and self._recovery.specialize_all(assembly.staged):
+                return None
+            assembly.finish()
+        except Exception as error:
+            if not is_bug(error):
+                raise
+            raise reporting.as_unsupported(error) from error
         return assembly
 
 

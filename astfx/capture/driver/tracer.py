@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
+from astfx import structures
 from astfx.capture.builder import lifting
 from astfx.capture.builder.finishing import mirror
 from astfx.capture.builder.finishing.assembly import Assembly
@@ -22,11 +23,9 @@ from astfx.capture.driver import collector
 from astfx.capture.driver.inputs import Inputs, annotation_of
 from astfx.capture.driver.retry import RetryLoop, traced_call
 from astfx.capture.interpreter.calls import module_calls
-from astfx.capture.state import objects
 from astfx.capture.state.options import MAX_NODES, Options
 from astfx.capture.state.signals import TraceError
 from astfx.capture.state.trace import Trace
-from astfx.ir import ops
 from astfx.ir.graph import PINNED_MODES, Graph, GraphModule, adopt
 from astfx.ir.regions import Region
 from astfx.ir.root import ROOT_ATTRIBUTE, Root
@@ -89,7 +88,7 @@ class Tracer(fx.Tracer):
         """The node argument for a value."""
         stager = ACTIVE.get()
         if stager is None or stager.trace.tracer is not self or not isinstance(a, (Tensor, nn.Module)):
-            if objects.is_record(a) and not objects.is_container(a) and not hasattr(a, "__fx_create_arg__"):
+            if structures.is_record(a) and not structures.is_container(a) and not hasattr(a, "__fx_create_arg__"):
                 raise NotImplementedError(f"argument of type: {type(a)}")
             return super().create_arg(a)
         stager.trace.sweep()
@@ -203,19 +202,11 @@ def trace_with(tracer: fx.Tracer, root: Any, concrete_args: ConcreteArgs = None)
     return trace.graph
 
 
-def _on_meta(value: Any, depth: int = 8) -> Any:
-    """An example without its data. What is neither a tensor, a container nor a plain value becomes None."""
-    if isinstance(value, Tensor):
-        return (
-            torch.empty(value.shape, dtype=value.dtype, device="meta")
-            if not value.is_nested and not value.is_quantized
-            else None
-        )
-    if isinstance(value, tuple) and depth and not isinstance(value, torch.Size):
-        return objects.like(value, [_on_meta(item, depth - 1) for item in value])
-    if type(value) in (list, dict, collections.OrderedDict) and depth:
-        return ops.rebuild(type(value), [_on_meta(item, depth - 1) for item in objects.contents(value) or ()], {})
-    return value if type(value) in objects.LITERALS or isinstance(value, torch.Size) else None
+def _on_meta(value: Any) -> Any:
+    """A leaf of an example, without its data. What is neither a tensor nor a plain value becomes None."""
+    if isinstance(value, Tensor) and not value.is_nested and not value.is_quantized:
+        return torch.empty(value.shape, dtype=value.dtype, device="meta")
+    return value if type(value) in structures.LITERALS or isinstance(value, torch.Size) else None
 
 
 def capture(
@@ -245,7 +236,7 @@ def _capture(root: Any, concrete_args: ConcreteArgs, options: Options, live: boo
     module.meta.update(
         tracer="astfx",
         notes=[note.to_dict() for note in assembly.notes()],
-        example=_on_meta(example) if options.has_example else None,
+        example=structures.map_leaves(example, _on_meta, {}) if options.has_example else None,
     )
     if not live and (pinned := pinned_modes(trace.model)):
         module.meta[PINNED_MODES] = pinned

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
+from astfx import structures
 from astfx.capture.builder import folding, lifting
 from astfx.capture.builder.side_effects import write_through
 from astfx.capture.interpreter.calls import module_calls, recording
@@ -26,7 +27,7 @@ from astfx.capture.interpreter.expressions import (
     operators,
 )
 from astfx.capture.interpreter.expressions.targets import Assigned, Subscripted
-from astfx.capture.state import native, objects
+from astfx.capture.state import native
 from astfx.capture.state.call_stack import PACKAGE
 from astfx.capture.state.journal import Global, Variable
 from astfx.capture.state.signals import RunTimeError
@@ -68,7 +69,7 @@ class Stager(TorchFunctionMode):
             isinstance(function, (types.MethodDescriptorType, types.WrapperDescriptorType))
             or getattr(function, "__module__", None) == "torch._tensor"
         )
-        if not is_method or not args or not isinstance(args[0], objects.DYNAMIC):
+        if not is_method or not args or not isinstance(args[0], structures.DYNAMIC):
             return recording.function(trace, function, args, kwargs)
         if name in _OPERATOR_METHODS:
             return operators.binary(trace, _OPERATOR_METHODS[name], *args)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import nn
 
+from astfx import structures
 from astfx.capture.state import objects
 from astfx.capture.state.values import UNBOUND, GraphValue, VarArgs
 from astfx.ir import ops
@@ -122,7 +123,7 @@ class Attribute(Slot):
             return self.entry.read()
         if isinstance(self.owner, type):
             return vars(self.owner).get(self.name, UNBOUND)
-        return objects.attributes(self.owner).get(self.name, UNBOUND)
+        return structures.attributes(self.owner).get(self.name, UNBOUND)
 
     def write(self, value: Any) -> None:
         base: Any = type if isinstance(self.owner, type) else object
@@ -169,14 +170,14 @@ class Contents(Slot):
             return Escaped(self.homes[id(self.owner)])
         if isinstance(self.owner, np.ndarray):
             return self.owner.tobytes()
-        return objects.contents(self.owner) if objects.is_container(self.owner) else ()
+        return structures.contents(self.owner) if structures.is_container(self.owner) else ()
 
     def write(self, value: Any) -> None:
         owner = self.owner
         if isinstance(value, Escaped):
             self.homes[id(owner)] = value.home
             self.homes.kept.append(owner)
-            if objects.is_container(owner) and isinstance(value.home, GraphValue):
+            if structures.is_container(owner) and isinstance(value.home, GraphValue):
                 # Code that was not rewritten must not see stale items.
                 mark = VarArgs(value.home)
                 ops.refill(
@@ -188,10 +189,10 @@ class Contents(Slot):
             if owner.tobytes() != value:
                 owner[...] = np.frombuffer(value, owner.dtype).reshape(owner.shape)
         elif isinstance(owner, dict) and objects.same(
-            tuple(dict(value)), tuple(ops.container_base(type(owner)).keys(owner))
+            tuple(dict(value)), tuple(structures.container_base(type(owner)).keys(owner))
         ):
             dict.update(owner, value)  # a loop may be iterating over it
-        elif objects.is_container(owner):
+        elif structures.is_container(owner):
             ops.refill(owner, value)
 
 

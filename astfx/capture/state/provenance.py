@@ -15,13 +15,14 @@ from typing import Any
 import numpy as np
 from torch import fx, nn
 
+from astfx import structures
 from astfx.capture.state import objects
 from astfx.capture.state.call_stack import ATTEMPT_FRAME, PACKAGE
 from astfx.capture.state.journal import START, Attribute, Contents, Escaped, Global, Journal, Mark, Slot, Variable
-from astfx.capture.state.objects import DYNAMIC, LITERALS
 from astfx.capture.state.values import Choice, MaybeUnbound
 from astfx.rewriting import is_rewritten
 from astfx.rewriting.compiling import all_codes
+from astfx.structures import DYNAMIC, LITERALS
 from astfx.torch_private import modules
 
 _DEAD_ENDS = (*DYNAMIC, types.ModuleType, types.FrameType, types.TracebackType, types.CodeType, fx.Tracer, fx.Node)
@@ -36,7 +37,7 @@ def global_names(function: types.FunctionType) -> Iterator[str]:
 def _referents(value: Any) -> Iterable[Any]:
     if isinstance(value, (Choice, MaybeUnbound)):
         return value.options if isinstance(value, Choice) else (value.value,)
-    if isinstance(value, objects.Internal):
+    if isinstance(value, structures.Internal):
         return value.holds()
     if isinstance(value, types.FunctionType):
         return (value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value) or None)
@@ -51,7 +52,7 @@ def _referents(value: Any) -> Iterable[Any]:
         return (value.base,)
     if isinstance(value, _DEAD_ENDS) or type(value).__module__.partition(".")[0] in _LEAD_TO_EVERYTHING:
         return ()
-    return (objects.own_dict(value) or None, *gc.get_referents(value))
+    return (structures.own_dict(value) or None, *gc.get_referents(value))
 
 
 def reach(roots: Iterable[Any], found: dict[int, Any], skip: dict[int, Any], earlier: dict[int, Any]) -> None:
@@ -142,13 +143,13 @@ class Provenance:
                 holder = slot.owner if slot.entry is None else slot.entry.table
                 if id(holder) not in tables:
                     is_table = slot.entry is not None
-                    tables[id(holder)] = dict(holder if is_table else objects.attributes(holder))
+                    tables[id(holder)] = dict(holder if is_table else structures.attributes(holder))
                     earlier[id(holder)] = tables[id(holder)].values()
                 tables[id(holder)][slot.name] = before
             elif isinstance(slot, Variable):
                 earlier[id(slot.owner)] = (before,)
-            elif isinstance(slot, Contents) and not isinstance(before, Escaped) and objects.is_container(slot.owner):
-                earlier[id(slot.owner)] = (*before, objects.own_dict(slot.owner))
+            elif isinstance(slot, Contents) and not isinstance(before, Escaped) and structures.is_container(slot.owner):
+                earlier[id(slot.owner)] = (*before, structures.own_dict(slot.owner))
         return earlier, variables
 
     def reachable_now(self, homes: dict[int, Any]) -> dict[int, Any]:

@@ -13,7 +13,8 @@ from typing import Any, NoReturn, Protocol
 import numpy as np
 from torch import fx, nn
 
-from astfx.capture.state import call_stack, objects, signals, tensors
+from astfx import structures
+from astfx.capture.state import call_stack, signals, tensors
 from astfx.capture.state.arguments import Arguments
 from astfx.capture.state.exceptions import Errors
 from astfx.capture.state.journal import Changes, Contents, Homes, Journal, LastStore, Mark, PathFact
@@ -43,7 +44,7 @@ GRAD, AUTOCAST = "grad", "autocast"
 """Keys of `Trace.last_stores`, absent while the model has left that mode alone. None stands for "not known"."""
 
 _MAY_STAND_FOR_ANOTHER = frozenset(
-    {list, MaybeUnbound, Choice, Poison, np.ndarray, *objects.DICT_VIEWS, *weakref.ProxyTypes}
+    {list, MaybeUnbound, Choice, Poison, np.ndarray, *structures.DICT_VIEWS, *weakref.ProxyTypes}
 )
 
 
@@ -130,8 +131,8 @@ class Trace(Recorder):
                 value = self.require_bound(value, "UnboundLocalError", _UNBOUND_LOCAL.format(value.variable))
             elif cls is Choice and value.selector.node in self.path_facts:
                 value = value.options[self.path_facts[value.selector.node]]
-            elif cls in objects.DICT_VIEWS and id(viewed := gc.get_referents(value)[0]) in self.homes:
-                value = self.stager.method(viewed, objects.DICT_VIEWS[cls])()
+            elif cls in structures.DICT_VIEWS and id(viewed := gc.get_referents(value)[0]) in self.homes:
+                value = self.stager.method(viewed, structures.DICT_VIEWS[cls])()
             elif cls in weakref.ProxyTypes:
                 value = value.__repr__.__self__
             elif cls is np.ndarray and id(value.base) in self.homes:
@@ -161,19 +162,19 @@ class Trace(Recorder):
             self.learn(flag, True)
         return value.value
 
-    def depends_on_graph(self, value: Any, depth: int = 6) -> bool:
+    def depends_on_graph(self, value: Any) -> bool:
         """Like `objects.holds_dynamic`, but also true of objects that only look plain, since the graph changes them."""
-        if type(value) in objects.LITERALS:
-            return False
-        if isinstance(value, objects.DYNAMIC) or id(value) in self.homes or self.has_state(value):
-            return True
-        if type(value) is np.ndarray:
-            return id(value.base) in self.homes
-        return depth > 0 and any(self.depends_on_graph(part, depth - 1) for part in objects.parts(value))
+        return any(
+            issubclass(type(each), structures.DYNAMIC)
+            or id(each.base if type(each) is np.ndarray and id(each) not in self.homes else each) in self.homes
+            or self.has_state(each)
+            for each in structures.walk(value)
+            if type(each) not in structures.LITERALS
+        )
 
     def has_state(self, value: Any) -> bool:
         """Whether the graph assigns attributes of this object, which is no module."""
-        return id(value) in self.plan.state_names and objects.is_record(value)
+        return id(value) in self.plan.state_names and structures.is_record(value)
 
     def learn(self, key: Hashable, value: Any = UNBOUND) -> None:
         """Note something that holds on this path from here on; with no value, forget it."""

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from astfx import structures
 from astfx.capture.state import objects
 from astfx.capture.state.model import qualified
 from astfx.capture.state.provenance import global_names
@@ -52,13 +53,13 @@ class Assumptions:
 
     def _attribute(self, owner: Any, name: str, label: str, seen: set[Any]) -> None:
         if name == "__dict__":
-            if objects.is_record(owner) and id(owner) not in self._assigned:
-                self._inside(objects.own_dict(owner), label, seen, _DEEPEST_CONTAINER)
+            if structures.is_record(owner) and id(owner) not in self._assigned:
+                self._inside(structures.own_dict(owner), label, seen, _DEEPEST_CONTAINER)
             return
         if isinstance(owner, nn.Module):
             self._entry(modules.table_holding(owner, name), name, label, seen)
         elif not isinstance(owner, type):
-            self._entry(objects.own_dict(owner), name, label, seen)
+            self._entry(structures.own_dict(owner), name, label, seen)
         member = objects.class_attribute(type(owner), name)
         if isinstance(member, types.MemberDescriptorType):
             self._queries.append((lambda: getattr(owner, name, UNBOUND), getattr(owner, name, UNBOUND), label))
@@ -88,8 +89,8 @@ class Assumptions:
         if isinstance(value, np.ndarray) and id(value) not in seen:
             seen.add(id(value))
             self._queries.append((value.tobytes, value.tobytes(), label))
-        elif depth and (isinstance(value, tuple) or objects.is_container(value) and id(value) not in seen):
-            contents = objects.contents(value) or ()
+        elif depth and (isinstance(value, tuple) or structures.is_container(value) and id(value) not in seen):
+            contents = structures.contents(value) or ()
             if not isinstance(value, tuple):
                 seen.add(id(value))
                 self._containers.append((value, contents, label))
@@ -102,7 +103,7 @@ class Assumptions:
             if table.get(name, UNBOUND) is not value and not objects.same(table.get(name, UNBOUND), value):
                 return label
         for container, contents, label in self._containers:
-            if (contents or container) and not objects.same(objects.contents(container), contents):
+            if (contents or container) and not objects.same(structures.contents(container), contents):
                 return f"the contents of {label}"
         for query, value, label in self._queries:
             if not objects.same(query(), value):

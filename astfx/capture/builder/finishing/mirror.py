@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from astfx import structures
 from astfx.capture.state import objects
 from astfx.capture.state.provenance import reach
 from astfx.capture.state.trace import Trace
@@ -33,7 +34,7 @@ def _is_live(trace: Trace, value: Any) -> bool:
     """Whether an attribute is a tensor, or leads to an object that the graph changes."""
     plan = trace.plan
     found: dict[Any, Any] = {}
-    if (plan.shared or plan.state) and objects.is_mutable(value):
+    if (plan.shared or plan.state) and structures.is_mutable(value):
         reach([value], found, trace.model.paths, {})
     return isinstance(value, Tensor) or any(key in found for key in (*plan.shared, *plan.state_names))
 

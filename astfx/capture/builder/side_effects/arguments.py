@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+from astfx import structures
 from astfx.capture.state import objects
 from astfx.capture.state.arguments import Origin
 from astfx.capture.state.journal import Escaped
@@ -67,7 +68,7 @@ def is_flat(value: Any) -> bool:
     """Whether the graph can be given the value without any object having to move there."""
     if type(value) is tuple:
         return all(map(is_flat, value))
-    return type(value) is GraphValue or isinstance(value, Tensor) or objects.is_atom(value) or value is UNBOUND
+    return type(value) is GraphValue or isinstance(value, Tensor) or structures.is_atom(value) or value is UNBOUND
 
 
 def _move_stand_ins(trace: Trace, value: Any, escape: Escape) -> None:

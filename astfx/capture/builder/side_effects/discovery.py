@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from astfx import structures
 from astfx.capture.state import objects
 from astfx.capture.state.journal import START, Attribute, Change, Contents, Escaped, Global, Slot, Variable
 from astfx.capture.state.signals import Retrace, TraceError, Unsupported
@@ -41,10 +42,8 @@ def is_memo(trace: Trace, change: Change) -> bool:
 
 
 def _belongs_to_model(trace: Trace, container: Any) -> bool:
-    def leads_there(value: Any, depth: int) -> bool:
-        return value is container or depth > 0 and any(leads_there(part, depth - 1) for part in objects.parts(value))
-
-    return any(leads_there(item, 4) for module in trace.model.modules.values() for item in vars(module).values())
+    held = [item for module in trace.model.modules.values() for item in vars(module).values()]
+    return any(each is container for each in structures.walk(held))
 
 
 def plan_lasting_writes(trace: Trace) -> None:

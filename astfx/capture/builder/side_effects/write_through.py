@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from astfx import structures
 from astfx.capture.builder import lifting
 from astfx.capture.builder.side_effects import arguments
 from astfx.capture.state import objects
@@ -34,7 +35,7 @@ def flush(trace: Trace) -> None:
     changed, trace.arguments.unwritten = trace.arguments.unwritten, {}
     for key, value in changed.items():
         if key not in trace.homes:
-            state = objects.contents(value), objects.attributes(value)
+            state = structures.contents(value), structures.attributes(value)
             arguments.write_back(trace, trace.arguments.origins[key], *state, lifting.escape, early=True)
     for slot, _ in trace.arguments.variables.values():
         if is_behind(trace, slot) and arguments.is_flat(slot.read()) and slot.read() is not UNBOUND:

@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
+from astfx import structures
 from astfx.capture.builder import lifting
 from astfx.capture.interpreter.calls import construction, native_calls
 from astfx.capture.interpreter.control import forks
 from astfx.capture.interpreter.expressions import attributes, containers, prelude
-from astfx.capture.state import native, objects
+from astfx.capture.state import native
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import UNBOUND, Choice
 
@@ -39,7 +40,7 @@ def call(trace: Trace, method: Any, owner: Any, /, *args: Any, **kwargs: Any) ->
     owner, name = trace.resolve(owner), method.__name__
     if type(owner) is Choice:
         return forks.over_options(trace, owner, lambda option: call(trace, method, option, *args, **kwargs))
-    if isinstance(owner, objects.DYNAMIC):
+    if isinstance(owner, structures.DYNAMIC):
         return trace.stager.torch_function(method, (owner, *args), kwargs)
     if name in _BY_NAME and _BY_NAME[name][0](trace, owner):
         return _BY_NAME[name][1](trace, owner, *args, **kwargs)

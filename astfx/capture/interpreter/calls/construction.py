@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from astfx import structures
 from astfx.capture.interpreter.calls import module_calls, recording
 from astfx.capture.interpreter.control import loops
 from astfx.capture.interpreter.expressions import attributes, containers
@@ -20,7 +21,7 @@ from astfx.capture.state.values import GraphValue
 
 def has_python_constructor(cls: type) -> bool:
     return any(type(method) is types.FunctionType for method in (cls.__new__, cls.__init__)) or (  # type: ignore[misc]
-        objects.is_python_class(cls) and not issubclass(cls, enum.Enum)
+        structures.is_python_class(cls) and not issubclass(cls, enum.Enum)
     )
 
 

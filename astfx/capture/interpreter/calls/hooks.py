@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import fx, nn
 
+from astfx import structures
 from astfx.capture.state import objects
 from astfx.capture.state.journal import START, Attribute, Entry, Slot
 from astfx.capture.state.signals import TraceError, Unsupported
@@ -23,7 +24,7 @@ class _Registered(Entry):
     name = "the list of hooks"
 
 
-class Handle(objects.Internal):
+class Handle(structures.Internal):
     """What `register_forward_hook` gives while tracing."""
 
     def __init__(self, trace: Trace, module: nn.Module, hook: Hook, is_pre: bool, prepend: bool) -> None:

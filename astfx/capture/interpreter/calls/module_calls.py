@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import fx, nn
 
+from astfx import structures
 from astfx.capture.builder import lifting
 from astfx.capture.interpreter.calls import hooks, opaque, recording
 from astfx.capture.interpreter.expressions import attributes, prelude
@@ -115,7 +116,7 @@ def _traced_hooks(trace: Trace, leaf: nn.Module, can_unhook: bool) -> tuple[list
     return before, after
 
 
-class _Call(objects.Internal):
+class _Call(structures.Internal):
     """A function of the tracer's that rewritten code calls as it is, also with a VarArgs."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -160,12 +161,12 @@ def adopted(trace: Trace, value: Any) -> Any:
         trace.sweep()
         return GraphValue(node, trace.tracer)
     if isinstance(value, (tuple, list, dict)) and any(
-        isinstance(leaf, fx.Proxy) and not isinstance(leaf, GraphValue) for leaf in objects.leaves(value)
+        isinstance(leaf, fx.Proxy) and not isinstance(leaf, GraphValue) for leaf in structures.leaves(value)
     ):
         if isinstance(value, dict):
             return type(value)({key: adopted(trace, item) for key, item in value.items()})
         converted = [adopted(trace, item) for item in value]
-        return objects.like(value, converted) if isinstance(value, tuple) else converted
+        return structures.like(value, converted) if isinstance(value, tuple) else converted
     return value
 
 
@@ -256,7 +257,7 @@ def build_layer(trace: Trace, cls: type[nn.Module], args: Any, kwargs: Any) -> A
             module = native.run(cls, *args, **kwargs)
         given = {
             id(each)
-            for leaf in objects.leaves((args, kwargs))
+            for leaf in structures.leaves((args, kwargs))
             if isinstance(leaf, nn.Module)
             for each in leaf.modules()
         }

@@ -8,17 +8,19 @@ import types
 from typing import Any
 
 import numpy as np
+from torch import fx
 
+from astfx import structures
 from astfx.capture.builder import folding, lifting, node_effects
 from astfx.capture.interpreter.calls import opaque, recording
 from astfx.capture.interpreter.control import forks, generators, iteration, iterators, loops
 from astfx.capture.interpreter.expressions import attributes, items
 from astfx.capture.state import native, objects
-from astfx.capture.state.objects import LITERALS
 from astfx.capture.state.randomness import generators_restored
 from astfx.capture.state.signals import Retrace
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import Choice, GraphValue
+from astfx.structures import LITERALS
 
 _CHANGE_THEIR_FIRST = frozenset(
     "heappush heappop heappushpop heapreplace heapify insort_left insort_right".split()
@@ -44,7 +46,7 @@ def by_arguments(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> A
         if any(isinstance(each, (types.FunctionType, types.MethodType)) for each in (*args, *kwargs.values())):
             return _with_callback(trace, function, args, kwargs)
         return at_trace_time(trace, function, *args, **kwargs)
-    if getattr(function, "__name__", "") in _CHANGE_THEIR_FIRST and args and objects.is_mutable(args[0]):
+    if getattr(function, "__name__", "") in _CHANGE_THEIR_FIRST and args and structures.is_mutable(args[0]):
         args = (lifting.move(trace, args[0]), *args[1:])
     if isinstance(kwargs.get("out"), np.ndarray):
         kwargs["out"] = lifting.move(trace, kwargs["out"])
@@ -80,12 +82,15 @@ def _without_iterator(trace: Trace, value: Any) -> Any:
 def at_trace_time(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Run now, and not in the graph. The containers that it is handed are journaled, since it may change them."""
     for value in (getattr(function, "__self__", None), *args, *kwargs.values()):
-        if objects.is_container(value) or isinstance(value, np.ndarray) and value.dtype != object:
+        if structures.is_container(value) or isinstance(value, np.ndarray) and value.dtype != object:
             trace.will_change(value)
     with trace.paused():
-        if any(isinstance(value, GraphValue) for value in args):
-            return function(*args, **kwargs)  # an error may then be the stand-in's fault, not the model's
-        return native.run(function, *args, **kwargs)
+        try:
+            return native.run(function, *args, **kwargs)
+        except Exception as error:
+            if any(isinstance(value, GraphValue) for value in args):  # the stand-in may be at fault, not the model
+                raise fx.proxy.TraceError(f"{type(error).__name__}: {error}") from error
+            raise
 
 
 def structural(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from astfx import structures
 from astfx.capture.builder import lifting
 from astfx.capture.builder.side_effects import attribute_state, discovery, write_through
 from astfx.capture.interpreter.calls import bytecode, recording
@@ -60,7 +61,7 @@ def forget_state(trace: Trace) -> None:
 def prepare(trace: Trace, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Call before the node."""
     arguments = [trace.resolve(each) for each in (*args, *kwargs.values()) if type(each) is not VarArgs]
-    for module in objects.leaves((callee, arguments)):
+    for module in structures.leaves((callee, arguments)):
         if isinstance(module, nn.Module):
             prepare_module(trace, module)
     _prepare_for(trace, callee, arguments)
@@ -90,7 +91,7 @@ def _as_function(callee: Any) -> tuple[Any, list[Any]]:
     if isinstance(callee, functools.partial):
         function, bound = _as_function(callee.func)
         return function, [*bound, *callee.args, *callee.keywords.values()]
-    if isinstance(callee, (types.FunctionType, nn.Module, *objects.DYNAMIC)):
+    if isinstance(callee, (types.FunctionType, nn.Module, *structures.DYNAMIC)):
         return callee, []
     return objects.python_method(callee, "__call__"), [callee]
 
@@ -115,12 +116,12 @@ def _prepare_for(trace: Trace, callee: Any, arguments: Iterable[Any]) -> None:
 
 
 def _outlives_call(trace: Trace, value: Any) -> bool:
-    return id(value) in trace.model.paths or (objects.is_mutable(value) and trace.provenance.is_outside(value))
+    return id(value) in trace.model.paths or (structures.is_mutable(value) and trace.provenance.is_outside(value))
 
 
 def _prepare_object(trace: Trace, owner: Any, assigned: set[str], changed: set[str] | None) -> None:
     """`changed` names the attributes whose contents may change; None if no contents do."""
-    own = objects.own_dict(owner)
+    own = structures.own_dict(owner)
     for name in assigned:
         if name in own or (isinstance(owner, nn.Module) and _may_come_to_be(owner, name)):
             discovery.make_state(trace, owner, name)
@@ -138,7 +139,7 @@ def _prepare_globals(trace: Trace, function: types.FunctionType, writes: bytecod
     for name in writes.globals & scope.keys():
         discovery.make_variable(trace, Global(scope, name))
     if writes.changes_contents:
-        held = [scope[name] for name in global_names(function) if objects.is_container(scope[name])]
+        held = [scope[name] for name in global_names(function) if structures.is_container(scope[name])]
         for container in held:
             trace.provenance.add_root(container)
         _share(trace, held)
@@ -146,5 +147,5 @@ def _prepare_globals(trace: Trace, function: types.FunctionType, writes: bytecod
 
 def _share(trace: Trace, values: Iterable[Any]) -> None:
     for value in values:
-        if objects.is_container(value) or isinstance(value, np.ndarray):
+        if structures.is_container(value) or isinstance(value, np.ndarray):
             lifting.move(trace, value)

@@ -17,6 +17,7 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
+from astfx import structures
 from astfx.capture.interpreter.calls import c_methods, libraries, stateful
 from astfx.capture.interpreter.calls.decisions import Decision, Ruling
 from astfx.capture.interpreter.calls.rules import RULES
@@ -43,7 +44,7 @@ class Marks(NamedTuple):
 def decide(callee: Any, marks: Marks) -> Ruling:
     if isinstance(callee, nn.Module):
         return Ruling(_D.MODULE, "it is a module")
-    if isinstance(callee, objects.DYNAMIC):
+    if isinstance(callee, structures.DYNAMIC):
         return Ruling(_D.CALL_VALUE, "it is a value of the graph")
     if is_method(callee):
         return _of_method(callee, callee.__self__, getattr(callee, "__name__", ""))
@@ -126,7 +127,7 @@ def _behind_own_decorator(callee: Any) -> Any:
     """Other decorators copy the attribute that leads from one of astfx's wrappers to the function."""
     if type(callee) is types.FunctionType and objects.package_of(callee) != "astfx":
         return stored_function(callee)
-    return objects.own_dict(callee).get("__astfx_traceable__")
+    return structures.own_dict(callee).get("__astfx_traceable__")
 
 
 def _if_function(callee: Any, marks: Marks) -> Ruling | None:
@@ -150,7 +151,7 @@ def _if_class(callee: Any, marks: Marks) -> Ruling | None:
 
 
 _CALLABLE_OBJECTS: tuple[tuple[Any, Decision, str], ...] = (
-    (objects.Internal, _D.AS_IS, "it is the tracer's own"),
+    (structures.Internal, _D.AS_IS, "it is the tracer's own"),
     (c_methods.UNBOUND_TYPES, _D.C_METHOD, "it is a method written in C"),
     (functools.partial, _D.PARTIAL, "it is a partial"),
     (_MEMOIZED, _D.MEMOIZED, "it is under lru_cache"),

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from astfx import structures
 from astfx.capture.builder import folding, lifting
 from astfx.capture.interpreter.calls import construction, opaque
 from astfx.capture.interpreter.control import iteration
@@ -73,7 +74,7 @@ class Watched(lifting.Liftable):
 def _watch(trace: Trace, value: Any) -> Any:
     if isinstance(value, (nn.Module, types.MethodType, types.FunctionType)):
         return Watched(trace, value)
-    if objects.is_mutable(value) and trace.provenance.is_outside(value):
+    if structures.is_mutable(value) and trace.provenance.is_outside(value):
         trace.will_change(value)
         return Watched(trace, value)
     return value
@@ -126,8 +127,8 @@ def _obstacle(function: types.FunctionType, seen: set[types.CodeType]) -> str:
                 return found
         elif (
             package not in _SAFE_PACKAGES
-            and not objects.is_atom(value)
-            and not isinstance(value, (tuple, *objects.DYNAMIC))
+            and not structures.is_atom(value)
+            and not isinstance(value, (tuple, *structures.DYNAMIC))
         ):
             return f"refers to a {type(value).__name__} that is not an argument"
     return ""
@@ -151,7 +152,7 @@ def call(trace: Trace, function: types.FunctionType, reason: str, /, *args: Any,
         return opaque.call(trace, function, args, kwargs, f"{reason}, and it {obstacle}")
     trace.note("proxied", f"{function.__qualname__} was traced with proxies: {reason}")
     for value in (*args, *kwargs.values()):
-        if objects.is_container(value):
+        if structures.is_container(value):
             trace.will_change(value)
     watched = (
         [_watch(trace, trace.resolve(value)) for value in args],

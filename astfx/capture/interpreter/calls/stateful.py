@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from astfx import structures
 from astfx.capture.builder import folding, lifting
 from astfx.capture.interpreter.calls import recording
 from astfx.capture.interpreter.expressions import items
-from astfx.capture.state import native, objects
+from astfx.capture.state import native
 from astfx.capture.state.journal import START, ContextVariable, Global
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import UNBOUND, GraphValue
@@ -88,7 +89,7 @@ def output(trace: Trace, stream: Any, name: str, /, *args: Any) -> Any:
     return lifting.record(trace, "call_method", name, (receiver, *args))
 
 
-class _Token(objects.Internal):
+class _Token(structures.Internal):
     def __init__(self, before: Any) -> None:
         self.old_value = before
 

@@ -13,6 +13,7 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
+from astfx import structures
 from astfx.capture.builder.side_effects import write_through
 from astfx.capture.interpreter.control import forks
 from astfx.capture.interpreter.control.forks import RESULT, Fork
@@ -35,7 +36,7 @@ class Construct:
         return False
 
 
-class Activation(objects.Internal):
+class Activation(structures.Internal):
     def __init__(self, trace: Trace, variables: Any = None, code: types.CodeType | None = None) -> None:
         self.trace = trace
         born = self.born = trace.journal.clock

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from astfx import structures
 from astfx.capture.builder import lifting
 from astfx.capture.interpreter.control import forks
 from astfx.capture.interpreter.control.activations import Activation, Construct
@@ -21,7 +22,7 @@ from astfx.ir import modes
 from astfx.torch_private import tracing
 
 
-class Mode(objects.Internal):
+class Mode(structures.Internal):
     """What `torch.no_grad()` and its kin give while tracing."""
 
     def __init__(self, trace: Trace, kind: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

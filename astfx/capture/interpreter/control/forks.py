@@ -14,10 +14,11 @@ from astfx.capture.state import objects
 from astfx.capture.state.blame import is_models_own
 from astfx.capture.state.blocks import StagedRegion
 from astfx.capture.state.journal import Escaped, Flag, LastStore, Mark, Slot
-from astfx.capture.state.objects import LITERALS, same
+from astfx.capture.state.objects import same
 from astfx.capture.state.signals import RunTimeError
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import UNBOUND, UNSET, Choice, GraphValue
+from astfx.structures import LITERALS
 
 RESULT = "the result"
 _DEEPEST_RECURSION = 12

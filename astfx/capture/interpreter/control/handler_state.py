@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import fx
 
+from astfx import structures
 from astfx.capture.builder import lifting
 from astfx.capture.builder.side_effects import arguments, write_through
 from astfx.capture.interpreter.control.forks import RESULT
 from astfx.capture.interpreter.control.saved_variables import SavedVariables
-from astfx.capture.state import objects
 from astfx.capture.state.journal import Change, Changes, Contents, Escaped, Flag, Mark, PathFact, Slot
 from astfx.capture.state.provenance import Past
 from astfx.capture.state.signals import Retrace
@@ -49,7 +49,7 @@ class HandlerState:
         trace = self._trace
         moves_objects = self._site in trace.plan.objects_watched
         for slot in slots if moves_objects else ():
-            if objects.is_record(slot.read()) and not trace.provenance.is_outside(slot.read()):
+            if structures.is_record(slot.read()) and not trace.provenance.is_outside(slot.read()):
                 lifting.escape(trace, slot.read())  # before the body, which may fail before it gets to it
         self._saved = SavedVariables(trace, slots, moves_objects)
         trace.errors.watchers.append(self._saved)

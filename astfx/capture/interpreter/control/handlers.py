@@ -19,7 +19,7 @@ from astfx.capture.interpreter.control.activations import Activation, Construct
 from astfx.capture.interpreter.control.forks import Fork
 from astfx.capture.interpreter.control.handler_state import HandlerState, is_poisoned
 from astfx.capture.state import objects
-from astfx.capture.state.blame import is_models_own
+from astfx.capture.state.blame import is_bug, is_models_own
 from astfx.capture.state.blocks import Block, StagedRegion
 from astfx.capture.state.inference import kinds
 from astfx.capture.state.journal import Changes
@@ -126,6 +126,8 @@ class Protection(Construct):
     def takes_fault(self, error: BaseException) -> bool:
         """While a handler is only tried out, a limit of the tracer is just one more outcome."""
         if self._path is None or not self._path.is_trial or not isinstance(error, (Unsupported, Exception)):
+            return False
+        if is_bug(error):
             return False
         self._path.fault = error
         return True

@@ -7,9 +7,10 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from astfx import structures
 from astfx.capture.builder import folding
 from astfx.capture.interpreter.control import forks
-from astfx.capture.state import native, objects
+from astfx.capture.state import native
 from astfx.capture.state.journal import Register, Slot, Variable
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import Choice, GraphValue
@@ -26,7 +27,7 @@ class Shared(NamedTuple):
         return slot.name in self.variables if isinstance(slot, Variable) else id(slot.owner) in self.objects
 
 
-class TracedIterator(objects.Internal):
+class TracedIterator(structures.Internal):
     """`has_next` gives a bool or a graph value; `take` may follow where that is true."""
 
     trace: Trace

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
+from astfx import structures
 from astfx.capture.state import objects
 from astfx.capture.state.inference import kinds
 from astfx.capture.state.inference.facts import either
@@ -64,7 +65,7 @@ def _kind(trace: Trace, value: Any) -> tuple[type | None, bool]:
 
 
 def _can_carry(value: Any) -> bool:
-    return objects.is_data(value) or (objects.is_record(value) and not isinstance(value, BaseException))
+    return objects.is_data(value) or (structures.is_record(value) and not isinstance(value, BaseException))
 
 
 def carried_like(trace: Trace, value: Any) -> Carried:
@@ -160,7 +161,7 @@ def instantiate(template: Template, name: str, take: Callable[[str], Any], gone:
         is_bound = take(f"has_{name}")
         return join_bound(is_bound, instantiate(template.inner, name, take, gone), name)
     if isinstance(template, Items):
-        return objects.like(template.example, [instantiate(part, name, take, gone) for part in template.parts])
+        return structures.like(template.example, [instantiate(part, name, take, gone) for part in template.parts])
     return template.value if isinstance(template, Fixed) else gone
 
 

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from astfx import structures
 from astfx.capture.builder import folding, lifting, node_effects
 from astfx.capture.interpreter.control import forks
 from astfx.capture.interpreter.control.activations import Activation, Construct
@@ -35,7 +36,7 @@ class While(TracedIterator):
         return None
 
 
-class Loop(Construct, objects.Internal):
+class Loop(Construct, structures.Internal):
     def __init__(self, activation: Activation, source: TracedIterator) -> None:
         self.activation, self.source = activation, source
         clock = activation.trace.journal.clock

@@ -14,15 +14,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from astfx import structures
 from astfx.capture.state import objects
 from astfx.capture.state.blocks import Block, StagedRegion
 from astfx.capture.state.journal import Attribute, Changes, Contents, Escaped, PathFact, Slot
-from astfx.capture.state.objects import LITERALS, same
+from astfx.capture.state.objects import same
 from astfx.capture.state.provenance import Past
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import UNBOUND, UNSET, Choice, GraphValue, MaybeUnbound, Poison, join_bound, split_bound
 from astfx.errors import Location
 from astfx.ir import ops
+from astfx.structures import LITERALS
 
 _MOST_OPTIONS = 256
 _MOST_DATA_OPTIONS = 4
@@ -105,8 +107,8 @@ class Merger:
             return gone[0]
         if all(type(value) is type(first) for value in given):
             if objects.is_plain_tuple(first) and all(len(value) == len(first) for value in given):
-                return objects.like(first, self._columns(values, name))
-            if objects.is_record(first) and self._can_unite(given):
+                return structures.like(first, self._columns(values, name))
+            if structures.is_record(first) and self._can_unite(given):
                 return self._unite(values, given, name)
         if all(_is_scalar(value) for value in given) or (GraphValue in map(type, given) and all(map(_is_flat, given))):
             return self._result(values)
@@ -132,17 +134,19 @@ class Merger:
             id(value) in self._taken or self._past.has(value) for value in given
         ):
             return False
-        return not objects.is_container(given[0]) or same_layout(given[0], [objects.contents(value) for value in given])
+        return not structures.is_container(given[0]) or same_layout(
+            given[0], [structures.contents(value) for value in given]
+        )
 
     def _unite(self, values: list[Any], given: list[Any], name: str) -> Any:
         """The first arm's object stands for all, and the others lead to it."""
         united = given[0]
         self._taken.update(map(id, given))
         self._merged[tuple(map(id, values))] = (united, values)
-        if objects.is_container(united):
-            rows = [value if value is UNSET else objects.contents(value) for value in values]
+        if structures.is_container(united):
+            rows = [value if value is UNSET else structures.contents(value) for value in values]
             self.rewrites.append((self._trace.contents(united), tuple(self._columns(rows, name))))
-        states: list[Any] = [value if value is UNSET else objects.attributes(value) for value in values]
+        states: list[Any] = [value if value is UNSET else structures.attributes(value) for value in values]
         for attribute in dict.fromkeys(key for state in states if state is not UNSET for key in state):
             column = [state if state is UNSET else state.get(attribute, UNBOUND) for state in states]
             self.rewrites.append((Attribute(united, attribute), self.merge(column, attribute)))

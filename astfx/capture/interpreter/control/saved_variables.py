@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import fx
 
+from astfx import structures
 from astfx.capture.builder import lifting
 from astfx.capture.state import objects
 from astfx.capture.state.blocks import Block
@@ -51,7 +52,7 @@ class SavedVariables:
         return tuple(slot.read() for slot, _ in self._first)
 
     def _can_keep(self, value: Any) -> bool:
-        return _can_copy(value) or (self._moves_objects and (objects.is_data(value) or objects.is_record(value)))
+        return _can_copy(value) or (self._moves_objects and (objects.is_data(value) or structures.is_record(value)))
 
     def _pair(self, value: Any) -> tuple[Any, ...]:
         return tuple(None if part is UNSET else lifting.escape(self._trace, part) for part in split_bound(value))
@@ -78,6 +79,6 @@ def _can_copy(value: Any) -> bool:
     return (
         value is UNSET
         or type(value) is GraphValue
-        or objects.is_atom(value)
-        or (isinstance(value, objects.DYNAMIC) and not isinstance(value, fx.Proxy))
+        or structures.is_atom(value)
+        or (isinstance(value, structures.DYNAMIC) and not isinstance(value, fx.Proxy))
     )

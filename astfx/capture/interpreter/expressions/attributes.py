@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
+from astfx import structures
 from astfx.capture.builder import lifting, queries
 from astfx.capture.builder.side_effects import attribute_state, discovery
 from astfx.capture.interpreter.control import forks
@@ -18,14 +19,15 @@ from astfx.capture.state import native, objects
 from astfx.capture.state.blame import is_models_own
 from astfx.capture.state.journal import Attribute, Global
 from astfx.capture.state.model import qualified
-from astfx.capture.state.objects import LITERALS, class_attribute
+from astfx.capture.state.objects import class_attribute
 from astfx.capture.state.recorder import overrides
 from astfx.capture.state.signals import Retrace
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import UNBOUND, Choice, GraphValue, MaybeUnbound
+from astfx.structures import LITERALS
 from astfx.torch_private import modules
 
-_NATIVE_LOOKUP = (type, types.ModuleType, threading.local, *weakref.ProxyTypes, objects.Internal)
+_NATIVE_LOOKUP = (type, types.ModuleType, threading.local, *weakref.ProxyTypes, structures.Internal)
 _TABLES = frozenset({"__dict__", *modules.TABLES, *modules.HOOK_TABLES})
 _C_DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 
@@ -71,7 +73,7 @@ def find(trace: Trace, owner: Any, name: str) -> Any:
         return _natively(trace, owner, name)
     custom, fallback = _lookup_methods(cls)
     if custom is not None:
-        own = objects.own_dict(owner).get(name, UNBOUND)
+        own = structures.own_dict(owner).get(name, UNBOUND)
         if own is UNBOUND or objects.holds_dynamic(own) or attribute_state.is_state(trace, owner, name):
             return trace.call(custom, owner, name)
         return _noted(trace, owner, name, native.run(getattr, owner, name))  # spares entering it for each setting
@@ -103,7 +105,7 @@ def _natively(trace: Trace, owner: Any, name: str) -> Any:
         with trace.paused():  # a lazy module may import half a library here
             value = native.run(getattr, owner, name, UNBOUND)
     if not callable(value) and type(value) not in LITERALS and type(value) is not types.ModuleType:
-        if id(owner) not in trace.python.written and not isinstance(owner, objects.Internal):
+        if id(owner) not in trace.python.written and not isinstance(owner, structures.Internal):
             trace.provenance.add_root(value)
     return _noted(trace, owner, name, value)
 
@@ -115,7 +117,7 @@ def generic(trace: Trace, owner: Any, name: str) -> Any:
         return attribute_state.read(trace, owner, name)
     if name in _TABLES:
         return _own_table(trace, owner, name)
-    defined, own = class_attribute(cls, name), objects.own_dict(owner)
+    defined, own = class_attribute(cls, name), structures.own_dict(owner)
     if name in own and not _is_data_descriptor(defined):
         if name == "training" and isinstance(owner, nn.Module):
             return _training(trace, owner)
@@ -163,7 +165,7 @@ def _cached(trace: Trace, function: Any, owner: Any, name: str) -> Any:
         store(trace, owner, name, value)
     elif objects.holds_dynamic(value):
         trace.unsupported(f"the cached property {name!r} holds a tensor", fix="run the model once before tracing it")
-    elif objects.is_container(value) and objects.is_data(value):  # the model may go on to change it
+    elif structures.is_container(value) and objects.is_data(value):  # the model may go on to change it
         trace.plan.cached[key] = copy.deepcopy(value)
         trace.signal(Retrace())
     return value
@@ -177,13 +179,11 @@ def note_members(trace: Trace, module: nn.Module) -> None:
         _noted(trace, module, modules.LIST_LENGTH, None)
 
 
-def note_copied(trace: Trace, value: Any, depth: int) -> None:
+def note_copied(trace: Trace, value: Any, deeply: bool) -> None:
     """A copy's attributes are the original's as they were, so reading them is reading those."""
-    if trace.reads is not None and depth:
-        if objects.is_record(value):
-            _noted(trace, value, "__dict__", None)
-        for part in objects.parts(value):
-            note_copied(trace, part, depth - 1)
+    if trace.reads is not None:
+        for each in filter(structures.is_record, structures.walk(value) if deeply else (value,)):
+            _noted(trace, each, "__dict__", None)
 
 
 def of_tables(trace: Trace, module: nn.Module, name: str) -> Any:
@@ -225,7 +225,7 @@ def _of_super(trace: Trace, proxy: Any, name: str) -> Any:
 
 
 def _of_tensor(trace: Trace, tensor: Tensor, name: str) -> Any:
-    is_own = name in objects.own_dict(tensor) or name in ("__class__", "__dict__") or not hasattr(type(tensor), name)
+    is_own = name in structures.own_dict(tensor) or name in ("__class__", "__dict__") or not hasattr(type(tensor), name)
     if (is_own and name not in trace.plan.tensor_attributes) or (name == "ndim" and not trace.plan.ranks_change):
         with trace.paused():
             return _noted(trace, tensor, name, native.run(getattr, tensor, name))
@@ -237,7 +237,7 @@ def python_class(trace: Trace, value: GraphValue) -> type | None:
     kind = trace.kinds.sure(value.node)
     return (
         kind
-        if kind is not None and not issubclass(kind, (Tensor, nn.Module)) and objects.is_python_class(kind)
+        if kind is not None and not issubclass(kind, (Tensor, nn.Module)) and structures.is_python_class(kind)
         else None
     )
 
@@ -269,7 +269,7 @@ def has(trace: Trace, owner: Any, name: str) -> Any:
     if isinstance(owner, Tensor) and name in trace.plan.tensor_attributes:
         return lifting.removable_call(trace, hasattr, owner, name)
     if isinstance(owner, Tensor):
-        return hasattr(type(owner), name) or name in objects.own_dict(owner)
+        return hasattr(type(owner), name) or name in structures.own_dict(owner)
     if attribute_state.is_state(trace, owner, name):
         return attribute_state.has(trace, owner, name)
     value = find_quietly(trace, owner, name)
@@ -292,7 +292,7 @@ def _graph_value_has(trace: Trace, value: GraphValue, name: str) -> Any:
     test = trace.compute(hasattr, value.node, name)
     if kind is Tensor and name not in trace.plan.tensor_attributes:
         source = trace.facts.objects.get(value.node)
-        trace.facts.objects[test.node] = name in objects.own_dict(source)
+        trace.facts.objects[test.node] = name in structures.own_dict(source)
         trace.facts.foldable[test.node] = f"whether a tensor has the attribute {name!r}"
     return test
 
@@ -300,7 +300,7 @@ def _graph_value_has(trace: Trace, value: GraphValue, name: str) -> Any:
 def get_or(trace: Trace, owner: Any, name: str, default: Any) -> Any:
     """`getattr(owner, name, default)`"""
     owner = trace.resolve(owner)
-    if isinstance(owner, objects.DYNAMIC) or attribute_state.is_state(trace, owner, name):
+    if isinstance(owner, structures.DYNAMIC) or attribute_state.is_state(trace, owner, name):
         return forks.branch(trace, has(trace, owner, name), lambda: get(trace, owner, name), lambda: default)
     value = find_quietly(trace, owner, name)
     if type(value) is MaybeUnbound:
@@ -314,7 +314,7 @@ def assign(trace: Trace, owner: Any, name: str, value: Any) -> None:
     given = () if value is UNBOUND else (value,)
     if type(owner) is Choice:
         forks.over_options(trace, owner, lambda option: assign(trace, option, name, value))
-    elif isinstance(owner, objects.DYNAMIC):
+    elif isinstance(owner, structures.DYNAMIC):
         if name == "data":
             discovery.expect_ranks_to_change(trace)
         elif not hasattr(Tensor, name) and name not in trace.plan.tensor_attributes and _may_be_tensor(trace, owner):
@@ -389,7 +389,7 @@ def store(trace: Trace, owner: Any, name: str, value: Any, table: dict[str, Any]
         and not isinstance(owner, (type, nn.Module))
         and not _is_data_descriptor(class_attribute(type(owner), name))
     ):
-        table = objects.own_dict(owner)
+        table = structures.own_dict(owner)
     slot = Global(vars(owner), name) if type(owner) is types.ModuleType else Attribute(owner, name, table)
     slot.born = slot.born or trace.provenance.born(owner)
     if isinstance(owner, (type, types.ModuleType, threading.local)):

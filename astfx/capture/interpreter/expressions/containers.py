@@ -6,6 +6,7 @@ import collections
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from astfx import structures
 from astfx.capture.builder import lifting
 from astfx.capture.builder.side_effects import attribute_state
 from astfx.capture.interpreter.control import forks, loops
@@ -159,7 +160,7 @@ def _filling(trace: Trace, owner: Any, source: Any) -> Any:
         dict.__iter__,
         collections.OrderedDict.__iter__,
     ):
-        return list(objects.contents(_up_to_date(trace, source)) or ())
+        return list(structures.contents(_up_to_date(trace, source)) or ())
     if hasattr(type(source), "keys"):
         return [
             (key, items.get(trace, source, key)) for key in loops.collect(trace, trace.stager.method(source, "keys")())

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
+from astfx import structures
 from astfx.capture.builder import lifting
 from astfx.capture.interpreter.control import forks
 from astfx.capture.state import native, objects
-from astfx.capture.state.objects import LITERALS
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import Choice
 from astfx.ir import ops
 from astfx.runtime import plain
+from astfx.structures import LITERALS
 
 
 class Field:
@@ -37,7 +38,9 @@ def join(trace: Trace, parts: tuple[Any, ...]) -> Any:
     if not fields:
         return "".join(parts)
     values = [value for part in fields for value in part.values]
-    choice = next((each for each in values if type(each) is Choice and all(map(objects.is_atom, each.options))), None)
+    choice = next(
+        (each for each in values if type(each) is Choice and all(map(structures.is_atom, each.options))), None
+    )
     if choice is not None:  # the text may be a key or a name next
         return forks.over_options(trace, choice, lambda option: join(trace, _with(parts, choice, option)))
     template = "".join(

@@ -11,16 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
+from astfx import structures
 from astfx.capture.builder import folding, lifting, queries
 from astfx.capture.builder.side_effects import attribute_state
 from astfx.capture.interpreter.control import forks, loops
 from astfx.capture.interpreter.expressions import attributes
 from astfx.capture.state import native, objects
-from astfx.capture.state.objects import LITERALS
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import UNBOUND, Choice, GraphValue, VarArgs
 from astfx.ir import checks
 from astfx.runtime.protocol import Shape
+from astfx.structures import LITERALS
 
 _MODULE_LISTS = (nn.ModuleList, nn.Sequential, nn.ParameterList)
 _MODULE_DICTS = (nn.ModuleDict, nn.ParameterDict)
@@ -32,7 +33,7 @@ def plain_key(trace: Trace, key: Any) -> Any:
     if type(key) in LITERALS:
         return key
     if type(key) is slice:
-        return slice(*(plain_key(trace, part) for part in objects.parts(key)))
+        return slice(*(plain_key(trace, part) for part in structures.parts(key)))
     if type(key) is tuple:
         return tuple([plain_key(trace, part) for part in key])
     return folding.decide(trace, key)
@@ -48,7 +49,7 @@ def get(trace: Trace, container: Any, key: Any) -> Any:
     cls = type(container)
     if cls is Choice:
         return forks.over_options(trace, container, lambda option: get(trace, option, key))
-    if isinstance(container, objects.DYNAMIC):
+    if isinstance(container, structures.DYNAMIC):
         found = lifting.call(trace, operator.getitem, container, key)
         return found if type(key) is slice or not trace.facts.items else _as_choice(trace, found)
     custom = None if cls in (list, tuple, dict) else objects.python_method(container, "__getitem__")
@@ -143,7 +144,7 @@ def assign(trace: Trace, container: Any, key: Any, value: Any) -> None:
     container, given = trace.resolve(container), () if value is UNBOUND else (value,)
     if type(container) is Choice:
         forks.over_options(trace, container, lambda option: assign(trace, option, key, value))
-    elif isinstance(container, objects.DYNAMIC):
+    elif isinstance(container, structures.DYNAMIC):
         _record_assignment(trace, container, key, given)
     elif custom := objects.python_method(container, "__setitem__" if given else "__delitem__"):
         trace.call(custom, container, key, *given)
@@ -173,7 +174,7 @@ def assign_natively(trace: Trace, container: Any, key: Any, value: Any, setter: 
         stays_plain = stays_plain and not objects.holds_dynamic(given)
     elif type(key) is slice:
         stays_plain = stays_plain and not any(isinstance(each, GraphValue) for each in given)
-    if stays_plain or not objects.is_mutable(container):
+    if stays_plain or not structures.is_mutable(container):
         trace.will_change(container)
         native.run(setter, container, key, *given)
     else:
@@ -245,7 +246,7 @@ def _exactly(trace: Trace, value: Any, count: int) -> tuple[Any, ...]:
 
 def _of_unknown_length(trace: Trace, value: Any, targets: int, starred: int | None) -> list[Any]:
     node = lifting.operand(trace, value)
-    is_view = node.op == "call_method" and node.target in objects.DICT_VIEWS.values()
+    is_view = node.op == "call_method" and node.target in structures.DICT_VIEWS.values()
     if is_view or trace.kinds.of(node) not in (None, Tensor, torch.Size, tuple, list, object):
         value = lifting.removable_call(trace, list, value)
     if starred is None:

@@ -10,17 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from astfx import structures
 from astfx.capture.builder import lifting, queries
 from astfx.capture.builder.side_effects import attribute_state
 from astfx.capture.interpreter.control import forks
 from astfx.capture.interpreter.expressions import attributes, items, prelude
 from astfx.capture.state import native, objects
 from astfx.capture.state.inference import kinds
-from astfx.capture.state.objects import DYNAMIC, LITERALS
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import UNBOUND, Choice, GraphValue
-from astfx.ir import ops
 from astfx.runtime import plain
+from astfx.structures import DYNAMIC, LITERALS
 
 _REFLECTED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
 _IN_PLACE_METHODS = {(list, "iadd"): "extend", (dict, "ior"): "update", (set, "ior"): "update"}
@@ -43,7 +43,7 @@ def binary(trace: Trace, name: str, left: Any, right: Any) -> Any:
     result = _by_methods(trace, name, left, right)
     if result is not NotImplemented:
         return result
-    if name in _NOT_IN_PLACE and not isinstance(left, DYNAMIC) and objects.is_mutable(left):
+    if name in _NOT_IN_PLACE and not isinstance(left, DYNAMIC) and structures.is_mutable(left):
         return _in_place(trace, name, left, right)
     if isinstance(left, DYNAMIC) or isinstance(right, DYNAMIC):
         return _record(trace, name, left, right)
@@ -55,14 +55,14 @@ def binary(trace: Trace, name: str, left: Any, right: Any) -> Any:
 
 
 def _is_plain_data(choice: Choice) -> bool:
-    return all(objects.is_atom(option) or isinstance(option, DYNAMIC) for option in choice.options)
+    return all(structures.is_atom(option) or isinstance(option, DYNAMIC) for option in choice.options)
 
 
 def _python_method(value: Any, name: str) -> Any:
     if isinstance(value, DYNAMIC) or type(value) in LITERALS:
         return None
     method = objects.python_method(value, f"__{name}__")
-    return method if method is not None and not objects.is_atom(value) else None
+    return method if method is not None and not structures.is_atom(value) else None
 
 
 def _by_methods(trace: Trace, name: str, left: Any, right: Any) -> Any:
@@ -79,7 +79,7 @@ def _by_methods(trace: Trace, name: str, left: Any, right: Any) -> Any:
 
 
 def _in_place(trace: Trace, name: str, left: Any, right: Any) -> Any:
-    method = _IN_PLACE_METHODS.get((ops.container_base(type(left)), name))
+    method = _IN_PLACE_METHODS.get((structures.container_base(type(left)), name))
     if method is not None:
         trace.stager.method(left, method)(right)
     elif isinstance(right, DYNAMIC) or (isinstance(left, (np.ndarray, set)) and objects.holds_dynamic(right)):

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
+from astfx import structures
 from astfx.capture.state import objects
 from astfx.capture.state.inference import kinds
 from astfx.ir import checks, ops
@@ -43,14 +44,14 @@ def sample_of(value: Any) -> Any:
         return blank(value.shape, value.dtype)
     if isinstance(value, (tuple, list)) and not isinstance(value, torch.Size):
         items = map(sample_of, value)
-        return objects.like(value, items) if isinstance(value, tuple) else list(items)
-    if objects.is_atom(value) or isinstance(value, (torch.Size, slice, type, np.ndarray)):
+        return structures.like(value, items) if isinstance(value, tuple) else list(items)
+    if structures.is_atom(value) or isinstance(value, (torch.Size, slice, type, np.ndarray)):
         return value
     raise Unknown
 
 
 def _tensors_in(value: Any) -> list[Tensor]:
-    return [leaf for leaf in objects.leaves(value) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in structures.leaves(value) if isinstance(leaf, Tensor)]
 
 
 def _made_up_number(tensor: Tensor) -> Any:
@@ -267,7 +268,7 @@ def _tolerantly(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dic
         numbers = (*args[:receivers], *_map(args[receivers:], _without_values))
         attempts = [(numbers, _map(kwargs, _without_values)), _map((args, kwargs), _without_sizes)]
         if getattr(function, "__name__", "") in ("view", "reshape", "expand") and receivers:
-            sizes = [size for size in objects.leaves(numbers[1:]) if type(size) is int]
+            sizes = [size for size in structures.leaves(numbers[1:]) if type(size) is int]
             if sizes:
                 return blank([MADE_UP if size < 0 else size for size in sizes], args[0].dtype)
         for other_args, other_kwargs in attempts:
@@ -284,7 +285,7 @@ def _in_half_precision(function: Callable[..., Any], args: tuple[Any, ...], kwar
     def recast(value: Any, old: torch.dtype, new: torch.dtype) -> Any:
         return _map(value, lambda x: blank(x.shape, new) if isinstance(x, Tensor) and x.dtype is old else x)
 
-    leaves = list(objects.leaves((args, kwargs)))
+    leaves = list(structures.leaves((args, kwargs)))
     floats = {leaf.dtype for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()}
     if floats != {torch.float32} or any(isinstance(leaf, torch.dtype) for leaf in leaves):
         raise Unknown  # a bfloat16 result might then not stand for a float32 one
@@ -364,7 +365,7 @@ def run_module(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any])
         if isinstance(twin, nn.RNNBase) and isinstance(given[0], nn.utils.rnn.PackedSequence):
             # Run it unpacked: see `_reads_batch_sizes`.
             output, hidden = _tolerantly(twin.forward, (given[0].data[:, None],), {})
-            return objects.like(given[0], (output[:, 0], *given[0][1:])), hidden
+            return structures.like(given[0], (output[:, 0], *given[0][1:])), hidden
         return _tolerantly(twin.forward, args, kwargs)
 
     return _remember((_module_signature(module), _signature(args), _signature(kwargs)), compute)

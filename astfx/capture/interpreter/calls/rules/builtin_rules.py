@@ -14,18 +14,19 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from astfx import structures
 from astfx.capture.builder import folding, lifting, queries
 from astfx.capture.interpreter.calls import opaque, recording, sourceless, stateful
 from astfx.capture.interpreter.calls.rules.registry import RULES, Rule, rule
 from astfx.capture.interpreter.control import forks, generators, iteration, iterators, loops
 from astfx.capture.interpreter.expressions import attributes, containers, items, operators, prelude
 from astfx.capture.state import native, objects
-from astfx.capture.state.objects import DYNAMIC, LITERALS
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import UNBOUND, Choice, GraphValue
 from astfx.ir import checks, ops
 from astfx.rewriting import is_rewritten
 from astfx.runtime import plain
+from astfx.structures import DYNAMIC, LITERALS
 
 _LEGACY_TENSOR_TYPE = type(torch.FloatTensor)
 _MISSING: Any = object()
@@ -39,7 +40,7 @@ def _conversion(convert: Any, *methods: str) -> None:
         if type(value) is GraphValue and trace.kinds.sure(value.node) is convert and not args:
             trace.facts.rely(value.node, "type")
             return value
-        if not objects.is_atom(value) and not isinstance(value, DYNAMIC):
+        if not structures.is_atom(value) and not isinstance(value, DYNAMIC):
             if method := objects.python_method(value, *methods):
                 return trace.call(method, value, *args)
         if trace.depends_on_graph((value, args)):
@@ -315,7 +316,7 @@ def _sum(trace: Trace, iterable: Any, /, start: Any = 0) -> Any:
         if trace.kinds.of(collected.node) is list and collected.node in trace.facts.items:
             trace.facts.forget(total.node)  # of no items, it is `start`
         return total
-    if not objects.holds_dynamic((collected, start)) and all(map(objects.is_atom, collected)):
+    if not objects.holds_dynamic((collected, start)) and all(map(structures.is_atom, collected)):
         return native.run(sum, collected, start)
     return functools.reduce(lambda total, item: operators.binary(trace, "add", total, item), collected, start)
 

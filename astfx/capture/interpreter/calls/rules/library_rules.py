@@ -21,6 +21,7 @@ import numpy as np
 from torch import nn
 from tqdm import tqdm
 
+from astfx import structures
 from astfx.capture.builder import folding, lifting, queries
 from astfx.capture.interpreter.calls import recording
 from astfx.capture.interpreter.calls.native_calls import at_trace_time, by_arguments, report, structural
@@ -29,12 +30,11 @@ from astfx.capture.interpreter.calls.stateful import GENERATORS
 from astfx.capture.interpreter.control import iteration, iterators
 from astfx.capture.interpreter.expressions import attributes, items
 from astfx.capture.state import native, objects
-from astfx.capture.state.objects import DYNAMIC, LITERALS
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import GraphValue
 from astfx.ir import ops
+from astfx.structures import DYNAMIC, LITERALS
 
-_DEEPEST_NOTED = 6
 _BUFFERS = (io.StringIO, io.BytesIO, bytearray, array.array)  # the journal cannot undo a change to these
 
 
@@ -44,7 +44,7 @@ def _needs_tracing(trace: Trace, iterable: Any) -> bool:
         return True
     if isinstance(iterable, Iterator) and trace.provenance.is_outside(iterable):
         return True
-    return objects.is_record(iterable) and not objects.is_container(iterable)
+    return structures.is_record(iterable) and not structures.is_container(iterable)
 
 
 def _iterator_tool(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -88,7 +88,7 @@ def _repeat(trace: Trace, value: Any, times: Any = None) -> Any:
     )
 
 
-class _Constant(objects.Internal):
+class _Constant(structures.Internal):
     def __init__(self, value: Any) -> None:
         self._value = value
 
@@ -125,7 +125,7 @@ for _name in "product pairwise combinations combinations_with_replacement permut
     _finite_tool(getattr(itertools, _name))
 
 
-class _SilentBar(objects.Internal):
+class _SilentBar(structures.Internal):
     """A progress bar shows nothing in the graph, as a log message does not."""
 
     def __init__(self, trace: Trace, iterable: Any = None, *args: Any, **kwargs: Any) -> None:
@@ -154,13 +154,13 @@ RULES[tqdm] = _SilentBar
 def _copy(trace: Trace, value: Any) -> Any:
     if isinstance(value, DYNAMIC):
         return lifting.call(trace, copy.copy, value)
-    attributes.note_copied(trace, value, 1)
+    attributes.note_copied(trace, value, deeply=False)
     if custom := objects.python_method(value, "__copy__"):
         return trace.call(custom, value)
     if trace.has_state(value):
         return lifting.call(trace, copy.copy, value)
-    if objects.is_record(value) and trace.depends_on_graph(value):
-        return trace.provenance.new(objects.remade(value, objects.contents(value), objects.attributes(value)))
+    if structures.is_record(value) and trace.depends_on_graph(value):
+        return trace.provenance.new(objects.remade(value, structures.contents(value), structures.attributes(value)))
     twin = at_trace_time(trace, copy.copy, value)
     return twin if twin is value else trace.provenance.new(twin)
 
@@ -170,7 +170,7 @@ def _deepcopy(trace: Trace, value: Any, memo: dict[int, Any] | None = None) -> A
     value, memo = trace.resolve(value), {} if memo is None else memo
     key = id(value.node if type(value) is GraphValue else value)
     if key not in memo:
-        attributes.note_copied(trace, value, _DEEPEST_NOTED)
+        attributes.note_copied(trace, value, deeply=True)
         if isinstance(value, (*DYNAMIC, nn.Module)) or trace.has_state(value):
             memo[key] = lifting.call(trace, copy.deepcopy, value)
         elif not trace.depends_on_graph(value) and not objects.holds_dynamic(value, kinds=nn.Module):
@@ -179,10 +179,10 @@ def _deepcopy(trace: Trace, value: Any, memo: dict[int, Any] | None = None) -> A
         elif custom := objects.python_method(value, "__deepcopy__"):
             memo[key] = trace.call(custom, value, memo)
         elif isinstance(value, tuple):
-            return objects.like(value, [_deepcopy(trace, item, memo) for item in value])
+            return structures.like(value, [_deepcopy(trace, item, memo) for item in value])
         else:
-            contents = objects.contents(value)
-            state = {name: _deepcopy(trace, item, memo) for name, item in objects.attributes(value).items()}
+            contents = structures.contents(value)
+            state = {name: _deepcopy(trace, item, memo) for name, item in structures.attributes(value).items()}
             memo[key] = trace.provenance.new(
                 objects.remade(value, contents and [_deepcopy(trace, item, memo) for item in contents], state)
             )

@@ -11,6 +11,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
 
+from astfx import structures
 from astfx.capture.builder import folding, lifting
 from astfx.capture.interpreter.calls import module_calls, opaque, recording
 from astfx.capture.interpreter.calls.rules.registry import RULES, rule
@@ -95,7 +96,7 @@ def _handed_over(trace: Trace, function: Any, relevant: Any, /, *args: Any, **kw
 @rule(*tracing.ASSERTS)
 def _assert(trace: Trace, condition: Any, message: Any) -> Any:
     condition = trace.resolve(condition)
-    if isinstance(condition, objects.DYNAMIC):
+    if isinstance(condition, structures.DYNAMIC):
         return lifting.call(trace, tracing.ASSERTS[0], condition, message)
     trace.stager.holds(condition, lambda: message)
 
@@ -161,7 +162,7 @@ def _checkpoint(trace: Trace, function: Any, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-class _Transformed(objects.Internal):
+class _Transformed(structures.Internal):
     def __init__(self, trace: Trace, name: str, function: Any, /, *settings: Any, **options: Any) -> None:
         if objects.holds_dynamic((settings, options)):
             trace.unsupported(f"the options of {name}() depend on the inputs")
