@@ -15,8 +15,8 @@ import torch
 from torch import nn
 
 from astfx import structures
-from astfx.capture.state.randomness import Generators
 from astfx.ir import ops
+from astfx.randomness import Generators
 from astfx.rewriting.compiling import all_codes
 
 _Slot = types.MemberDescriptorType | types.GetSetDescriptorType

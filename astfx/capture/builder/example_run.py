@@ -21,11 +21,11 @@ from astfx.analysis.execution import run_node
 from astfx.capture.state import objects
 from astfx.capture.state.blocks import Block, StagedRegion
 from astfx.capture.state.journal import Global
-from astfx.capture.state.randomness import Generators, generators_restored
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import UNBOUND, UNSET
 from astfx.ir import checks, modes, ops
 from astfx.ir.root import ROOT_ATTRIBUTE, Root
+from astfx.randomness import Generators, generators_restored
 from astfx.torch_private import modules
 
 # The first two would outlast the run. Guards hold for the example, but not always for a run that skips some modes.

@@ -14,11 +14,11 @@ from astfx.capture.interpreter.calls import hooks, opaque, recording
 from astfx.capture.interpreter.expressions import attributes, prelude
 from astfx.capture.state import native, objects
 from astfx.capture.state.inference import kinds
-from astfx.capture.state.randomness import generators_restored
 from astfx.capture.state.recorder import overrides
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import GraphValue
 from astfx.ir.regions import Region
+from astfx.randomness import generators_restored
 from astfx.torch_private import modules
 from astfx.torch_private.modules import Hook
 

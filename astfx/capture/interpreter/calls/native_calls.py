@@ -16,10 +16,10 @@ from astfx.capture.interpreter.calls import opaque, recording
 from astfx.capture.interpreter.control import forks, generators, iteration, iterators, loops
 from astfx.capture.interpreter.expressions import attributes, items
 from astfx.capture.state import native, objects
-from astfx.capture.state.randomness import generators_restored
 from astfx.capture.state.signals import Retrace
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import Choice, GraphValue
+from astfx.randomness import generators_restored
 from astfx.structures import LITERALS
 
 _CHANGE_THEIR_FIRST = frozenset(
