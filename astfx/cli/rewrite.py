@@ -10,11 +10,15 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from astfx.cli.terminal import CommandError, wants_colour
+from astfx.rewriting.errors import BrokenRewrite
 from astfx.rewriting.files import decode, write_atomically
 from astfx.rewriting.source_to_source import rewrite_text
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 _EXAMPLES = """\
 examples:
@@ -158,6 +162,8 @@ def _process(job: _Job, patterns: Sequence[str]) -> _Outcome:
             write_atomically(job.target.resolve(), after)
     except SyntaxError as error:
         return _Outcome(messages=(f"{job.source}:{error.lineno or 1}: error: {error.msg}",), failed=True)
+    except BrokenRewrite as error:
+        return _Outcome(messages=(f"{job.source}: error: {error}",), failed=True)
     except OSError as error:
         action = "read" if error.filename == str(job.source) else f"write {job.target}"
         return _Outcome(messages=(f"{job.source}: error: cannot {action}: {error.strerror}",), failed=True)
@@ -192,7 +198,7 @@ def _diff(name: bytes, before: bytes, after: bytes) -> Iterator[bytes]:
         yield colour + line + b"\x1b[0m" if colour else line
 
 
-def _progress(total: int) -> Any:
+def _progress(total: int) -> tqdm:
     from tqdm import tqdm
 
     return tqdm(total=total, unit="file", leave=False, disable=total < 2 or not sys.stderr.isatty())

@@ -1,4 +1,4 @@
-"""The rewriter's one error."""
+"""The rewriter's errors."""
 
 from __future__ import annotations
 
@@ -9,3 +9,7 @@ class NotRewritable(Exception):
     def __init__(self, reason: str, no_source: bool = False) -> None:
         super().__init__(reason)
         self.no_source = no_source
+
+
+class BrokenRewrite(RuntimeError):
+    """Valid source was rewritten into invalid source, which is a bug in astfx."""

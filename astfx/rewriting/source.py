@@ -178,5 +178,5 @@ def _last_line(code: CodeType) -> int:
 
 
 def _indentation(line: str) -> int:
-    line = line.lstrip("\f")
-    return len(line) - len(line.lstrip(" \t"))
+    """Python counts it from the last form feed on."""
+    return len(line[: len(line) - len(line.lstrip(" \t\f"))].rpartition("\f")[2])

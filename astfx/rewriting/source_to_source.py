@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import ast
+import io
 import re
+import tokenize
 import warnings
-from collections.abc import Sequence
-from types import FunctionType
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from itertools import takewhile
+from types import FunctionType, ModuleType
+from typing import NamedTuple
 
-from astfx.rewriting.errors import NotRewritable
+from astfx.rewriting.errors import BrokenRewrite, NotRewritable
 from astfx.rewriting.excerpts import excerpt, unwrapped
 from astfx.rewriting.names import Reserved
 from astfx.rewriting.selection import select
@@ -36,7 +39,7 @@ class Rewrite(NamedTuple):
     matched: set[str]  # the patterns that named a function
 
 
-def rewrite(source_or_function: Any, *, only: str | Sequence[str] = ()) -> str:
+def rewrite(source_or_function: str | Callable[..., object] | ModuleType, *, only: str | Sequence[str] = ()) -> str:
     """Python source that computes what the given source does, and that stock `torch.fx.symbolic_trace` can trace.
 
     Args:
@@ -48,6 +51,7 @@ def rewrite(source_or_function: Any, *, only: str | Sequence[str] = ()) -> str:
         SyntaxError: the text is not valid Python.
         ValueError: a pattern in `only` names nothing.
         NotRewritable: the object has no source, or a function's file has changed since it was imported.
+        RuntimeError: the result does not compile, which is a bug in astfx.
     """
     patterns = [only] if isinstance(only, str) else list(only)
     source = source_or_function
@@ -65,12 +69,12 @@ def rewrite(source_or_function: Any, *, only: str | Sequence[str] = ()) -> str:
 
 
 def rewrite_text(source: str, patterns: Sequence[str] = ()) -> Rewrite:
-    """Rewrite the text of a module. Raises SyntaxError if it is not valid Python."""
+    """Rewrite a module's text. Raises SyntaxError if it is not valid Python, and BrokenRewrite for such a result."""
     body = source.removeprefix("\ufeff")
     lines = _LINE.findall(body)
     module = _parse(_with_line_feeds(lines))
-    imported = _imported_runtime(module)
-    runtime = imported or Reserved.avoiding(body).runtime
+    imported = _runtime_import(module)
+    runtime = (imported and imported.asname) or Reserved.avoiding(body).runtime
     functions, matched = select(module, patterns)
     skipped = []
     # From the bottom up, so that the line numbers still to be used stay right.
@@ -79,8 +83,10 @@ def rewrite_text(source: str, patterns: Sequence[str] = ()) -> Rewrite:
             _replace(lines, function, runtime)
         except NotRewritable as error:
             skipped.append(Skipped(function.lineno, name, str(error)))
-    if len(skipped) < len(functions) and not imported:
-        _add_import(lines, module, _IMPORT.format(runtime))
+    if len(skipped) < len(functions):
+        if imported is None or imported.lineno > functions[0][1].lineno:
+            _add_import(lines, module, _IMPORT.format(runtime))
+        _check_compiles("".join(lines))
     return Rewrite(source[: len(source) - len(body)] + "".join(lines), skipped[::-1], matched)
 
 
@@ -110,33 +116,45 @@ def _replace(lines: list[str], function: ast.FunctionDef, runtime: str) -> None:
     lines[span] = _LINE.findall(text.removesuffix("\n").replace("\n", newline) + _ending(lines[span.stop - 1]))
 
 
-def _imported_runtime(module: ast.Module) -> str | None:
+def _runtime_import(module: ast.Module) -> ast.alias | None:
     for statement in module.body:
         if isinstance(statement, ast.ImportFrom) and statement.module == "astfx.runtime":
             for alias in statement.names:
                 if alias.name == "v1" and (alias.asname or "").startswith("_fx"):
-                    return alias.asname
+                    return alias
     return None
 
 
 def _add_import(lines: list[str], module: ast.Module, statement: str) -> None:
-    """Put the import after the docstring and the opening imports, or else above the first statement."""
+    """Put the import after the docstring and the opening imports, or else above the first statement.
+
+    Only the tokens tell where a logical line starts and ends. A node's position does not, because a form feed before
+    it counts as a column, and a semicolon or a backslash may continue its line.
+    """
     newline = _ending(lines[0])
-    after = None
-    for node, following in zip(module.body, module.body[1:]):
-        is_docstring = node is module.body[0] and ast.get_docstring(module) is not None
-        if not is_docstring and not isinstance(node, (ast.Import, ast.ImportFrom)) and node.col_offset == 0:
-            break
-        if following.col_offset == 0:  # otherwise it continues this line, after a semicolon
-            after = node.end_lineno
-    if after is not None:
-        lines.insert(after, statement + newline)
+    tokens = tokenize.generate_tokens(io.StringIO(_with_line_feeds(lines)).readline)
+    opening = module.body[: ast.get_docstring(module) is not None]
+    opening += takewhile(lambda node: isinstance(node, (ast.Import, ast.ImportFrom)), module.body[len(opening) :])
+    if opening:
+        ends = (token.start[0] for token in tokens if token.type == tokenize.NEWLINE)
+        lines.insert(next(end for end in ends if end >= opening[-1].lineno), statement + newline)
         return
-    first = module.body[0]
-    index = min(node.lineno for node in (first, *getattr(first, "decorator_list", ()))) - 1
+    index = next(token.start[0] for token in tokens if token.type not in (tokenize.COMMENT, tokenize.NL)) - 1
     while index and lines[index - 1].startswith("#") and not _PINNED_COMMENT.match(lines[index - 1]):
         index -= 1  # a comment stays with the statement below it
     lines.insert(index, statement + newline * 3)
+
+
+def _check_compiles(text: str) -> None:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the user has had the compiler's remarks on the original
+            compile(text, "<rewritten>", "exec", dont_inherit=True)
+    except SyntaxError as error:
+        raise BrokenRewrite(
+            f"the rewritten source does not compile (its line {error.lineno}: {error.msg}). "
+            "This is a bug in astfx; please report it. Your source is unchanged."
+        ) from error
 
 
 def _with_line_feeds(lines: list[str]) -> str:

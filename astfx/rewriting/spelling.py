@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import ast
 import io
+import re
 import textwrap
 import tokenize
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 import libcst as cst
 from libcst.helpers import get_full_name_for_node
@@ -23,6 +23,7 @@ from astfx.rewriting.templates import Templates
 
 # An `if` takes up the indentation of a method, which cannot be removed without changing multi-line strings.
 _HOLDER = "if 1:\n"
+_PAGE_BREAK = re.compile(r"^[ \t\f]*\f")  # Python counts indentation from the last form feed on
 _VARIABLES_WIDTH = 60  # a longer list of a frame's variables gets lines of its own
 
 
@@ -58,14 +59,14 @@ class _SpelledOut(ExpressionLowering):
 
 def stored_form(text: str, function: ast.FunctionDef, runtime: str) -> str:
     """The replacement for `text`: the lines of `function` from its `def` on, each ending in a line feed."""
-    page_break = "\f" if text.startswith("\f") else ""  # libcst would count it as indentation
-    text = text.lstrip("\f")
+    page_break = "\f" if _PAGE_BREAK.match(text) else ""
+    text = _without_page_breaks(text, function, function.lineno)
     lines = text.split("\n")
     indent = _indentation(lines[0])
     holder = _HOLDER if indent else ""
     scopes = scopes_within(function)
-    outermost: Any = _parse(holder + text).body[0]
-    node = outermost.body.body[0] if indent else outermost
+    module = _parse(holder + text)
+    node = cst.ensure_type((_held(module) if indent else module.body)[0], cst.FunctionDef)
 
     code = Templates(Reserved.avoiding(text)._replace(runtime=runtime))
     lowered = FunctionLowering(node, code, iter(scopes), _SpelledOut).lowered()
@@ -83,9 +84,26 @@ def stored_form(text: str, function: ast.FunctionDef, runtime: str) -> str:
 
 
 def unindented(text: str) -> str:
-    """An indented definition moved to column 0. Unlike `textwrap.dedent`, this leaves strings as they are."""
-    module: Any = _parse(_HOLDER + text.lstrip("\f"))
-    return module.with_changes(body=module.body[0].body.body).code
+    """A definition moved to column 0. Unlike `textwrap.dedent`, this leaves strings as they are."""
+    text = _PAGE_BREAK.sub("", text)
+    if not _indentation(text):
+        return text
+    module = _parse(_without_page_breaks(_HOLDER + text, ast.parse(_HOLDER + text), first_line=1))
+    return module.with_changes(body=_held(module)).code
+
+
+def _held(module: cst.Module) -> Sequence[cst.BaseStatement]:
+    return cst.ensure_type(cst.ensure_type(module.body[0], cst.If).body, cst.IndentedBlock).body
+
+
+def _without_page_breaks(text: str, tree: ast.AST, first_line: int) -> str:
+    """Drops each form feed that stands before a line's indentation, since libcst would count it as a part of that."""
+    if "\f" not in text:
+        return text
+    literals = (node for node in ast.walk(tree) if isinstance(node, (ast.Constant, ast.JoinedStr)))
+    in_strings = {line + 1 for node in literals for line in range(node.lineno, node.end_lineno or 0)}
+    lines = enumerate(text.split("\n"), first_line)
+    return "\n".join(line if number in in_strings else _PAGE_BREAK.sub("", line) for number, line in lines)
 
 
 def _parse(text: str) -> cst.Module:
@@ -96,7 +114,6 @@ def _parse(text: str) -> cst.Module:
 
 
 def _indentation(line: str) -> str:
-    line = line.lstrip("\f")
     return line[: len(line) - len(line.lstrip(" \t"))]
 
 

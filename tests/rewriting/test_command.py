@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from astfx.cli import main
-from astfx.rewriting import rewrite
+from astfx.rewriting import rewrite, source_to_source
 
 BRANCHY = "def f(x):\n    return x or 'é'\n"
 PLAIN = "def g(x):\n    return x + 1\n"
@@ -142,6 +142,15 @@ def test_a_mistake_gets_one_line(arguments, message, run, write, tmp_path):
     code, output, messages = run(*arguments)
     assert (code, output, messages.count("\n")) == (2, b"", 1) and message in messages
     assert files_under(tmp_path) == before
+
+
+@pytest.mark.parametrize("mode", [[], ["--in-place"], ["-o", "b.py"], ["--diff"], ["--check"]])
+def test_a_result_that_does_not_compile_goes_nowhere(mode, run, write, tmp_path, monkeypatch):
+    write("a.py", BRANCHY)
+    monkeypatch.setattr(source_to_source, "_IMPORT", "return {}")
+    code, output, messages = run("a.py", *mode)
+    assert (code, output) == (2, b"") and messages.startswith("a.py: error:") and "a bug in astfx" in messages
+    assert files_under(tmp_path) == {"a.py": BRANCHY.encode()}
 
 
 def test_a_failed_write_leaves_the_file_whole(run, write, tmp_path, monkeypatch):

@@ -1,11 +1,12 @@
 """`rewrite`. The pairs of files under fixtures/ are the specification of its output."""
 
+import ast
 import sys
 from pathlib import Path
 
 import pytest
 
-from astfx.rewriting import NotRewritable, rewrite
+from astfx.rewriting import NotRewritable, rewrite, source_to_source
 
 FIXTURES = Path(__file__).with_name("fixtures")
 FUNCTION = "def f(x):\n    return x or 1\n"
@@ -35,6 +36,10 @@ def test_what_is_left_alone():
         ("from __future__ import annotations\n", "from __future__ import annotations\n" + IMPORT),
         ("import os\nX = 1\nimport re\n", "import os\n" + IMPORT + "X = 1\nimport re\n"),
         ("import os; X = 1\n", "import os; X = 1\n" + IMPORT),
+        ("import os; \\\n  X = 1\n", "import os; \\\n  X = 1\n" + IMPORT),
+        ("import os\n\fclass A:\n  x = 1\nB = A\n", "import os\n" + IMPORT + "\fclass A:\n  x = 1\nB = A\n"),
+        ("from os import (\n  sep,\n)\n", "from os import (\n  sep,\n)\n" + IMPORT),
+        ("@(\n  id\n)\nclass A: pass\n", IMPORT + "\n\n@(\n  id\n)\nclass A: pass\n"),
         ("#!/bin/python\n# coding: utf-8\n# On f.\n", "#!/bin/python\n# coding: utf-8\n" + IMPORT + "\n\n# On f.\n"),
     ],
 )
@@ -44,6 +49,34 @@ def test_where_the_import_goes(head, expected):
 
 def test_a_function_added_later_shares_the_import():
     assert rewrite(rewrite(FUNCTION) + FUNCTION) == IMPORT + "\n\n" + STORED + STORED
+
+
+def test_a_function_added_above_the_import_gets_one_of_its_own(load):
+    assert load(rewrite(FUNCTION + IMPORT))["f"](0) == 1
+
+
+@pytest.mark.parametrize("spelling", ["\f{}", "  \f{}", "\f\n{}", "# a\r{}", "# \x0b\x1c\x85\u2028\f a\n{}"])
+def test_characters_that_only_look_like_line_ends_change_nothing(spelling):
+    before, after = ((FIXTURES / f"branches.{end}").read_text() for end in ("before", "after"))
+    source = "".join(map(spelling.format, before.splitlines(keepends=True)))
+    assert ast.dump(ast.parse(rewrite(source))) == ast.dump(ast.parse(after))
+
+
+def test_such_characters_stay_in_strings(load):
+    text = "a\n\f b\x1c\x85\u2028\n  \fc"
+    source = f"class A:\n\f    def f(self, x):\n\f        return x or '''{text}'''\n"
+    assert load(rewrite(source))["A"]().f(0) == text
+    assert load(rewrite(load(source)["A"].f))["f"](None, 0) == text
+
+
+def test_a_live_function_after_a_form_feed(load):
+    assert rewrite(load("\f" + FUNCTION)["f"]) == IMPORT + "\n\n" + STORED
+
+
+def test_a_result_that_does_not_compile_is_an_error(monkeypatch):
+    monkeypatch.setattr(source_to_source, "_IMPORT", "return {}")
+    with pytest.raises(RuntimeError, match="does not compile .*line 1: 'return' outside function.* a bug in astfx"):
+        rewrite(FUNCTION)
 
 
 def test_the_users_own_fx_is_not_shadowed(load):
