@@ -40,7 +40,7 @@ def scope_of(function: ast.FunctionDef) -> Scope:
             continue
         if type(node).__name__ == "TryStar":
             raise NotRewritable("`except*` is not supported")
-        if name := _name_bound_by(node):
+        if name := name_bound_by(node):
             variables.append(name)
         elif isinstance(node, (*CONTROL_STATEMENTS, ast.NamedExpr)):
             needs_frame = True
@@ -72,9 +72,9 @@ def maybe_unbound(function: ast.FunctionDef | ast.Lambda) -> frozenset[str]:
         assigned = set()
         if isinstance(statement, (ast.Assign, ast.AnnAssign)) and statement.value is not None:
             targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
-            assigned = {_name_bound_by(node) for target in targets for node in ast.walk(target)}
+            assigned = {name_bound_by(node) for target in targets for node in ast.walk(target)}
         for node in ast.walk(statement):
-            name = _name_bound_by(node)
+            name = name_bound_by(node)
             unbinds = isinstance(node, ast.ExceptHandler) or isinstance(getattr(node, "ctx", None), ast.Del)
             if name and (unbinds or not (name in certain or name in assigned)):
                 doubtful.add(name)
@@ -129,7 +129,7 @@ def _own_nodes(function: ast.FunctionDef) -> Iterator[ast.AST]:
                 pending += [child for child in reversed(value) if isinstance(child, ast.AST)]
 
 
-def _name_bound_by(node: ast.AST) -> str | None:
+def name_bound_by(node: ast.AST) -> str | None:
     if isinstance(node, ast.Name):
         return None if isinstance(node.ctx, ast.Load) else node.id
     if isinstance(node, ast.alias):

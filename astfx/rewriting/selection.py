@@ -1,27 +1,41 @@
-"""Which functions of a file `astfx rewrite` changes: those that stock torch.fx would refuse or get wrong."""
+"""Which functions of a file `astfx rewrite` changes: all that a model may run, except the provably harmless."""
 
 from __future__ import annotations
 
 import ast
+import builtins
+import sys
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+from astfx.rewriting import torch_names
+from astfx.rewriting.definitions import Definitions, Meaning, variables_of
+from astfx.rewriting.harmless import Prover
 from astfx.rewriting.scopes import CONTROL_STATEMENTS, called_name, is_control_expression, is_generator, parameters
 
 # A Proxy answers these wrongly or not at all, so a stored function spells them out.
-SPELLED_BUILTINS = frozenset(
+_SPELLED_BUILTINS = frozenset(
     "len int float bool min max sum any all range enumerate zip reversed list tuple map sorted "
     "isinstance hasattr getattr type print".split()
 )
-_SPELLED_OPERATORS = (ast.Is, ast.IsNot, ast.In, ast.NotIn, ast.Not)
-
-# Stock tracing freezes the result of these when no argument is a Proxy, or refuses a Proxy for a size.
-_TORCH_SOURCES = frozenset(
-    "tensor as_tensor asarray scalar_tensor from_numpy zeros ones empty full eye arange linspace logspace "
-    "Tensor FloatTensor LongTensor tril_indices triu_indices hann_window hamming_window finfo iinfo "
-    "rand randn randint randperm normal bernoulli multinomial poisson rand_like randn_like randint_like".split()
+_BEYOND_PROXIES = (
+    *CONTROL_STATEMENTS,
+    *(ast.Is, ast.IsNot, ast.In, ast.NotIn, ast.Not, ast.Assert, ast.AugAssign, ast.Starred, ast.FormattedValue),
 )
+# What handles files, text and command lines, and so does not make a function part of a model.
+_HOUSEKEEPING_MODULES = frozenset(
+    "argparse base64 configparser csv glob gzip hashlib importlib io json logging os pathlib pickle re shlex shutil "
+    "string subprocess sys tarfile tempfile textwrap tomllib typing urllib warnings yaml zipfile".split()
+)
+_HOUSEKEEPING_BUILTINS = frozenset(
+    ["open", "str", "bytes", "repr", "format", "dict", "set", "frozenset", "super", "__file__", "__name__"]
+    + [name for name, value in vars(builtins).items() if isinstance(value, type) and issubclass(value, BaseException)]
+)
+# Strings, lists and dicts have the names that are taken out here too.
+_TENSOR_WORDS = (torch_names.OPERATIONS | torch_names.TENSOR_ATTRIBUTES | {"size"}) - {"split", "sort", "values"}
+# As decorators, these set a mode of torch's around the call.
+_MODES = frozenset("no_grad enable_grad set_grad_enabled inference_mode autocast".split())
 # These decorators compile a function's source themselves, or ask that it be kept out of graphs.
 _HANDS_OFF = frozenset(
     "script script_method script_if_tracing _script_if_tracing interface jit njit wrap "
@@ -38,39 +52,58 @@ _STACK_READERS = frozenset({"_getframe", "currentframe"})  # they would see the 
 
 def is_spelled_callee(name: str) -> bool:
     """Whether a stored function calls this dotted name through the runtime."""
-    return name in SPELLED_BUILTINS or name == "torch.Size" or name.startswith("random.")
+    return name in _SPELLED_BUILTINS or name == "torch.Size" or name.startswith("random.")
+
+
+class Function(NamedTuple):
+    name: str  # qualified
+    node: ast.FunctionDef
+    owner: ast.ClassDef | None
+
+
+class Chosen(NamedTuple):
+    name: str
+    node: ast.FunctionDef
+    mode_decorator: ast.expr | None  # the outermost decorator such as `torch.no_grad()`
 
 
 class Selection(NamedTuple):
-    functions: list[tuple[str, ast.FunctionDef]]  # with their qualified names, in source order
+    functions: list[Chosen]  # in source order
     matched: set[str]  # the patterns that named a function, whether or not it needs rewriting
 
 
 def select(module: ast.Module, patterns: Sequence[str]) -> Selection:
     """The functions to rewrite, out of those that `patterns` name, or out of all if there are none."""
     functions = list(_functions_in(module))
-    scripted = _scripted_names(module, dict(functions))
+    scripted = _scripted_names(module, {name: node for name, node, _ in functions})
+    definitions = Definitions(module)
+    prover = Prover(definitions)
     selection = Selection([], set())
-    for name, function in functions:
-        is_incidental = not _takes_a_value(name, function) or any(fnmatchcase(function.name, it) for it in _SETUP)
+    for function in functions:
+        name, node, owner = function
+        is_incidental = not _takes_a_value(name, node) or any(fnmatchcase(node.name, it) for it in _SETUP)
         # A pattern for its class is not enough to choose an incidental function.
         selection.matched.update(_matching(name, patterns, by_class=True))
-        is_chosen = _matching(name, patterns, by_class=not is_incidental) if patterns else not is_incidental
-        if is_chosen and name not in scripted and _needs_rewriting(function):
-            selection.functions.append((name, function))
+        is_named = _matching(name, patterns, by_class=not is_incidental) if patterns else not is_incidental
+        if not is_named or name in scripted or _is_hands_off(node):
+            continue
+        mode = _mode_decorator(node, definitions)
+        is_needed = mode or not (prover.is_harmless(node, owner) or _is_housekeeping(function, definitions))
+        if is_needed and _can_be_wrapped(node):
+            selection.functions.append(Chosen(name, node, mode))
     return selection
 
 
-def _functions_in(node: ast.AST, prefix: str = "") -> Iterator[tuple[str, ast.FunctionDef]]:
-    """Each function and method with its qualified name. Nested functions go with their parent."""
+def _functions_in(node: ast.AST, prefix: str = "", owner: ast.ClassDef | None = None) -> Iterator[Function]:
+    """Each function and method. Nested functions go with their parent."""
     for child in ast.iter_child_nodes(node):
         if isinstance(child, ast.FunctionDef):
-            yield prefix + child.name, child
+            yield Function(prefix + child.name, child, owner)
         elif isinstance(child, ast.ClassDef):
             if not _is_hands_off(child):
-                yield from _functions_in(child, f"{prefix}{child.name}.")
+                yield from _functions_in(child, f"{prefix}{child.name}.", child)
         elif not isinstance(child, (ast.AsyncFunctionDef, ast.expr)):
-            yield from _functions_in(child, prefix)
+            yield from _functions_in(child, prefix, owner)
 
 
 def _matching(qualname: str, patterns: Sequence[str], by_class: bool) -> set[str]:
@@ -103,47 +136,79 @@ def _scripted_names(module: ast.Module, functions: dict[str, ast.FunctionDef]) -
     return found
 
 
-def _needs_rewriting(function: ast.FunctionDef) -> bool:
-    if _is_hands_off(function):
+def _can_be_wrapped(function: ast.FunctionDef) -> bool:
+    if any(isinstance(node, ast.Attribute) and node.attr in _STACK_READERS for node in _body_nodes(function)):
         return False
-    needed = False
-    for statement in function.body:
-        for node in ast.walk(statement):
-            if isinstance(node, ast.Attribute) and node.attr in _STACK_READERS:
-                return False
-            needed = needed or _is_beyond_proxies(node)
     # Behind `traceable`, decorators such as `torch.no_grad()` would no longer recognise a generator function.
-    return needed and not is_generator(function)
+    return not is_generator(function)
 
 
-def _is_beyond_proxies(node: ast.AST) -> bool:
-    if isinstance(node, ast.Attribute):
-        return not isinstance(node.ctx, ast.Load) or node.attr == "training"
-    if isinstance(node, ast.Subscript):
-        return not isinstance(node.ctx, ast.Load) or _cuts_own_tensor(node)
-    if isinstance(node, ast.keyword):
-        return node.arg is None
-    if isinstance(node, ast.Dict):
-        return None in node.keys
-    if isinstance(node, ast.Call):
-        return _is_callee_beyond_proxies(_dotted(node.func))
-    kinds = (*CONTROL_STATEMENTS, *_SPELLED_OPERATORS, ast.Assert, ast.AugAssign, ast.Starred, ast.FormattedValue)
-    return isinstance(node, kinds) or is_control_expression(node)
+def _mode_decorator(function: ast.FunctionDef, definitions: Definitions) -> ast.expr | None:
+    for decorator in function.decorator_list:
+        path = definitions.meaning(decorator.func if isinstance(decorator, ast.Call) else decorator)
+        if isinstance(path, str) and path.startswith("torch.") and path.rpartition(".")[2] in _MODES:
+            return decorator
+    return None
 
 
-def _cuts_own_tensor(node: ast.Subscript) -> bool:
-    """A buffer is a real tensor, which refuses a Proxy for a bound."""
-    slices = (each for each in ast.walk(node.slice) if isinstance(each, ast.Slice))
-    may_be_proxy = any(isinstance(bound, (ast.Name, ast.Call)) for each in slices for bound in (each.lower, each.upper))
-    return may_be_proxy and _dotted(node.value).startswith("self.")
+def _is_housekeeping(function: Function, definitions: Definitions) -> bool:
+    """Whether this is straight-line code outside any module, which only shuffles files, text and containers.
+
+    A model may still call it. The caller is then rewritten, since the call is unproven, and astfx traces both.
+    """
+    if function.owner is not None and _may_be_a_module(function.owner, definitions):
+        return False
+    variables = variables_of(function.node)
+    for node in _body_nodes(function.node):
+        if isinstance(node, _BEYOND_PROXIES) or is_control_expression(node):
+            return False
+        if isinstance(node, ast.BinOp) and not (_is_text(node.left) or _is_text(node.right)):
+            return False
+        if isinstance(node, (ast.Import, ast.ImportFrom)):
+            return False
+        if isinstance(node, (ast.Attribute, ast.Subscript)) and not isinstance(node.ctx, ast.Load):
+            return False
+        if isinstance(node, ast.Attribute) and node.attr in _TENSOR_WORDS and not definitions.meaning(node, variables):
+            return False
+        if isinstance(node, ast.Name) and node.id not in variables:
+            is_builtin = node.id in _HOUSEKEEPING_BUILTINS and not definitions.defines(node.id)
+            if not is_builtin and not _is_housekeeping_global(definitions.meaning(node), definitions):
+                return False
+    return True
 
 
-def _is_callee_beyond_proxies(name: str) -> bool:
-    *owners, last = name.split(".")
-    is_source = name.startswith("torch.") and last in _TORCH_SOURCES
-    changes_state = owners[:1] == ["self"] and len(owners) > 1 and last.endswith("_") and not last.endswith("__")
-    is_class = (owners[-1] if owners and last == "apply" else last)[0].isupper()  # or an autograd.Function
-    return is_source or changes_state or is_class or is_spelled_callee(name) or ".random." in name
+def _is_housekeeping_global(meaning: Meaning, definitions: Definitions) -> bool:
+    """Whether a global is a literal, one of the modules above, or what one of them made, such as a logger."""
+    if isinstance(meaning, ast.Call):
+        meaning = definitions.meaning(meaning.func)
+    if isinstance(meaning, str):
+        return meaning.partition(".")[0] in _HOUSEKEEPING_MODULES
+    return isinstance(meaning, ast.Constant)
+
+
+def _may_be_a_module(cls: ast.ClassDef, definitions: Definitions) -> bool:
+    for relative in definitions.family(cls):
+        if any(isinstance(member, ast.FunctionDef) and member.name == "forward" for member in relative.body):
+            return True
+        for base in relative.bases:
+            path = definitions.meaning(base)
+            is_builtin = isinstance(base, ast.Name) and hasattr(builtins, base.id) and not definitions.defines(base.id)
+            is_standard = isinstance(path, str) and path.partition(".")[0] in sys.stdlib_module_names
+            if not (is_builtin or is_standard or isinstance(path, ast.ClassDef)):
+                return True
+    return False
+
+
+def _is_text(node: ast.expr) -> bool:
+    while isinstance(node, ast.BinOp):  # `root / "data" / name`
+        if _is_text(node.right):
+            return True
+        node = node.left
+    return isinstance(node, ast.Constant) and isinstance(node.value, str)
+
+
+def _body_nodes(function: ast.FunctionDef) -> Iterator[ast.AST]:
+    return (node for statement in function.body for node in ast.walk(statement))
 
 
 def _is_hands_off(definition: ast.FunctionDef | ast.ClassDef) -> bool:

@@ -78,13 +78,15 @@ def rewrite_text(source: str, patterns: Sequence[str] = ()) -> Rewrite:
     functions, matched = select(module, patterns)
     skipped = []
     # From the bottom up, so that the line numbers still to be used stay right.
-    for name, function in reversed(functions):
+    for name, function, mode_decorator in reversed(functions):
         try:
             _replace(lines, function, runtime)
+            if mode_decorator is not None:
+                _mark_above(lines, mode_decorator, runtime)
         except NotRewritable as error:
             skipped.append(Skipped(function.lineno, name, str(error)))
     if len(skipped) < len(functions):
-        if imported is None or imported.lineno > functions[0][1].lineno:
+        if imported is None or imported.lineno > functions[0].node.lineno:
             _add_import(lines, module, _IMPORT.format(runtime))
         _check_compiles("".join(lines))
     return Rewrite(source[: len(source) - len(body)] + "".join(lines), skipped[::-1], matched)
@@ -114,6 +116,14 @@ def _replace(lines: list[str], function: ast.FunctionDef, runtime: str) -> None:
         raise NotRewritable("it is nested too deeply to rewrite") from None
     newline = _ending(lines[span.start]) or _ending(lines[0]) or "\n"
     lines[span] = _LINE.findall(text.removesuffix("\n").replace("\n", newline) + _ending(lines[span.stop - 1]))
+
+
+def _mark_above(lines: list[str], decorator: ast.expr, runtime: str) -> None:
+    """A second `traceable` starts the trace before a decorator such as `torch.no_grad()` runs, so that it is seen."""
+    index = decorator.lineno - 1
+    while not lines[index].lstrip().startswith("@"):  # its expression may start on a later line
+        index -= 1
+    lines.insert(index, f"{lines[index].partition('@')[0]}@{runtime}.traceable{_ending(lines[index])}")
 
 
 def _runtime_import(module: ast.Module) -> ast.alias | None:
