@@ -8,9 +8,11 @@ import inspect
 import sys
 from collections.abc import Iterable, Iterator
 from types import CodeType
-from typing import Any
+from typing import TypeVar, cast
 
 from astfx.rewriting.scopes import parameters
+
+Constant = TypeVar("Constant")
 
 _OUTER, _INNER = "<astfx>", "<function>"  # no identifier can clash with these
 _INHERITED_FLAGS = __future__.annotations.compiler_flag
@@ -38,8 +40,9 @@ def compile_like(
     imported: Iterable[str] = (),
 ) -> CodeType:
     """Compile `function` with the free variables, file and names of `live`. Nothing is executed."""
-    module: Any = ast.parse("def outer():\n class Class: pass" + "".join(f"\nimport {name}" for name in imported))
-    outer = module.body[0]
+    module = ast.parse("def outer():\n class Class: pass" + "".join(f"\nimport {name}" for name in imported))
+    outer = cast(ast.FunctionDef, module.body[0])
+    holder = cast(ast.ClassDef, outer.body[0])
     outer.name = _OUTER
     cells = [name for name in (*live.co_freevars, *extra_cells) if name != "__class__"]
     outer.args.args = [ast.copy_location(ast.arg(name), outer) for name in cells]
@@ -49,9 +52,9 @@ def compile_like(
         outer.body = [statement]
     else:
         # Mangling ignores leading underscores. With these, the class does not hide a global of its own name.
-        outer.body[0].name = "_" * 16 + (class_name or "")
-        outer.body[0].body = [statement]
-        path.insert(2, outer.body[0].name)
+        holder.name = "_" * 16 + (class_name or "")
+        holder.body = [statement]
+        path.insert(2, holder.name)
     code = compile(module, live.co_filename, "exec", flags=live.co_flags & _INHERITED_FLAGS, dont_inherit=True)
     for _ in path[1:]:
         code = next(nested_codes(code))
@@ -70,13 +73,13 @@ def all_codes(code: CodeType) -> Iterator[CodeType]:
         yield from all_codes(nested)
 
 
-def _requalified(value: Any, compiled: str, real: str) -> Any:
+def _requalified(value: Constant, compiled: str, real: str) -> Constant:
     """Give nested functions and classes the qualified names that they have in the user's module."""
     if isinstance(value, str) and value.startswith(compiled):
-        return real + value[len(compiled) :]
+        return cast(Constant, real + value[len(compiled) :])
     if not isinstance(value, CodeType):
         return value
-    changes: dict[str, Any] = {"co_consts": tuple(_requalified(item, compiled, real) for item in value.co_consts)}
+    code = value.replace(co_consts=tuple(_requalified(item, compiled, real) for item in value.co_consts))
     if sys.version_info >= (3, 11):
-        changes["co_qualname"] = _requalified(value.co_qualname, compiled, real)
-    return value.replace(**changes)
+        code = code.replace(co_qualname=_requalified(code.co_qualname, compiled, real))
+    return cast(Constant, code)

@@ -7,19 +7,18 @@ import inspect
 import io
 import linecache
 from types import FunctionType, ModuleType
-from typing import Any
 
 from astfx.rewriting.errors import NotRewritable
 from astfx.rewriting.source import find_definition
 
 
-def unwrapped(definition: Any) -> Any:
+def unwrapped(definition: object) -> object:
     """What a method or a decorated function was made from."""
     definition = getattr(definition, "__func__", definition)
-    return definition if isinstance(definition, (type, ModuleType)) else inspect.unwrap(definition)
+    return inspect.unwrap(definition) if callable(definition) and not isinstance(definition, type) else definition
 
 
-def excerpt(definition: Any) -> str:
+def excerpt(definition: object) -> str:
     """The definition's text, moved to column 0. Raises NotRewritable if there is none to rewrite."""
     if isinstance(definition, ModuleType):
         return _inspected(definition)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import libcst as cst
 
@@ -47,16 +47,16 @@ class ExpressionLowering(cst.CSTTransformer):
         self._quote = '"'
         self._parenthesize = False
 
-    def lower(self, node: Node) -> Any:
+    def lower(self, node: Node) -> Node:
         """The node with all expressions in it lowered."""
         try:
-            return node.visit(self)
+            return cast(Node, node.visit(self))
         except cst.CSTValidationError:
             # In `x in[...]` or `yield(a or b)`, only a bracket keeps the keyword apart from what follows.
             if self._parenthesize:
                 raise
             with self._setting(_parenthesize=True):
-                return node.visit(self)
+                return cast(Node, node.visit(self))
 
     def value(self, node: cst.BaseExpression) -> cst.BaseExpression:
         """Lower an expression so that it can be an argument."""
@@ -87,11 +87,12 @@ class ExpressionLowering(cst.CSTTransformer):
     def on_visit(self, node: cst.CSTNode) -> bool:
         return type(node) not in self._CONSTRUCTS
 
-    def on_leave(self, original_node: Any, updated_node: Any) -> Any:
+    def on_leave(self, original_node: cst.CSTNodeT, updated_node: cst.CSTNodeT) -> cst.CSTNodeT:
         construct = self._CONSTRUCTS.get(type(original_node))
         if construct is not None:
             return getattr(self, construct)(original_node)
-        return self.call(updated_node) if type(updated_node) is cst.Call else updated_node
+        node: cst.CSTNode = updated_node
+        return cast(cst.CSTNodeT, self.call(node) if type(node) is cst.Call else node)
 
     def on_visit_attribute(self, node: cst.CSTNode, attribute: str) -> None:
         """Do nothing: looking for per-attribute methods is a large share of a pass."""
@@ -196,10 +197,10 @@ class ExpressionLowering(cst.CSTTransformer):
             return self.runtime_call("without", [node, *map(self.string, hidden)])
         return node
 
-    def _comprehension(self, node: Any) -> cst.BaseExpression:
+    def _comprehension(self, node: cst.ListComp | cst.SetComp | cst.DictComp | cst.GeneratorExp) -> cst.BaseExpression:
         is_dict = isinstance(node, cst.DictComp)
         clauses = node.for_in
-        deferred = [node.key, node.value] if is_dict else [node.elt]
+        deferred = [node.key, node.value] if isinstance(node, cst.DictComp) else [node.elt]
         if not self.can_defer(*deferred, clauses.with_changes(iter=cst.Name("None"))):
             return self._native(node)
         outermost = self.value(clauses.iter)

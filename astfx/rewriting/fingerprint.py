@@ -7,7 +7,6 @@ import dis
 import inspect
 from collections.abc import Iterator
 from types import CodeType
-from typing import Any
 
 from astfx.rewriting.compiling import all_codes
 
@@ -28,20 +27,20 @@ def same_code(live: CodeType, compiled: CodeType, function: ast.AST) -> bool:
     return _verbatim(live) == _verbatim(compiled) or _fingerprint(live) == _fingerprint(compiled)
 
 
-def _verbatim(code: CodeType) -> tuple[Any, ...]:
+def _verbatim(code: CodeType) -> tuple[object, ...]:
     """Stricter than `_fingerprint`, and much cheaper, as it decodes no instructions."""
     constants = [_verbatim(value) if isinstance(value, CodeType) else _constant(value) for value in code.co_consts]
     names = code.co_names, code.co_varnames, code.co_cellvars
     return _signature(code), code.co_code, names, constants, getattr(code, "co_exceptiontable", None)
 
 
-def _signature(code: CodeType) -> tuple[Any, ...]:
+def _signature(code: CodeType) -> tuple[object, ...]:
     count = code.co_argcount + code.co_kwonlyargcount
     kind = code.co_flags & _KIND_FLAGS
     return code.co_argcount, code.co_posonlyargcount, code.co_varnames[:count], code.co_freevars, kind
 
 
-def _fingerprint(code: CodeType) -> tuple[Any, ...]:
+def _fingerprint(code: CodeType) -> tuple[object, ...]:
     kept: list[dis.Instruction] = []
     index_at: dict[int, int] = {}
     for instruction in dis.get_instructions(code):
@@ -63,13 +62,13 @@ def _fingerprint(code: CodeType) -> tuple[Any, ...]:
     return _signature(code), steps, handlers
 
 
-def _operand(code: CodeType, step: dis.Instruction) -> Any:
+def _operand(code: CodeType, step: dis.Instruction) -> object:
     if step.opcode in dis.hasconst and step.arg is not None:
         return _constant(code.co_consts[step.arg])
     return step.argval if step.opcode in _NAMING else step.arg
 
 
-def _constant(value: Any) -> Any:
+def _constant(value: object) -> object:
     if isinstance(value, CodeType):
         return _fingerprint(value)
     if isinstance(value, (tuple, frozenset)):
@@ -97,13 +96,13 @@ def _same_but_for_asserts(live: CodeType, compiled: CodeType, function: ast.AST)
     return expected == found
 
 
-def _compared_constants(statement: ast.Assert) -> Iterator[Any]:
+def _compared_constants(statement: ast.Assert) -> Iterator[object]:
     operands = [statement.test.left, *statement.test.comparators] if isinstance(statement.test, ast.Compare) else []
     return (node.value for node in operands if isinstance(node, ast.Constant) and node.value is not None)
 
 
-def _mentions_by_line(outermost: CodeType) -> dict[int, list[tuple[str, Any]]]:
-    lines: dict[int, dict[tuple[str, Any], None]] = {}
+def _mentions_by_line(outermost: CodeType) -> dict[int, list[tuple[str, object]]]:
+    lines: dict[int, dict[tuple[str, object], None]] = {}
     for code in all_codes(outermost):
         line_at = {offset: line for start, end, line in code.co_lines() for offset in range(start, end, 2)}
         for step in dis.get_instructions(code):
@@ -113,7 +112,7 @@ def _mentions_by_line(outermost: CodeType) -> dict[int, list[tuple[str, Any]]]:
     return {line: list(mentions) for line, mentions in lines.items()}
 
 
-def _mentions(code: CodeType, step: dis.Instruction) -> list[tuple[str, Any]]:
+def _mentions(code: CodeType, step: dis.Instruction) -> list[tuple[str, object]]:
     if step.opcode in _NAMING:
         names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
         return [("name", name) for name in names if not name.startswith("@")]

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TypeAlias
 
 import libcst as cst
+
+_Clause: TypeAlias = (
+    cst.If | cst.Else | cst.MatchCase | cst.For | cst.While | cst.With | cst.Try | cst.ExceptHandler | cst.Finally
+)
 
 MAX_DEPTH = 19  # newer versions of Python spend the twentieth around the body of a generator
 TRY_DEPTH = 4  # `for`, `with`, and two more around the body, a handler or a `finally` body alike
@@ -31,7 +35,7 @@ class Heights:
         return self._known[statement]
 
 
-def _clauses(statement: cst.CSTNode) -> list[tuple[int, Any]]:
+def _clauses(statement: cst.CSTNode) -> list[tuple[int, _Clause | None]]:
     """Each clause that has a body, with the number of blocks that lowering opens around that body."""
     if isinstance(statement, cst.If):
         return [(1, arm) for arm in arms_of(statement)]
@@ -55,14 +59,14 @@ def arms_of(branch: cst.If) -> Iterator[cst.If | cst.Else]:
         arm = arm.orelse if isinstance(arm, cst.If) else None
 
 
-def statements_of(suite: cst.BaseSuite) -> list[Any]:
+def statements_of(suite: cst.BaseSuite) -> list[cst.BaseStatement]:
     """The statements of a block or a one-line body, with each line cut after an exit or a docstring."""
     if isinstance(suite, cst.SimpleStatementSuite):
         return _cut(cst.SimpleStatementLine(suite.body, trailing_whitespace=suite.trailing_whitespace))
-    return [piece for statement in suite.body for piece in _cut(statement)]
+    return [piece for statement in cst.ensure_type(suite, cst.IndentedBlock).body for piece in _cut(statement)]
 
 
-def _cut(line: cst.CSTNode) -> list[Any]:
+def _cut(line: cst.BaseStatement) -> list[cst.BaseStatement]:
     if isinstance(line, cst.SimpleStatementLine):
         for index, part in enumerate(line.body[:-1]):
             if isinstance(part, (cst.Return, cst.Break, cst.Continue)) or is_docstring(part):

@@ -6,10 +6,13 @@ Its output is only ever compiled, so it works on `ast`, where each new node take
 from __future__ import annotations
 
 import ast
-from typing import Any, TypeGuard
+from typing import TypedDict, TypeGuard, TypeVar, cast
 
 from astfx.rewriting.names import Reserved, mangled
 from astfx.rewriting.scopes import UNTOUCHED, evaluated_fields
+from astfx.runtime.protocol import Shape
+
+Node = TypeVar("Node", bound=ast.AST)
 
 _OPERATORS: dict[type, str] = {
     ast.Add: "add",
@@ -43,6 +46,13 @@ _OPERATORS: dict[type, str] = {
 _LOAD = ast.Load()
 
 
+class _Position(TypedDict):
+    lineno: int
+    end_lineno: int
+    col_offset: int
+    end_col_offset: int
+
+
 class Routing(ast.NodeTransformer):
     """Rewrites the output of stage 1 in place. `class_name` is the class whose name mangles private attributes.
 
@@ -55,7 +65,7 @@ class Routing(ast.NodeTransformer):
         self._class_name = class_name
         self._reserved = {names.runtime}  # and each frame, whose name a stored file has already chosen
 
-    def generic_visit(self, node: Any) -> Any:
+    def generic_visit(self, node: Node) -> Node:
         if isinstance(node, UNTOUCHED):
             return node
         for name in evaluated_fields(node):
@@ -63,7 +73,7 @@ class Routing(ast.NodeTransformer):
             if isinstance(value, ast.AST):
                 setattr(node, name, self.visit(value))
             elif isinstance(value, list):
-                results: list[Any] = []
+                results: list[object] = []
                 for item in value:
                     result = self.visit(item) if isinstance(item, ast.AST) else item
                     results += result if isinstance(result, list) else [result]
@@ -166,9 +176,9 @@ class Routing(ast.NodeTransformer):
 
     def visit_AugAssign(self, node: ast.AugAssign) -> ast.stmt:
         self.generic_visit(node)
-        target: Any = node.target
+        target = node.target
         if not isinstance(target, ast.Name):
-            target.value.args.append(ast.copy_location(ast.Constant(True), target))  # to `of` or `at`
+            cast(ast.Call, target.value).args.append(ast.copy_location(ast.Constant(True), target))  # to `of` or `at`
             return node
         name = "i" + _OPERATORS[type(node.op)].rstrip("_")
         current = ast.copy_location(ast.Name(target.id, _LOAD), target)
@@ -212,7 +222,7 @@ class Routing(ast.NodeTransformer):
                 node.body[:0] = self._distribute([target])
         return node
 
-    def visit_For(self, node: Any) -> Any:
+    def visit_For(self, node: ast.For | ast.comprehension) -> ast.AST:
         self.generic_visit(node)
         if isinstance(node.target, (ast.Tuple, ast.List)) and not getattr(node, "is_async", False):
             node.iter = self._runtime("unpacking", node.target, node.iter, _shape(node.target))
@@ -249,12 +259,13 @@ class Routing(ast.NodeTransformer):
             node.lineno, node.col_offset = node.end_lineno, max(node.end_col_offset - len(node.attr), 0)
         return self._runtime(name, node, owner, mangled(node.attr, self._class_name))
 
-    def _runtime(self, name: str, position: Any, *arguments: Any) -> ast.Call:
+    def _runtime(self, name: str, position: ast.expr | ast.stmt, *arguments: ast.expr | Shape | str | None) -> ast.Call:
         """`_fx.name(*arguments)` at `position`. An argument that is no node becomes a constant."""
         line, column = position.lineno, position.col_offset
-        start: Any = {"lineno": line, "end_lineno": line, "col_offset": column, "end_col_offset": column}
+        start: _Position = {"lineno": line, "end_lineno": line, "col_offset": column, "end_col_offset": column}
         function = ast.Attribute(ast.Name(self._names.runtime, _LOAD, **start), name, _LOAD, **start)
-        nodes = [value if isinstance(value, ast.expr) else ast.Constant(value, **start) for value in arguments]
+        # The stubs of `ast` do not know that a constant may be a tuple, as a shape is.
+        nodes = [it if isinstance(it, ast.expr) else ast.Constant(cast(str, it), **start) for it in arguments]
         return ast.copy_location(ast.Call(function, nodes, []), position)
 
     def _is_reserved(self, node: ast.expr) -> TypeGuard[ast.Attribute]:
@@ -272,7 +283,7 @@ def _is_constant(node: ast.expr | None) -> bool:
     return _is_constant(node.operand) if isinstance(node, ast.UnaryOp) else isinstance(node, ast.Constant)
 
 
-def _shape(target: ast.expr) -> Any:
+def _shape(target: ast.expr) -> Shape | str | None:
     if isinstance(target, (ast.Tuple, ast.List)):
         return tuple(map(_shape, target.elts))
     return "*" if isinstance(target, ast.Starred) else None

@@ -11,7 +11,7 @@ import ast
 import copy
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, TypeVar, cast
 
 from astfx.rewriting.names import Reserved
 from astfx.rewriting.scopes import (
@@ -25,6 +25,8 @@ from astfx.rewriting.scopes import (
     lists_variables,
     scope_of,
 )
+
+Node = TypeVar("Node", bound=ast.AST)
 
 _SHOWN_STATEMENTS = (*CONTROL_STATEMENTS, ast.FunctionDef, ast.Return, ast.Break, ast.Continue, ast.Assert)
 _FRAME_BOUND = (ast.NamedExpr, ast.Yield, ast.YieldFrom, ast.Await)
@@ -53,7 +55,7 @@ def _lower(skeleton: str, names: Reserved, scopes: list[Scope]) -> str:
 
 
 class _Mask(NamedTuple):
-    original: Any  # a node, or a run of statements
+    original: ast.AST | list[ast.stmt]  # a node, or a run of statements
     setters: list[Callable[[ast.expr], None]]  # each puts one lowered construct back where it was found
 
 
@@ -112,7 +114,7 @@ class _Masking:
         last.orelse = self._block(node.orelse)
         return first
 
-    def _shown(self, node: Any) -> Any:
+    def _shown(self, node: Node) -> Node:
         """A copy of `node` with its children masked."""
         skeleton = copy.copy(node)
         for name, value in ast.iter_fields(node):
@@ -127,8 +129,9 @@ class _Masking:
     def _child(self, value: object) -> object:
         if isinstance(value, ast.expr):
             return self._expression(value)
-        is_clause = isinstance(value, (ast.comprehension, ast.withitem, ast.ExceptHandler, ast.match_case))
-        return self._shown(value) if is_clause else value
+        if isinstance(value, (ast.comprehension, ast.withitem, ast.ExceptHandler, ast.match_case)):
+            return self._shown(value)
+        return value
 
     def _expression(self, node: ast.expr) -> ast.expr:
         if not _is_shown(node) or isinstance(node, ast.Lambda):
@@ -140,12 +143,12 @@ class _Masking:
             return ast.Call(node.func, [self._expression(argument) for argument in node.args], node.keywords)
         return self._shown(node)
 
-    def _mask(self, original: Any) -> ast.expr:
+    def _mask(self, original: ast.AST | list[ast.stmt]) -> ast.expr:
         """A name for `original`, subscripted with the constructs inside it. Unlike a call, that can be a target."""
         name = f"{self._prefix}{len(self.masks)}"
         mask = self.masks[name] = _Mask(original, [])
         constructs: list[ast.expr] = []
-        pending = list(original) if isinstance(original, list) else [original]
+        pending: list[ast.AST] = list(original) if isinstance(original, list) else [original]
         while pending:
             node = pending.pop()
             if isinstance(node, UNTOUCHED):
@@ -172,18 +175,19 @@ class _Unmasking:
     def __init__(self, masks: dict[str, _Mask]) -> None:
         self._masks = masks
 
-    def visit(self, node: Any, nearby: ast.AST) -> Any:
+    def visit(self, node: ast.AST, nearby: ast.AST) -> ast.AST | list[ast.stmt]:
         """`node` unmasked, or a list of statements. It is placed at `nearby` if it holds nothing of the user's."""
         if isinstance(node, ast.FunctionDef):
-            function = self.visit(node.decorator_list[0], nearby)
+            function = cast(ast.FunctionDef, self.visit(node.decorator_list[0], nearby))
             function.body[_has_docstring(function) :] = self._each(node.body, function)
             return function
         mask = self._mask_for(node)
         if mask is not None:
             nearby = _position(mask)
-            reference: Any = node.value if isinstance(node, ast.Expr) else node
-            for setter, construct in zip(mask.setters, reference.slice.elts if mask.setters else ()):
-                setter(self.visit(construct, nearby))
+            reference = node.value if isinstance(node, ast.Expr) else node
+            constructs = cast(ast.Tuple, reference.slice).elts if isinstance(reference, ast.Subscript) else []
+            for setter, construct in zip(mask.setters, constructs):
+                setter(cast(ast.expr, self.visit(construct, nearby)))
             return mask.original
         nearby = self._first_original(node) or nearby
         # The annotation that keeps a name local is generated too, and needs a position.
@@ -201,11 +205,11 @@ class _Unmasking:
                 ast.copy_location(node, nearby)
         return node
 
-    def _each(self, values: list[Any], nearby: ast.AST) -> list[Any]:
-        results: list[Any] = []
+    def _each(self, values: list[Node], nearby: ast.AST) -> list[Node]:
+        results: list[Node] = []
         for value in values:
             result = self.visit(value, nearby) if isinstance(value, ast.AST) else value
-            results += result if isinstance(result, list) else [result]
+            results += cast(list[Node], result if isinstance(result, list) else [result])
             if isinstance(value, ast.stmt):
                 nearby = results[-1]
         return results
@@ -259,6 +263,6 @@ def _first_parameter(function: ast.FunctionDef | ast.Lambda) -> ast.arguments:
 
 
 def _function(body: list[ast.stmt], position: ast.AST) -> ast.FunctionDef:
-    function: Any = ast.parse("def function(): pass").body[0]
+    function = cast(ast.FunctionDef, ast.parse("def function(): pass").body[0])
     function.body = [ast.copy_location(statement, position) for statement in body]
     return ast.copy_location(function, position)

@@ -10,13 +10,16 @@ import linecache
 import re
 from collections.abc import Iterator
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from astfx.rewriting.compiling import all_codes, compile_like, strip_header
 from astfx.rewriting.errors import NotRewritable
 from astfx.rewriting.files import decode
 from astfx.rewriting.fingerprint import same_code
 from astfx.rewriting.names import is_private
+
+_Function: TypeAlias = ast.FunctionDef | ast.Lambda
+_Found: TypeAlias = tuple[_Function, str | None]  # with the name of its innermost enclosing class
 
 
 class Definition(NamedTuple):
@@ -110,18 +113,19 @@ def _cut_out(code: CodeType, lines: list[str]) -> Iterator[Definition]:
         return
     # An `if` absorbs the indentation. Removing it would move columns and change multi-line strings.
     module = _parse("\n" * (start - 1) + "if 1:\n" + text if indent else "\n" * start + text)
-    statements = module.body[0].body if indent and module.body else module.body
+    first = module.body[0] if module.body else None
+    statements = first.body if indent and isinstance(first, ast.If) else module.body
     if statements and isinstance(statements[0], ast.FunctionDef):
         yield Definition(statements[0], None, text)
 
 
-def _by_position(code: CodeType, found: list[tuple[Any, str | None]]) -> list[tuple[Any, str | None]]:
+def _by_position(code: CodeType, found: list[_Found]) -> list[_Found]:
     """Of several lambdas on a line, put first the innermost one that spans all of `code`'s instructions."""
     if len(found) < 2 or not hasattr(code, "co_positions"):
         return found
     starts = [(line, column) for line, _, column, end in code.co_positions() if line and end]
 
-    def rank(entry: tuple[Any, str | None]) -> tuple[bool, int]:
+    def rank(entry: _Found) -> tuple[bool, int]:
         node = entry[0]
         inside = all((node.lineno, node.col_offset) <= at < (node.end_lineno, node.end_col_offset) for at in starts)
         return not inside, -node.col_offset
@@ -130,9 +134,9 @@ def _by_position(code: CodeType, found: list[tuple[Any, str | None]]) -> list[tu
 
 
 @functools.lru_cache(maxsize=8)
-def _functions_by_line(source: str) -> dict[int, list[tuple[Any, str | None]]]:
+def _functions_by_line(source: str) -> dict[int, list[_Found]]:
     """Each function of a file, with its innermost enclosing class, under the first line of its code."""
-    found: dict[int, list[tuple[Any, str | None]]] = {}
+    found: dict[int, list[_Found]] = {}
     pending: list[tuple[ast.AST, str | None]] = [(_parse(source), None)]
     while pending:
         node, class_name = pending.pop()
@@ -147,12 +151,12 @@ def _functions_by_line(source: str) -> dict[int, list[tuple[Any, str | None]]]:
     return found
 
 
-def _copied(tree: Any) -> Any:
+def _copied(tree: _Function) -> _Function:
     """A deep copy. `copy.deepcopy` is slower, and overflows the stack on a long `elif` chain."""
     root = copy.copy(tree)
-    pending = [root]
+    pending: list[ast.AST] = [root]
 
-    def shallow(value: Any) -> Any:
+    def shallow(value: object) -> object:
         if isinstance(value, ast.AST) and value._fields:
             value = copy.copy(value)
             pending.append(value)
@@ -165,7 +169,7 @@ def _copied(tree: Any) -> Any:
     return root
 
 
-def _parse(source: str) -> Any:
+def _parse(source: str) -> ast.Module:
     """The tree of `source`, or an empty module if it is not valid Python."""
     try:
         return ast.parse(source)

@@ -5,8 +5,8 @@ Bodies stay inline, in the function's own frame. docs/rewriting.md shows each fo
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, cast
 
 import libcst as cst
 
@@ -22,7 +22,7 @@ _NO_EXITS: frozenset[str] = frozenset()
 
 
 class Lowered(NamedTuple):
-    statements: list[Any]
+    statements: list[cst.BaseStatement]
     exits: frozenset[str] = _NO_EXITS  # the kinds of exit that may be pending afterwards
 
 
@@ -66,11 +66,11 @@ class FunctionLowering:
         annotations = [self._code.line("NAME: object", NAME=cst.Name(name)) for name in locals_]
         return self._function.with_changes(body=_refilled(self._function.body, [*body[:top], *annotations, *rest]))
 
-    def _plain(self, statement: Any) -> Any:
+    def _plain(self, statement: cst.BaseStatement) -> cst.BaseStatement:
         """Lower a statement that has no control flow of its own."""
         if isinstance(statement, cst.SimpleStatementLine):
             return self._expressions.lower(statement)
-        if isinstance(statement, cst.ClassDef) or statement.asynchronous:
+        if not isinstance(statement, cst.FunctionDef) or statement.asynchronous:
             return statement
         nested = FunctionLowering(statement, self._code, self._scopes, type(self._expressions)).lowered()
         return nested.with_changes(
@@ -78,16 +78,16 @@ class FunctionLowering:
             params=self._expressions.lower(statement.params),
         )
 
-    def _statement(self, statement: Any, depth: int) -> Lowered:
+    def _statement(self, statement: cst.BaseStatement, depth: int) -> Lowered:
         form = _FORMS.get(type(statement))
         if form is None:
             return Lowered([self._plain(statement)])
         lowered = form(self, statement, depth)
-        lowered.statements[0] = lowered.statements[0].with_changes(leading_lines=statement.leading_lines)
+        lowered.statements[0] = lowered.statements[0].with_changes(leading_lines=_leading_lines(statement))
         return lowered
 
-    def _sequence(self, statements: Sequence[Any], depth: int) -> Lowered:
-        pieces: list[list[Any]] = [[]]
+    def _sequence(self, statements: Sequence[cst.BaseStatement], depth: int) -> Lowered:
+        pieces: list[list[cst.BaseStatement]] = [[]]
         exits = _NO_EXITS
         for statement in statements:
             lowered = self._statement(statement, depth)
@@ -97,12 +97,12 @@ class FunctionLowering:
                 pieces.append([])
         return Lowered(self._guarded(pieces), exits)
 
-    def _guarded(self, pieces: list[list[Any]]) -> list[Any]:
+    def _guarded(self, pieces: list[list[cst.BaseStatement]]) -> list[cst.BaseStatement]:
         """Put each piece but the first under a guard. The guards stand in a row, so that they add no depth."""
         statements = list(pieces[0])
         for first, *others in filter(None, pieces[1:]):
             guard = self._code.block("if _f.live()", [first.with_changes(leading_lines=()), *others])
-            statements.append(guard.with_changes(leading_lines=first.leading_lines))
+            statements.append(guard.with_changes(leading_lines=_leading_lines(first)))
         return statements
 
     def _suite(self, suite: cst.BaseSuite, depth: int) -> tuple[cst.IndentedBlock, frozenset[str]]:
@@ -114,7 +114,7 @@ class FunctionLowering:
 
         A body that is too tall for one more block gets a `with _f` around each run of statements that is not.
         """
-        runs: list[tuple[bool, list[Any]]] = []
+        runs: list[tuple[bool, list[cst.BaseStatement]]] = []
         for statement in statements_of(suite):
             fits = depth + 1 + self._heights.of(statement) <= MAX_DEPTH
             if fits and runs and runs[-1][0]:
@@ -142,7 +142,7 @@ class FunctionLowering:
         return Lowered([line.with_changes(body=body)], frozenset({kind}))
 
     def _if(self, node: cst.If, depth: int) -> Lowered:
-        statements: list[Any] = []
+        statements: list[cst.BaseStatement] = []
         exits = _NO_EXITS
         for arm in arms_of(node):
             test = arm.test if isinstance(arm, cst.If) else None
@@ -168,7 +168,7 @@ class FunctionLowering:
         self._matches += 1
         names = self._code.names
         subject = names.subject + (str(self._matches) if self._matches > 1 else "")
-        branch: Any = None
+        branch: cst.If | cst.Else | None = None
         for case in reversed(node.cases):
             test = case_test(case, subject, names.runtime)
             if branch is None and len(node.cases) > 1 and isinstance(test, cst.Name):  # `case _`
@@ -177,7 +177,7 @@ class FunctionLowering:
                 branch = cst.If(test, case.body, branch, leading_lines=case.leading_lines)
         value = self._expressions.value(node.subject)
         assignment = self._code.line("NAME = VALUE", NAME=cst.Name(subject), VALUE=value)
-        statements, exits = self._if(branch, depth)
+        statements, exits = self._if(cst.ensure_type(branch, cst.If), depth)
         return Lowered([assignment.with_changes(trailing_whitespace=node.whitespace_after_colon), *statements], exits)
 
     def _loop(self, node: cst.For | cst.While, depth: int) -> Lowered:
@@ -204,7 +204,7 @@ class FunctionLowering:
         if node.orelse:
             raise NotRewritable("a `while` loop with an `else` clause has `yield`, `locals()` or `eval()` in its test")
         leave = cst.Else(cst.IndentedBlock([self._code.line("break")]))
-        return self._code.block("while True", [cst.If(node.test, node.body, leave)])
+        return cst.ensure_type(self._code.block("while True", [cst.If(node.test, node.body, leave)]), cst.While)
 
     def _with(self, node: cst.With, depth: int) -> Lowered:
         items = []
@@ -257,7 +257,7 @@ class FunctionLowering:
         ), exits
 
 
-_FORMS: dict[type, Any] = {
+_FORMS: dict[type, Callable[..., Lowered]] = {
     cst.SimpleStatementLine: FunctionLowering._line,
     cst.If: FunctionLowering._if,
     cst.Match: FunctionLowering._match,
@@ -266,6 +266,10 @@ _FORMS: dict[type, Any] = {
     cst.With: FunctionLowering._with,
     cst.Try: FunctionLowering._try,
 }
+
+
+def _leading_lines(statement: cst.BaseStatement) -> Sequence[cst.EmptyLine]:
+    return cast(cst.SimpleStatementLine | cst.BaseCompoundStatement, statement).leading_lines
 
 
 def _stays_on_top(statement: cst.CSTNode, index: int) -> bool:
@@ -277,7 +281,7 @@ def _stays_on_top(statement: cst.CSTNode, index: int) -> bool:
     return all(isinstance(part, (cst.Global, cst.Nonlocal)) for part in statement.body)
 
 
-def _refilled(suite: cst.BaseSuite, statements: Sequence[Any]) -> cst.IndentedBlock:
+def _refilled(suite: cst.BaseSuite, statements: Sequence[cst.BaseStatement]) -> cst.IndentedBlock:
     """A block of `statements` that keeps the comments at the start and end of `suite`."""
     if isinstance(suite, cst.IndentedBlock):
         return suite.with_changes(body=statements)

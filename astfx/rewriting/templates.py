@@ -5,15 +5,15 @@ from __future__ import annotations
 import dataclasses
 import functools
 import re
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias, cast
 
 import libcst as cst
 
 from astfx.rewriting.names import Reserved
 
 # The way from a template's root to its holes: a hole's name, or a plan for each field or index that leads to one.
-_Plan: TypeAlias = "str | dict[Any, _Plan]"
+_Plan: TypeAlias = "str | dict[str | int, _Plan]"
 
 
 class Templates:
@@ -23,13 +23,15 @@ class Templates:
         self.names = names
         self._renamed = {default: name for default, name in zip(Reserved(), names) if default != name}
 
-    def expression(self, template: str, **holes: cst.BaseExpression) -> Any:
-        return _fill(*_parsed(self._spelled(template), is_statement=False), holes)
+    def expression(self, template: str, **holes: cst.BaseExpression) -> cst.BaseExpression:
+        return cast(cst.BaseExpression, _fill(*_parsed(self._spelled(template), is_statement=False), holes))
 
-    def line(self, template: str, **holes: cst.BaseExpression) -> Any:
-        return _fill(*_parsed(self._spelled(template), is_statement=True), holes)
+    def line(self, template: str, **holes: cst.BaseExpression) -> cst.BaseStatement:
+        return cast(cst.BaseStatement, _fill(*_parsed(self._spelled(template), is_statement=True), holes))
 
-    def block(self, header: str, body: cst.BaseSuite | Sequence[cst.BaseStatement], **holes: cst.BaseExpression) -> Any:
+    def block(
+        self, header: str, body: cst.BaseSuite | Sequence[cst.BaseStatement], **holes: cst.BaseExpression
+    ) -> cst.BaseStatement:
         """The compound statement `header: body`."""
         suite = body if isinstance(body, cst.BaseSuite) else cst.IndentedBlock(body)
         return self.line(f"{header}: pass", **holes).with_changes(body=suite)
@@ -56,8 +58,9 @@ def _parsed(template: str, is_statement: bool) -> tuple[cst.CSTNode, _Plan]:
 def _plan(node: object) -> _Plan:
     if isinstance(node, cst.Name):
         return node.value if node.value.isupper() else {}
+    children: Iterable[tuple[str | int, object]]
     if isinstance(node, cst.CSTNode):
-        children: Any = ((field.name, getattr(node, field.name)) for field in dataclasses.fields(node))
+        children = ((field.name, getattr(node, field.name)) for field in dataclasses.fields(node))
     elif isinstance(node, (list, tuple)):
         children = enumerate(node)
     else:
@@ -65,9 +68,11 @@ def _plan(node: object) -> _Plan:
     return {key: plan for key, child in children if (plan := _plan(child))}
 
 
-def _fill(node: Any, plan: _Plan, holes: dict[str, cst.BaseExpression]) -> Any:
+def _fill(node: object, plan: _Plan, holes: dict[str, cst.BaseExpression]) -> object:
     if isinstance(plan, str):
         return holes[plan]
     if isinstance(node, cst.CSTNode):
-        return node.with_changes(**{name: _fill(getattr(node, name), inner, holes) for name, inner in plan.items()})
-    return [_fill(child, plan[index], holes) if index in plan else child for index, child in enumerate(node)]
+        fields = cast(dict[str, _Plan], plan)
+        return node.with_changes(**{name: _fill(getattr(node, name), inner, holes) for name, inner in fields.items()})
+    children = enumerate(cast(Sequence[object], node))
+    return [_fill(child, plan[index], holes) if index in plan else child for index, child in children]
