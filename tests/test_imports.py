@@ -15,12 +15,13 @@ FILES = {
     for path in sorted((ROOT / "astfx").rglob("*.py"))
 }
 
-BASE = {"errors", "torch_private", "structures", "randomness"}
+BASE = {"errors", "torch_private", "structures", "randomness", "quiet"}
 # What each package may import of astfx besides itself. The public surface, which is not listed, may import all.
 MAY_IMPORT = {
     "errors": set(),
     "torch_private": set(),
     "structures": set(),
+    "quiet": set(),
     "randomness": {"torch_private"},
     "runtime": {"errors"},
     "rewriting": {"errors", "runtime"},

@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from torch import fx
 
 T = TypeVar("T")
+
+_BINARY = "add sub mul matmul truediv floordiv mod pow lshift rshift and_ or_ xor".split()
+PURE_FORMS: dict[Any, Callable[..., Any]] = {
+    getattr(operator, "i" + name.rstrip("_")): getattr(operator, name) for name in _BINARY
+}
+"""For the function of each augmented assignment, such as `operator.iadd`, that of the plain operator."""
 
 _LAST_FRAME = re.compile(r'File "(?P<file>[^\n]*)", line (?P<line>\d+), in [^\n]*\n(?P<text>[^\n]*)[\s~^]*\Z')
 

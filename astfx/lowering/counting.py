@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
+from astfx.analysis.sizes import is_int
 from astfx.ir.nodes import calls, nodes_in
 from astfx.ir.regions import While, result_position, results_of
 
@@ -21,12 +22,6 @@ class CountedLoop(NamedTuple):
 def _operands(value: Any, *operators: Any) -> tuple[Any, ...] | None:
     """The two operands, if the value is the result of one of these operators."""
     return value.args if isinstance(value, fx.Node) and calls(value, *operators) and len(value.args) == 2 else None
-
-
-def _is_int(value: Any) -> bool:
-    if not isinstance(value, fx.Node):
-        return type(value) is int
-    return value.target is len or value.target is operator.index or (value.target == "size" and len(value.args) == 2)
 
 
 def counted_loop(call: fx.Node, region: While) -> CountedLoop | None:
@@ -49,7 +44,7 @@ def counted_loop(call: fx.Node, region: While) -> CountedLoop | None:
     position = inner.index(counter)
     start = passed[position]
     stop = passed[inner.index(limit)] if isinstance(limit, fx.Node) else limit
-    if type(start) is not int or not _is_int(stop) or results[position] is not step:
+    if type(start) is not int or not is_int(stop) or results[position] is not step:
         return None
     if _operands(first_test, operator.lt) != (start, stop) and _operands(first_test, operator.gt) != (stop, start):
         return None

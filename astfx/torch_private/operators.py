@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import functools
 import sys
+import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import fx
+from torch.utils._pytree import tree_map_only
 
 _OPERATOR_TYPES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
-_NATIVE_HOMES = ("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special")
-_FUNCTIONAL_HOMES = (
-    "torch.nn.functional",
-    "torch.functional",
-    "torch._tensor",
-    "torch._lobpcg",
-    "torch.signal.windows",
-)
+_NATIVE_HOMES = tuple(f"torch._C.{name}" for name in "_nn _linalg _fft _special _sparse".split())
+_FUNCTIONAL_HOMES = ("torch.nn.functional", "torch.functional", "torch._lobpcg", "torch.signal.windows.windows")
 
+Overload = torch._ops.OpOverload
 set_grad_enabled = torch._C._set_grad_enabled
 enter_autocast = torch.amp.autocast_mode._enter_autocast
 exit_autocast = torch.amp.autocast_mode._exit_autocast
@@ -59,13 +57,34 @@ def aten_overloads(name: str) -> list[Any]:
 
 def tensor_function_name(target: Any) -> str | None:
     """The name of a function that torch offers for computing on tensors, as opposed to its other functions."""
-    name, home = getattr(target, "__name__", None), getattr(target, "__module__", None) or ""
-    if not isinstance(name, str):
+    if not isinstance(target, (types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType)):
         return None
-    native = getattr(torch._C._VariableFunctions, name, None) is target or home in _NATIVE_HOMES
-    if native or home.startswith(_FUNCTIONAL_HOMES) or getattr(torch.Tensor, name, None) is target:
-        return name
-    return None
+    name, home = target.__name__, getattr(target, "__module__", None)
+    if isinstance(target, types.BuiltinFunctionType):
+        is_torchs = home in _NATIVE_HOMES or getattr(torch._C._VariableFunctions, name, None) is target
+    else:  # a decorator's wrapper claims the name and the module of what it wraps, so those prove nothing
+        is_torchs = getattr(sys.modules[home] if home in _FUNCTIONAL_HOMES else torch.Tensor, name, None) is target
+    return name if is_torchs else None
+
+
+def type_text(kind: Any) -> str:
+    """How a schema spells the type of an argument or a result, as in `Tensor[]`."""
+    return kind.str()
+
+
+def run_with_unknown_sizes(run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], size: int) -> Any:
+    """The result of a fake kernel that makes up symbols, on meta tensors and with `size` for each symbol."""
+    from torch._subclasses.fake_tensor import FakeTensorMode  # these take a second to import
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    def blank(tensor: torch.Tensor, device: str) -> torch.Tensor:
+        shape = [each if isinstance(each, int) else size for each in tensor.shape]
+        return torch.empty(shape, dtype=tensor.dtype, device=device)
+
+    with FakeTensorMode(shape_env=ShapeEnv(), allow_fallback_kernels=False):
+        args, kwargs = tree_map_only(torch.Tensor, lambda tensor: blank(tensor, "cpu"), (args, kwargs))
+        result = run(*args, **kwargs)
+    return tree_map_only(torch.Tensor, lambda tensor: blank(tensor, "meta"), result)
 
 
 def is_composite(overload: Any) -> bool:

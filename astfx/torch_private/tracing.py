@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -32,7 +31,6 @@ TORCH_FUNCTION_TESTS = (
     torch._C._has_torch_function_unary,
     torch._C._has_torch_function_variadic,
 )
-_TENSOR_FUNCTIONS = torch._C._VariableFunctionsClass  # type: ignore[attr-defined]
 
 
 def fx_wrapped_functions() -> Iterator[Any]:
@@ -54,13 +52,6 @@ def autowrapped_ids(tracer: Any) -> set[int]:
     return getattr(tracer, "_autowrap_function_ids", set())
 
 
-def is_tensor_function(function: Any) -> bool:
-    """Whether this is one of the C functions in `torch` that take or make tensors."""
-    return getattr(_TENSOR_FUNCTIONS, function.__name__, None) is function or str(function.__module__).startswith(
-        ("torch._C._nn", "torch._C._fft", "torch._C._linalg", "torch._C._special", "torch._C._sparse")
-    )
-
-
 def python_behind(function: Any) -> Any:
     """The Python function that `torch.compile`, `torch.compiler.disable` or `torch.jit.script` stands in for."""
     scope = getattr(function, "__globals__", None)
@@ -68,14 +59,6 @@ def python_behind(function: Any) -> Any:
         return None  # another decorator has only copied the attributes
     attributes = getattr(function, "__dict__", {})
     return attributes.get("_torchdynamo_orig_callable") or attributes.get("_torchdynamo_inline")
-
-
-@functools.cache
-def always_returns_one_tensor(operator: str) -> bool:
-    """Whether every overload of an operator such as `aten::add` gives a tensor, overloads on plain numbers aside."""
-    schemas = torch._C._jit_get_schemas_for_operator(operator)
-    on_tensors = [s for s in schemas if s.arguments and "Tensor" in str(s.arguments[0].type) and s.overload_name != "t"]
-    return bool(schemas) and all([str(r.type) for r in s.returns] == ["Tensor"] for s in on_tensors or schemas)
 
 
 def any_autocast() -> bool:

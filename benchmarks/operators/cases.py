@@ -17,7 +17,16 @@ if TYPE_CHECKING:
     from torch.testing._internal.opinfo.core import OpInfo, SampleInput
 
 # On the CPU some kernels give other dtypes for half-precision input than their meta kernels do.
-DTYPES = (torch.float32, torch.int64, torch.bool, torch.complex64, torch.bfloat16)
+DTYPES = (
+    torch.float32,
+    torch.int64,
+    torch.bool,
+    torch.complex64,
+    torch.bfloat16,
+    torch.float16,
+    torch.float64,
+    torch.uint8,
+)
 SPELLINGS = ("function", "method", "in place", "aten")
 MAX_SAMPLES_READ = 300
 MAX_ELEMENTS = 20_000

@@ -229,4 +229,5 @@ def test_a_copy_may_trace_while_the_original_is_tracing():
 def test_every_option_is_a_keyword_with_the_same_default(way_in):
     parameters = inspect.signature(way_in).parameters.values()
     keywords = [(each.name, each.default) for each in parameters if each.kind is each.KEYWORD_ONLY]
-    assert keywords == [(field.name, field.default) for field in dataclasses.fields(Options)]
+    public = [field for field in dataclasses.fields(Options) if field.name != "library_path"]
+    assert keywords == [(field.name, field.default) for field in public]

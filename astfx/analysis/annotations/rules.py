@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import math
 import operator
 import types
 import typing
@@ -18,6 +17,7 @@ from torch import Tensor, fx, nn
 from astfx.analysis.annotations import hints
 from astfx.analysis.annotations.hints import NONE, NUMBERS
 from astfx.analysis.effects import rules as effect_rules
+from astfx.analysis.operators import NO_ROW, Operator, result_types, row_of, row_of_attribute
 from astfx.ir import checks, ops
 from astfx.ir.nodes import is_hashable, nodes_in
 from astfx.torch_private import modules, operators
@@ -29,34 +29,12 @@ def _named(module: types.ModuleType, names: str) -> list[Any]:
     return [getattr(module, name) for name in names.split()]
 
 
-_RESULTS = {
-    **dict.fromkeys([bool, isinstance, hasattr, callable, any, all, ops.has_state], bool),
-    **dict.fromkeys(_named(operator, "not_ truth is_ is_not contains"), bool),
-    **dict.fromkeys(_named(torch, "is_tensor is_grad_enabled is_autocast_enabled"), bool),
-    **dict.fromkeys(_named(math, "isnan isinf isfinite"), bool),
-    **dict.fromkeys([int, len, operator.index, checks.check_index, checks.check_key, checks.handler_for], int),
-    **dict.fromkeys(_named(math, "floor ceil trunc gcd"), int),
-    **dict.fromkeys(_named(math, "sqrt exp log log2 log10 pow sin cos tan tanh fabs"), float),
-    **dict.fromkeys([str, repr, format, ops.text, checks.type_name], str),
-    **dict.fromkeys(_named(checks, "check check_not check_length guard guard_argument"), NONE),
-    **dict.fromkeys([print, operator.setitem, ops.write_state], NONE),
-    float: float,
-    range: range,
-    torch.Size: list[int],
-    torch.device: torch.device,
-}
-_TENSOR_ATTRIBUTES = {
-    **dict.fromkeys("T H mT mH data real imag".split(), Tensor),
-    **dict.fromkeys("requires_grad is_cuda is_cpu is_meta is_leaf is_sparse is_quantized is_nested".split(), bool),
-    **{"shape": list[int], "ndim": int, "dtype": torch.dtype, "device": torch.device, "grad": Tensor | None},
-}
-_TENSOR_METHODS = {
-    **dict.fromkeys("float double half bfloat16 int long short bool byte char cpu cuda to new_tensor".split(), Tensor),
-    **dict.fromkeys("ndimension nelement".split(), int),
-}
+def _declared_by_row(row: Operator) -> Any:
+    """The annotation for the type that the operator table gives, if that says enough for TorchScript."""
+    return hints.normal(row.result) if row.result not in (None, set, slice, type, torch.layout) else None
+
+
 _COMPARISONS = frozenset(_named(operator, "eq ne lt le gt ge"))
-_ARITHMETIC = "add sub mul truediv floordiv mod pow matmul lshift rshift and_ or_ xor neg pos invert abs"
-_OPERATORS = frozenset([*_named(operator, _ARITHMETIC), *effect_rules.IN_PLACE_OPERATORS, abs, min, max])
 _BITWISE = frozenset(_named(operator, "and_ or_ xor iand ior ixor")) | {min, max}
 
 
@@ -92,7 +70,9 @@ def _of_operands(node: fx.Node, type_of: TypeOf) -> Any:
 
 
 _RULES: dict[Any, Callable[[fx.Node, TypeOf], Any]] = {
-    **dict.fromkeys(_COMPARISONS | _OPERATORS, _of_operands),
+    **dict.fromkeys((min, max), _of_operands),
+    **dict.fromkeys(_named(checks, "check check_not check_length guard guard_argument"), lambda *_: NONE),
+    **dict.fromkeys((print, operator.setitem, ops.write_state), lambda *_: NONE),
     operator.getitem: lambda node, type_of: _item_type(_first(node, type_of), node.args[1], type_of),
     getattr: _of_attribute,
     list: _of_list,
@@ -115,16 +95,19 @@ def of_function(node: fx.Node, type_of: TypeOf) -> Any:
     target = node.target
     if not is_hashable(target):
         return None
-    if target in _RESULTS:
-        return _RESULTS[target]
     if target in _RULES:
         return _RULES[target](node, type_of)
+    row = row_of(node)
+    if row.result_rule in (result_types.arithmetic, result_types.comparison):
+        return _of_operands(node, type_of)
     if hints.is_named_tuple(target):
         return target
     if registered := operators.as_operator(target):
         return _by_schema(operators.overloads(registered), node, type_of)
     if name := operators.tensor_function_name(target):
         return _of_torch_function(name, node, type_of)
+    if row is not NO_ROW:
+        return _declared_by_row(row)
     own = (getattr(target, "__module__", None) or "").startswith("astfx.")
     return _of_python_function(target) if isinstance(target, types.FunctionType) and not own else None
 
@@ -174,7 +157,8 @@ def _item_type(container: Any, key: Any, type_of: TypeOf) -> Any:
 
 def _attribute_type(owner: Any, name: Any) -> Any:
     if owner is Tensor:
-        return _TENSOR_ATTRIBUTES.get(name)
+        row = row_of_attribute(name)
+        return {"shape": list[int], "grad": Tensor | None}.get(name) or _declared_by_row(row)
     if owner is torch.device:
         return {"type": str, "index": int | None}.get(name)
     if (fields := hints.fields(owner)) is not None:
@@ -187,7 +171,7 @@ def of_method(node: fx.Node, type_of: TypeOf) -> Any:
     """For a `call_method` node."""
     receiver, name = hints.required(type_of(node.args[0])), str(node.target)
     if receiver is Tensor:
-        return _TENSOR_METHODS.get(name) or _by_schema(operators.aten_overloads(name), node, type_of)
+        return _by_schema(operators.aten_overloads(name), node, type_of) or _declared_by_row(row_of(node))
     parts = typing.get_args(receiver)
     if hints.origin(receiver) is list:
         return {"pop": parts[0], "copy": receiver, "index": int, "count": int, "numel": int, "append": NONE}.get(name)

@@ -1,4 +1,4 @@
-"""What nodes do besides giving a result. Every pass asks `Effects`, which applies `rules` and `freshness`."""
+"""What nodes do besides giving a result. Every pass asks `Effects`, which applies `rules`."""
 
 from astfx.analysis.effects.graphs import Effects, has_effect
 from astfx.analysis.effects.rules import Effect, mark_pure

@@ -2,24 +2,40 @@
 
 from __future__ import annotations
 
-import types
 import typing
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import fx, nn
+from torch.fx.node import Argument
 
-from astfx.analysis.effects import freshness, rules
+from astfx import structures
+from astfx.analysis.effects import rules
 from astfx.analysis.effects.rules import PURE, UNKNOWN, Effect
+from astfx.analysis.operators import Does, row_of, row_of_method
+from astfx.analysis.sizes import is_int
 from astfx.ir import modes, ops, root
-from astfx.ir.nodes import calls, calls_operator, first_argument, nodes_in
+from astfx.ir.codegen import is_in_place
+from astfx.ir.nodes import calls_operator, first_argument, nodes_in
 from astfx.ir.regions import Region
 from astfx.ir.tree import MISSING, fetch
 from astfx.torch_private import operators
 
 _NUMBERS = (bool, int, float, complex)
 _BUILT_IN = (list, tuple, dict, set, frozenset, str)
-_DEEPEST_ARITHMETIC = 4  # how far `is_number` follows operands; it remembers nothing, so each level may double its work
+
+
+def _is_arithmetic(node: fx.Node) -> bool:
+    """Whether this is an operator whose result is fresh on tensors and numbers, though not on lists."""
+    return calls_operator(node) and row_of(node).is_fresh and row_of(node).result is None
+
+
+def _gives_number(value: Argument) -> bool:
+    if not isinstance(value, fx.Node):
+        return isinstance(value, _NUMBERS)
+    return is_int(value) or row_of(value).result in _NUMBERS or row_of(value) is row_of_method("item")
 
 
 def has_effect(node: fx.Node, owner_module: nn.Module | None = None) -> bool:
@@ -39,6 +55,7 @@ class Effects:
         self._effects: dict[fx.Node, Effect] = {}
         self._layers: dict[nn.Module, Effect] = {}
         self._foreign: dict[fx.Node, bool] = {}  # the answers of `may_be_no_tensor`
+        self._arrays: dict[fx.Node, bool] = {}  # the answers of `_is_array`
         self._inner: set[fx.Graph] = set()  # the graphs of the regions entered so far
 
     def of(self, node: fx.Node) -> Effect:
@@ -86,6 +103,7 @@ class Effects:
             for node in graph.nodes:  # a second caller of the same graph, with other operands
                 self._effects.pop(node, None)
                 self._foreign.pop(node, None)
+                self._arrays.pop(node, None)
         self._inner.add(graph)
         self._origins.update(pairs)
 
@@ -96,9 +114,8 @@ class Effects:
             return self._of_method(node)
         if node.op == "call_module" or node.target is ops.call_module or node.target is ops.call:
             return self._of_call(node)
-        if isinstance(node.target, types.BuiltinFunctionType) and node.target in rules.IN_PLACE_OPERATORS:
-            if self.is_number(node.args[0]):
-                return PURE
+        if is_in_place(node) and self.is_number(node.args[0]):
+            return PURE
         return rules.of_function(node)
 
     def _of_method(self, node: fx.Node) -> Effect:
@@ -108,12 +125,31 @@ class Effects:
             return PURE
         if known is not MISSING and not isinstance(known, (torch.Tensor, *_NUMBERS, *_BUILT_IN)):
             return UNKNOWN
-        if name in rules.AMBIGUOUS_METHODS and isinstance(receiver, fx.Node):
+        if row_of(node).writes_other_receivers and isinstance(receiver, fx.Node):
             # Nobody sorts a tensor and drops the result, so a bare `sort()` of an argument is taken for a list's.
             list_like = name == "sort" and len(node.args) == 1 and set(node.kwargs) <= {"key", "reverse"}
             if self.may_be_no_tensor(receiver, arguments_may=list_like):
                 return UNKNOWN if "key" in node.kwargs else Effect(writes=(receiver,))
+        if self._is_array(receiver):  # `array.clip(low, high, out)` writes, though `Tensor.clip` does not
+            return rules.of_method(node) | Effect(
+                writes=tuple(filter(self._is_array, nodes_in(node.args[1:], node.kwargs)))
+            )
         return rules.of_method(node)
+
+    def _is_array(self, value: Argument) -> bool:
+        """Whether the value comes from NumPy, or from another such value by methods and operators."""
+        chain, verdict = [], False
+        while isinstance(value, fx.Node):
+            row = row_of(value)
+            if value in self._arrays or row is row_of_method("numpy") or row.does is Does.WRITE_OUT:
+                verdict = self._arrays.get(value, True)
+                break
+            chain.append(value)
+            verdict = value.op == "get_attr" and isinstance(self.attribute(value), np.ndarray)
+            is_derived = value.op == "call_method" or calls_operator(value)
+            value = first_argument(value) if is_derived else self._origins.get(value)
+        self._arrays.update(dict.fromkeys(chain, verdict))
+        return verdict
 
     def _of_call(self, node: fx.Node) -> Effect:
         called = self.called_module(node)
@@ -145,29 +181,23 @@ class Effects:
             return total
         return total._replace(writes=tuple(call.all_input_nodes), ordered=total.ordered or not call.all_input_nodes)
 
-    def is_number(self, value: Any, depth: int = _DEEPEST_ARITHMETIC) -> bool:
+    def is_number(self, value: Argument) -> bool:
         """Whether the value surely is a Python number. `node.type` is no proof: Python does not enforce annotations."""
-        if not isinstance(value, fx.Node):
-            return isinstance(value, _NUMBERS)
-        if value.op == "call_method":
-            return value.target in ("item", "dim", "numel") or (value.target == "size" and len(value.args) == 2)
-        if calls(value, len, int, float, bool):
-            return True
-        return (
-            bool(depth)
-            and freshness.is_arithmetic(value.target)
-            and all(self.is_number(each, depth - 1) for each in value.args)
-        )
+
+        def operands(each: Argument) -> Sequence[Argument]:
+            return each.args if isinstance(each, fx.Node) and _is_arithmetic(each) else ()
+
+        return all(operands(each) or _gives_number(each) for each in structures.walk(value, operands))
 
     def is_fresh(self, node: fx.Node) -> bool:
         """Whether the result surely shares nothing with the node's inputs or with the module's state."""
         if node.op == "call_module" or node.target is ops.call_module:
             layer = self.called_module(node)
-            return layer is not None and freshness.of_layer(layer)
-        if node.op == "call_function" and freshness.is_arithmetic(node.target):
+            return layer is not None and rules.layer_is_fresh(layer)
+        if _is_arithmetic(node):
             has_display = any(isinstance(operand, (list, tuple)) for operand in node.args)
             return not has_display and not any(map(self.may_be_no_tensor, node.all_input_nodes))
-        return node.op in ("call_function", "call_method") and freshness.of_call(node)
+        return rules.call_is_fresh(node)
 
     def may_be_no_tensor(self, node: fx.Node, arguments_may: bool = False) -> bool:
         """Whether something suggests an object other than a tensor or a number. An untyped argument does not."""
@@ -206,7 +236,7 @@ class Effects:
         if node.op == "call_method":
             if node.target in ("tolist", "numpy") or not hasattr(torch.Tensor, str(node.target)):
                 return True
-            return first if isinstance(first, fx.Node) and node.target in rules.AMBIGUOUS_METHODS else False
+            return first if isinstance(first, fx.Node) and row_of(node).writes_other_receivers else False
         if calls_operator(node):
             return first if isinstance(first, fx.Node) else not isinstance(first, _NUMBERS)
         return not (operators.tensor_function_name(node.target) or operators.as_operator(node.target))

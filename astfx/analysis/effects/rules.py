@@ -1,10 +1,7 @@
-"""What one call of a function, method or layer does besides giving a result."""
+"""What one call of a function, method or layer does besides giving a result, going by the operator table."""
 
 from __future__ import annotations
 
-import builtins
-import operator
-import sys
 import types
 from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeVar
@@ -12,8 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import fx, nn
 
-from astfx.analysis.effects import schemas
-from astfx.ir import checks, modes, ops, root
+from astfx.analysis.operators import NO_ROW, Does, Operator, row_of, schemas
+from astfx.ir import checks, ops
 from astfx.ir.nodes import calls, first_argument, is_hashable, nodes_in
 from astfx.torch_private import modules, operators
 
@@ -46,84 +43,9 @@ PURE, ORDERED, UNKNOWN = Effect(), Effect(ordered=True), Effect(ordered=True, un
 AMBIENT = Effect(ordered=True, ambient=True)
 
 
-def _named(module: Any, names: str) -> list[Any]:
-    return [getattr(module, name) for name in names.split() if hasattr(module, name)]
-
-
-_IN_PLACE_OPERATORS = "iadd isub imul itruediv ifloordiv imod ipow imatmul ilshift irshift iand ior ixor iconcat"
-IN_PLACE_OPERATORS = frozenset(_named(operator, _IN_PLACE_OPERATORS))
 STORES = frozenset([setattr, delattr, ops.write_state, ops.delete_state])
-_WRITE_FIRST = IN_PLACE_OPERATORS | STORES | {operator.setitem, operator.delitem, next, ops.refill}
-_LAZY_ITERATORS = frozenset([iter, zip, enumerate, reversed, map, filter])
-
-_PURE_FUNCTIONS = [
-    *_named(builtins, "abs all any bool callable chr complex dict divmod enumerate float format frozenset"),
-    *_named(builtins, "getattr hasattr id int isinstance issubclass iter len list max min ord pow range repr"),
-    *_named(builtins, "reversed round set slice sorted str sum tuple type zip"),
-    *_named(ops, "choose pick given_or closure imported text sequence sorting_order"),
-    *_named(ops, "read_state has_state present rebuild array_view"),
-    *_named(torch, "Size device finfo iinfo is_tensor is_storage typename Tensor LongTensor FloatTensor"),
-    *_named(torch, "is_grad_enabled is_autocast_enabled is_inference_mode_enabled get_autocast_dtype"),
-    *_named(torch, "get_default_dtype get_default_device sym_int sym_float sym_max sym_min sym_not sym_ite"),
-    *_named(nn.utils.rnn, "pad_sequence pack_padded_sequence pad_packed_sequence pack_sequence"),
-    root.root_module,
-    root.root_model,
-    checks.type_name,
-]
-_ORDERED_FUNCTIONS = [
-    *_named(checks, "fail check check_not throw check_length check_index check_key handler_for"),
-    *_named(checks, "guard guard_argument guard_distinct"),
-    *operators.ASSERTIONS,
-    print,
-]
-_AMBIENT_FUNCTIONS = [
-    modes.enter_mode,
-    modes.exit_mode,
-    operators.enter_autocast,
-    operators.exit_autocast,
-    operators.set_grad_enabled,
-]
-_FUNCTIONS: dict[Any, Effect] = {
-    **dict.fromkeys(_PURE_FUNCTIONS, PURE),
-    **dict.fromkeys(_ORDERED_FUNCTIONS, ORDERED),
-    **dict.fromkeys(_AMBIENT_FUNCTIONS, AMBIENT),
-}
-
-_WRITING_METHODS = frozenset(
-    "append appendleft extend extendleft insert pop popleft popitem remove discard clear update setdefault reverse "
-    "rotate move_to_end __setitem__ __delitem__ __setattr__ __delattr__ __next__".split()
-    + [f"__{name}__" for name in _IN_PLACE_OPERATORS.split() + ["idiv"]]
-)
-AMBIGUOUS_METHODS = frozenset(["sort", "add", "put", "resize"])
-"""Pure on a tensor, but a write on a list, a set or an array."""
-
-_CALLING_BACK = frozenset(
-    "backward register_hook register_post_accumulate_grad_hook module_load apply_ map_ map2_ "
-    "triplet_margin_with_distance_loss".split()
-)
-_RANDOM = frozenset(
-    "dropout1d dropout2d dropout3d gumbel_softmax multi_head_attention_forward lobpcg fractional_max_pool2d "
-    "fractional_max_pool3d fractional_max_pool2d_with_indices fractional_max_pool3d_with_indices".split()
-)
-_RUNNING_STATISTICS = ("running_mean", "running_var")
-_HIDDEN_WRITES = {  # the switch, and the arguments that are written while it is on; no schema says so
-    "batch_norm": ("training", _RUNNING_STATISTICS),
-    "native_batch_norm": ("training", _RUNNING_STATISTICS),
-    "cudnn_batch_norm": ("training", _RUNNING_STATISTICS),
-    "miopen_batch_norm": ("training", _RUNNING_STATISTICS),
-    "_batch_norm_impl_index": ("training", _RUNNING_STATISTICS),
-    "batch_norm_update_stats": ("input", _RUNNING_STATISTICS),
-    "batch_norm_gather_stats": ("input", _RUNNING_STATISTICS),
-    "batch_norm_gather_stats_with_counts": ("input", _RUNNING_STATISTICS),
-    "instance_norm": ("use_input_stats", _RUNNING_STATISTICS),
-    "embedding": ("max_norm", ("weight",)),
-    "embedding_bag": ("max_norm", ("weight",)),
-}
-_NAMESPACES = {"profiler": AMBIENT, "debugprims": UNKNOWN}
-_NUMPY_HOMES = ("numpy", "numpy.linalg", "numpy.fft")
-_NUMPY_WITH_EFFECTS = tuple(  # how their names start
-    "copyto put place fill_diagonal save load from genfrom set apply vectorize piecewise nan_to_num info".split()
-)
+_LAZY_ITERATORS = (iter, zip, enumerate, reversed, map, filter)
+_FIXED_EFFECTS = {Does.NOTHING: PURE, Does.KEEP_ORDER: ORDERED, Does.SWITCH_MODE: AMBIENT}
 
 _marked_pure: set[Any] = set()
 
@@ -153,89 +75,53 @@ def accesses_state(node: fx.Node) -> bool:
 
 
 def of_function(node: fx.Node) -> Effect:
-    """For a `call_function` node. What no rule covers is unknown."""
-    target: Any = node.target
-    if not is_hashable(target):
-        return UNKNOWN
-    if target in _marked_pure:
+    """For a `call_function` node. What has no row is unknown."""
+    target, row = node.target, row_of(node)
+    if is_marked_pure(target):
         return PURE
-    if target in _WRITE_FIRST:
-        return _writing(node.args[:1])
-    if target in _FUNCTIONS:
-        consumed = [used for used in node.all_input_nodes if used.op == "call_function" and _is_lazy(used)]
-        return UNKNOWN if node.kwargs.get("key") is not None else _FUNCTIONS[target] | _writing(consumed)
-    if registered := operators.as_operator(target):
-        return _of_operator(node, registered)
-    if operators.is_declared_effectful(target):
+    if row.does in (Does.ANYTHING, Does.AS_SCHEMA_SAYS) and _is_declared_effectful(target):
         return UNKNOWN
-    if name := operators.tensor_function_name(target):
-        return _of_tensor_operation(node, name, target)
-    home, name = getattr(target, "__module__", None) or "", getattr(target, "__name__", "")
-    if home == "math" or (home == "_operator" and name != "call") or _is_named_tuple(target):
-        return PURE
-    if _is_numpy(target, name):
-        return _of_numpy(node, name)
-    changes_settings = home.partition(".")[0] == "torch" and name.lstrip("_").startswith(("set_", "use_"))
-    return UNKNOWN | AMBIENT if changes_settings else UNKNOWN
-
-
-def _is_lazy(node: fx.Node) -> bool:
-    return isinstance(node.target, (type, types.BuiltinFunctionType)) and node.target in _LAZY_ITERATORS
-
-
-def _is_named_tuple(target: Any) -> bool:
-    return isinstance(target, type) and issubclass(target, tuple) and "_fields" in vars(target)
-
-
-def _is_numpy(target: Any, name: str) -> bool:
-    """Not by `getattr`: NumPy warns when it is asked for a name such as `bytes`."""
-    return any(home in sys.modules and vars(sys.modules[home]).get(name) is target for home in _NUMPY_HOMES)
-
-
-def _of_numpy(node: fx.Node, name: str) -> Effect:
-    if name.startswith(_NUMPY_WITH_EFFECTS):
-        return UNKNOWN
-    inputs = getattr(node.target, "nin", len(node.args))  # a ufunc takes its outputs after its inputs
-    return _writing(node.args[inputs:], schemas.bind(node, schemas.parameters_of(node.target)).get("out"))
+    home, name = str(getattr(target, "__module__", "")), str(getattr(target, "__name__", ""))
+    if row is NO_ROW and home.partition(".")[0] == "torch" and name.lstrip("_").startswith(("set_", "use_")):
+        return UNKNOWN | AMBIENT
+    return _by_row(node, row, target)
 
 
 def of_method(node: fx.Node) -> Effect:
     """For a receiver that is a tensor, or a built-in container."""
-    name = str(node.target)
-    if name in _WRITING_METHODS:
-        return _writing(node.args[0])
-    if name in ("__call__", "__enter__", "__exit__") or not hasattr(torch.Tensor, name):
+    return _by_row(node, row_of(node), getattr(torch.Tensor, str(node.target), None))
+
+
+def _is_declared_effectful(target: object) -> bool:
+    registered = operators.as_operator(target)
+    spellings = [registered, *operators.overloads(registered)] if registered else [target]
+    return is_hashable(target) and any(map(operators.is_declared_effectful, spellings))
+
+
+def _by_row(node: fx.Node, row: Operator, function: Any) -> Effect:
+    if row.does is Does.AS_SCHEMA_SAYS:
+        return _by_schemas(node, row, function)
+    if row.does is Does.WRITE_FIRST:
+        return _writing(node.args[:1])
+    if row.does is Does.WRITE_OUT:
+        inputs = getattr(function, "nin", len(node.args))  # a ufunc takes its outputs after its inputs
+        return _writing(node.args[inputs:], schemas.bind(node, schemas.parameters_of(function)).get("out"))
+    if row.does is Does.ANYTHING or node.kwargs.get("key") is not None:  # a key is a function of the user's
         return UNKNOWN
-    return _of_tensor_operation(node, name, getattr(torch.Tensor, name))
+    return _FIXED_EFFECTS[row.does] | _writing([used for used in node.all_input_nodes if calls(used, *_LAZY_ITERATORS)])
 
 
-def _of_operator(node: fx.Node, registered: Any) -> Effect:
-    namespace, name = operators.qualified_name(registered)
-    if namespace in _NAMESPACES:
-        return _NAMESPACES[namespace]
-    overloads = operators.overloads(registered)
-    if "c10d" in namespace or any(map(operators.is_declared_effectful, [registered, *overloads])):
-        return UNKNOWN
-    return _by_schemas(node, name, overloads, None)
-
-
-def _of_tensor_operation(node: fx.Node, name: str, function: Any) -> Effect:
-    if name in _CALLING_BACK:
-        return UNKNOWN
-    if name in _WRITING_METHODS:
-        return _writing(node.args[0])
-    effect = _by_schemas(node, name, schemas.tensor_overloads(name), function)
-    if name.endswith("_") and not name.endswith("__"):
-        effect |= _writing(first_argument(node))
-    return effect
-
-
-def _by_schemas(node: fx.Node, name: str, overloads: list[Any], function: Any) -> Effect:
-    facts = schemas.facts_of(tuple(overloads))
+def _by_schemas(node: fx.Node, row: Operator, function: object) -> Effect:
+    registered = operators.as_operator(function)
+    facts = schemas.facts_of(
+        tuple(operators.overloads(registered) if registered else schemas.tensor_overloads(row.name))
+    )
     python = schemas.parameters_of(function) if isinstance(function, types.FunctionType) else {}
     spellings = [python] if python else facts.spellings
     effect = _writing(node.kwargs.get("out")) | (ORDERED if facts.void else PURE)
-    if not (python or facts.written or facts.random or name in _HIDDEN_WRITES or name in _RANDOM):
+    if not registered and schemas.is_in_place(row.name):
+        effect |= _writing(first_argument(node))
+    if not (python or facts.written or facts.random or row.hidden_write or row.draws):
         return effect
     for parameters in spellings or [{}]:
         if len(node.args) > len(parameters) and len(spellings) > 1:
@@ -246,10 +132,10 @@ def _by_schemas(node: fx.Node, name: str, overloads: list[Any], function: Any) -
             effect |= _writing(node.kwargs["input"])
         if given.get("inplace"):
             effect |= _writing(first_argument(node))
-        switch, written = _HIDDEN_WRITES.get(name, ("", ()))
-        if given.get(switch):
+        switch, written = row.hidden_write or ("", ())
+        if given.get(switch) is not None and given[switch] is not False:  # a `max_norm` of 0.0 is on
             effect |= _writing([given.get(each) for each in written])
-        if (facts.random or name in _RANDOM) and _draws(name, given):
+        if (facts.random or row.draws) and _draws(row.name, given):
             effect |= ORDERED
     return effect
 
@@ -300,6 +186,25 @@ def of_layer(layer: nn.Module, inputs: Iterable[Any]) -> Effect:
         if rate or isinstance(part, (*_DRAWING_LAYERS, nn.SyncBatchNorm)):
             effect |= ORDERED
     return effect
+
+
+_FRESH_LAYER_HOMES = frozenset(
+    f"torch.nn.modules.{name}" for name in "linear conv batchnorm normalization activation pooling sparse loss".split()
+)
+
+
+def layer_is_fresh(layer: nn.Module) -> bool:
+    """Whether every call of the layer gives a result that shares no memory with its inputs."""
+    passes_input_on = isinstance(layer, nn.Identity) or vars(layer).get("inplace") or has_hooks(layer)
+    return type(layer).__module__ in _FRESH_LAYER_HOMES and not passes_input_on
+
+
+def call_is_fresh(node: fx.Node) -> bool:
+    """Whether this call of a function or method does."""
+    if not row_of(node).is_fresh or "out" in node.kwargs:
+        return False
+    is_python = isinstance(node.target, types.FunctionType)
+    return not (is_python and schemas.bind(node, schemas.parameters_of(node.target)).get("inplace"))
 
 
 def treats_as_container(user: fx.Node) -> bool:

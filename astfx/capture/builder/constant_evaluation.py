@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Hashable
 from typing import Any
 
@@ -10,32 +9,12 @@ import torch
 from torch import Tensor, fx
 
 from astfx import structures
+from astfx.analysis.execution import run_node
+from astfx.analysis.operators import Metadata, row_of
 from astfx.capture.state import objects
-from astfx.capture.state.inference import kinds
-from astfx.capture.state.inference.facts import Fact
 from astfx.capture.state.trace import Trace
-from astfx.ir import ops
 
-ARGUMENT = ""
-"""In `Facts.foldable`, marks an argument, whose guard stands at the start of the graph."""
-
-_MOST_NODES = 64
-_SCALAR_FUNCTIONS = frozenset(
-    {*kinds.ARITHMETIC, *kinds.COMPARISONS, operator.not_, operator.is_, operator.is_not, operator.contains}
-    | {operator.getitem, operator.index, getattr, len, bool, int, float, str, min, max, abs, round, tuple, isinstance}
-    | {ops.text, ops.choose, torch.finfo, torch.iinfo, torch.device, torch.promote_types}
-)
-_DTYPE_READS = frozenset({"dtype", "is_floating_point", "is_complex", "element_size"})
-_SIZE_READS = frozenset({"shape", "size", "numel", "nelement", "len"})
-_DEVICE_TESTS = {
-    "is_cuda": "cuda",
-    "is_cpu": "cpu",
-    "is_meta": "meta",
-    "is_mps": "mps",
-    "is_xpu": "xpu",
-    "is_xla": "xla",
-}
-_ORDINARY = {"is_sparse": False, "is_nested": False, "is_quantized": False, "is_mkldnn": False, "layout": torch.strided}
+_MOST_NODES = 64  # a larger expression is left to the graph
 
 
 class NotConstant(Exception):
@@ -49,7 +28,9 @@ class ConstantEvaluator:
         self._trace = trace
         self._visited = 0
         self.unguarded: list[str] = []
+        """Descriptions of the modes, dtypes and the like that the value rests on."""
         self.arguments: list[fx.Node] = []
+        """The `bool` and `str` arguments that it rests on."""
 
     def run(self, argument: Any) -> tuple[Any, Hashable]:
         """The value, and a key that is equal for the same expression."""
@@ -72,90 +53,64 @@ class ConstantEvaluator:
         trace = self._trace
         if node in trace.path_facts:
             return trace.path_facts[node], node
-        if node in trace.facts.foldable:
-            described = trace.facts.foldable[node]
-            if described is ARGUMENT:
+        if node in trace.foldable:
+            described = trace.foldable[node]
+            if described is None:
                 self.arguments.append(node)
             else:
                 self.unguarded.append(described)
-            return trace.facts.objects[node], node
+            return trace.values.peek_object(node), node
         if node.op == "get_attr" and node.target in trace.model.additions:
             constant = trace.model.additions[node.target]
             if structures.is_atom(constant) or isinstance(constant, type):
                 return constant, node
         if node.op not in ("call_function", "call_method") or node in trace.results or not node.args:
             raise NotConstant
-        first, target = node.args[0], node.target
-        name: Any = target if node.op == "call_method" else getattr(target, "__name__", "")
-        if target is getattr:
-            name = node.args[1]
-        if isinstance(first, fx.Node) and isinstance(name, str):
-            found = self._of_tensor(node, first, name)
+        row = row_of(node)
+        if row.reads is not None and isinstance(node.args[0], fx.Node):
+            found = self._metadata(node, node.args[0], row.reads)
             if found is not None:
                 return found
-        if node.kwargs or not (
-            node.op == "call_method" or target in _SCALAR_FUNCTIONS or objects.package_of(target) == "math"
-        ):
+        if node.kwargs or not (node.op == "call_method" or node.target is getattr or row.is_foldable):
             raise NotConstant
         args, key = self.run(node.args)
         if node.op == "call_method" and not isinstance(args[0], (str, torch.Size)):
             raise NotConstant
         try:
-            return (getattr(args[0], name)(*args[1:]) if node.op == "call_method" else target(*args)), (target, key)  # type: ignore
-        except Exception:
+            return run_node(node, args, {}), (node.target, key)
+        except Exception:  # the graph will raise it, on the paths that get there
             raise NotConstant from None
 
-    def _of_tensor(self, node: fx.Node, tensor: fx.Node, name: str) -> tuple[Any, Hashable] | None:
-        trace, facts = self._trace, self._trace.facts
-        if name in _SIZE_READS and tensor.op == "get_attr" and len(node.all_input_nodes) == 1:
+    def _metadata(self, node: fx.Node, tensor: fx.Node, read: Metadata) -> tuple[Any, Hashable] | None:
+        """What a node reads of a tensor. It only peeks, since `fold` puts a guard on the whole expression."""
+        trace, values = self._trace, self._trace.values
+        if read is Metadata.SIZE and tensor.op == "get_attr" and len(node.all_input_nodes) == 1:
             if trace.plan.ranks_change:
                 raise NotConstant
-            what, fact = f"the size of {tensor.target}", facts.of(node)
-        elif (
-            name in _DTYPE_READS
-            and trace.kinds.of(tensor) is not torch.dtype
-            and (tensor in facts.objects or not trace.tensors.uses_autocast)
-        ):
-            whole = None if trace.tensors.dtypes_change else facts.of(tensor)
-            if whole is None or whole.doubtful or not isinstance(whole.sample, Tensor):
-                return None
-            what, fact = "a dtype", facts.of(node)
-        elif name in _ORDINARY and facts.of(tensor) is not None:
-            what, fact = "a tensor's layout", Fact(_ORDINARY[name])
-        elif name == "device" or name in _DEVICE_TESTS:
-            device = self._device(tensor)
-            what, fact = "a device", Fact(device if name == "device" else device.type == _DEVICE_TESTS[name])
+            what, value = f"the size of {tensor.target}", self._sample(node)
+        elif read is Metadata.DTYPE and self._has_steady_dtype(tensor):
+            what, value = "a dtype", self._sample(node)
+        elif read is Metadata.LAYOUT and values.peek(tensor) is not None:
+            what, value = "a tensor's layout", self._sample(node)
+        elif read is Metadata.DEVICE:
+            if (device := values.devices.of(tensor)) is None:
+                raise NotConstant
+            what, value = "a device", device if node.args[1] == "device" else node.args[1] == f"is_{device.type}"
         else:
             return None
-        if fact is None:
-            raise NotConstant
         self.unguarded.append(what)
         trace.tensors.are_guarded = True
-        return fact.sample, (name, tensor, repr(node.args[1:]))
+        return value, (node.target, tensor, repr(node.args[1:]), repr(node.kwargs))
 
-    def _device(self, tensor: fx.Node) -> torch.device:
-        """Follow first operands back to a real tensor or to an operation that names its device."""
-        trace, trail = self._trace, []
-        while tensor not in trace.facts.devices:
-            trail.append(tensor)
-            named = tensor.kwargs.get("device") or {"cpu": "cpu", "cuda": "cuda:0"}.get(tensor.target)  # type: ignore
-            if tensor.target == "to" and tensor.args[1:] and trace.kinds.of(tensor.args[1]) in (str, torch.device):
-                named = tensor.args[1]
-            sources = trace.facts.alternatives(tensor) if tensor in trace.results else tensor.all_input_nodes
-            sources = [*sources, trace.facts.like.get(tensor)]
-            sources = [
-                each for each in sources if isinstance(each, fx.Node) and trace.kinds.of(each) not in kinds.PLAIN
-            ]
-            if isinstance(trace.facts.objects.get(tensor), Tensor):
-                with trace.paused():
-                    trace.facts.devices[tensor] = trace.facts.objects[tensor].device
-            elif named is not None:
-                trace.facts.devices[tensor] = torch.device(ConstantEvaluator(trace).run(named)[0])
-            elif sources:
-                tensor = sources[0]
-            elif tensor.op == "call_function" and trace.kinds.sure(tensor) is Tensor:
-                trace.facts.devices[tensor] = torch.get_default_device()
-            else:
-                raise NotConstant
-        trace.facts.devices.update(dict.fromkeys(trail, trace.facts.devices[tensor]))
-        return trace.facts.devices[tensor]
+    def _has_steady_dtype(self, tensor: fx.Node) -> bool:
+        trace = self._trace
+        if trace.tensors.dtypes_change or (trace.tensors.uses_autocast and trace.values.peek_object(tensor) is None):
+            return False
+        known = trace.values.peek(tensor)
+        return known is not None and not known.rank_varies and isinstance(known.sample, Tensor)
+
+    def _sample(self, node: fx.Node) -> Any:
+        known = self._trace.values.peek(node)
+        if known is None:
+            raise NotConstant
+        return known.sample

@@ -7,7 +7,6 @@ import copy
 import operator
 import random
 import types
-import warnings
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -25,6 +24,7 @@ from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import UNBOUND, UNSET
 from astfx.ir import checks, modes, ops
 from astfx.ir.root import ROOT_ATTRIBUTE, Root
+from astfx.quiet import warnings_ignored
 from astfx.randomness import Generators, generators_restored
 from astfx.torch_private import modules
 
@@ -62,8 +62,7 @@ class ExampleRun:
         path = trace.block.path_from(trace.root_block) or trace.root_block.nodes
         if path[: len(self._done)] != self._done:  # nodes that have run were dropped, or moved into a region
             self._start_again()
-        with trace.paused(), self._resumed(), self._own_variables(), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with trace.paused(), self._resumed(), self._own_variables(), warnings_ignored():
             self._run_all(path[len(self._done) :])
             if self._error is not None:
                 raise self._error
@@ -125,8 +124,11 @@ class ExampleRun:
             self._error = error
 
     def observe(self, node: fx.Node) -> Any:
-        """The value of a node outside all regions; None for any other."""
-        return self.value_of(node) if node in self._trace.root_block.nodes else None
+        """The value of a node outside all regions; None for any other, and if the example fails before it."""
+        try:
+            return self.value_of(node) if node in self._trace.root_block.nodes else None
+        except Exception:
+            return None
 
     def _copy(self, value: Any) -> Any:
         if id(value) not in self._copies:

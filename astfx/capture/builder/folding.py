@@ -13,9 +13,11 @@ import torch
 from torch import Tensor, fx
 
 from astfx import structures
+from astfx.analysis.abstract import PLAIN
+from astfx.analysis.operators import Metadata, row_of
+from astfx.analysis.sizes import is_shape
 from astfx.capture.builder import guards, queries
 from astfx.capture.builder.constant_evaluation import ConstantEvaluator, NotConstant
-from astfx.capture.state.inference import kinds
 from astfx.capture.state.signals import Retrace, RunTimeError
 from astfx.capture.state.trace import Known, Trace
 from astfx.capture.state.values import Choice, GraphValue
@@ -32,7 +34,7 @@ def fold(trace: Trace, value: Any) -> Any:
     if type(value) is not GraphValue:
         return value
     node, evaluation = value.node, ConstantEvaluator(trace)
-    if trace.kinds.of(node) is Tensor:
+    if trace.values.peek_type(node) is Tensor:
         return value
     try:
         plain, key = evaluation.run(node)
@@ -41,10 +43,10 @@ def fold(trace: Trace, value: Any) -> Any:
     if isinstance(plain, (list, torch.finfo, torch.iinfo)) or callable(plain):
         return value
     for argument in evaluation.arguments:
-        trace.facts.assumptions[argument].used.add("value")
+        trace.values.assumptions[argument].used.add("value")
     if evaluation.unguarded and (Known.GUARDED, key) not in trace.path_facts:
         subject = " and ".join(dict.fromkeys(evaluation.unguarded))
-        what = subject if node in trace.facts.foldable else f"a value that depends on {subject}"
+        what = subject if node in trace.foldable else f"a value that depends on {subject}"
         guards.add(trace, node, plain, what, "guarded", f"{what} is {plain!r}")
         trace.learn((Known.GUARDED, key), True)
         trace.learn(node, plain)
@@ -53,9 +55,7 @@ def fold(trace: Trace, value: Any) -> Any:
 
 def needs_guard(trace: Trace, value: Any) -> bool:
     """Whether this is a mode that has not been tested on this path yet."""
-    return (
-        type(value) is GraphValue and bool(trace.facts.foldable.get(value.node)) and value.node not in trace.path_facts
-    )
+    return type(value) is GraphValue and bool(trace.foldable.get(value.node)) and value.node not in trace.path_facts
 
 
 def is_specialized(trace: Trace) -> bool:
@@ -116,11 +116,9 @@ def require(trace: Trace, value: Any, purpose: str) -> Any:
 def plain_if_rank(trace: Trace, value: Any) -> Any:
     """Code that is memoized by a rank builds a plan for it, which no graph expresses well. So guard the likely rank."""
     node = value.node if type(value) is GraphValue else None
-    if node is None or not (
-        node.target == "dim" or node.args[1:] == ("ndim",) or (node.target is len and kinds.is_shape(node.args[0]))
-    ):
+    if node is None or not (row_of(node).reads is Metadata.RANK or (node.target is len and is_shape(node.args[0]))):
         return value
-    fact = trace.facts.of(node)
+    fact = trace.values.peek(node)
     if fact is None:
         return require(trace, value, "a rank that is the key of a cache")
     guards.add(trace, node, fact.sample, "a rank", "guarded", f"a rank is {fact.sample}")
@@ -129,10 +127,9 @@ def plain_if_rank(trace: Trace, value: Any) -> Any:
 
 def learn_truth(trace: Trace, node: fx.Node, holds: bool) -> None:
     """Note what a test's outcome says about this path. A tensor's truth may change in place, so it says nothing."""
-    kind = trace.kinds.of(node)
-    if kind is bool:
+    if trace.values.is_a_without_guard(node, bool):
         trace.learn(node, holds)
-    elif kind in kinds.PLAIN:
+    elif trace.values.peek_type(node) in PLAIN:
         trace.learn((Known.TRUTH, node), holds)
     if node.op != "call_function" or not node.args or not isinstance(node.args[0], fx.Node):
         return
@@ -152,8 +149,8 @@ def truth_of_graph_value(trace: Trace, value: GraphValue) -> Any:
     folded = fold(trace, value)
     if not isinstance(folded, GraphValue):
         return bool(folded)
-    if trace.kinds.of(node) in (tuple, torch.Size) and (length := queries.length_of(trace, value)) is not None:
+    if trace.values.peek_type(node) in (tuple, torch.Size) and (length := queries.length_of(trace, value)) is not None:
         return length > 0
     if is_specialized(trace):
-        return decide(trace, value if trace.kinds.of(node) is bool else trace.compute(bool, node))
+        return decide(trace, value if trace.values.peek_type(node) is bool else trace.compute(bool, node))
     return value

@@ -150,11 +150,10 @@ def _from_hook(trace: Trace, value: Any) -> Any:
 
 def _choice(trace: Trace, value: Choice, lift: Lift) -> fx.Node:
     options = tuple([lift(trace, option) for option in value.options])
-    if trace.kinds.of(value.selector.node) is bool:
+    if trace.values.is_a_without_guard(value.selector.node, bool):
         return trace.compute(ops.choose, value.selector.node, options[1], options[0]).node
     node = trace.compute(ops.pick, options, value.selector.node).node
-    trace.kinds.set(node, *trace.kinds.common(list(options)))
-    trace.facts.among[node] = list(options)
+    trace.values.declare_one_of(node, options)
     return node
 
 
@@ -211,18 +210,18 @@ def _mutable(trace: Trace, value: Any) -> fx.Node:
         return node
     if isinstance(value, np.ndarray):
         node = trace.compute(np.array, trace.constant(value.copy("K")).node).node
-        trace.facts.objects[node] = value.copy()
+        trace.values.declare_object(node, value.copy())
     else:
         if trace.path_facts.get((Known.BUILDING, id(value))):
             trace.unsupported(f"a {type(value).__name__} that contains itself cannot be handed to the graph")
         trace.learn((Known.BUILDING, id(value)), True)
         node = _build(trace, value, escape)
         trace.learn((Known.BUILDING, id(value)))
-    trace.kinds.set(node, type(value))
+    trace.values.declare_type(node, type(value))
     if type(value) is list:
-        trace.facts.items[node] = list(node.args[0])  # type: ignore[arg-type]
+        trace.values.declare_list(node, node.args[0])  # type: ignore[arg-type]
     elif not isinstance(value, np.ndarray):
-        trace.facts.forget(node)
+        trace.values.declare_unknown(node)
     trace.journal.store(slot, Escaped(GraphValue(node, trace.tracer)))
     return node
 
@@ -244,7 +243,7 @@ def _build(trace: Trace, value: Any, lift: Lift) -> fx.Node:
     if conditions := {name: item.is_bound.node for name, item in attributes.items() if type(item) is MaybeUnbound}:
         state = trace.compute(ops.present, state, conditions).node
     node = trace.compute(ops.rebuild, trace.constant(cls).node, items, state, name=cls.__name__.lower()).node
-    trace.kinds.set(node, cls)
+    trace.values.declare_type(node, cls)
     return node
 
 

@@ -10,45 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from astfx.analysis.abstract import NUMBERS, PLAIN
 from astfx.analysis.effects import Effects
+from astfx.analysis.operators import row_of
+from astfx.analysis.operators.table import OPERATION_ERRORS
 from astfx.capture.state.blocks import nested_nodes
-from astfx.capture.state.inference import kinds
 from astfx.capture.state.trace import Trace
 from astfx.ir import checks, modes, ops
+from astfx.ir.nodes import calls
 
 _GUARDS = (checks.guard, checks.guard_argument, checks.guard_distinct)
 _RAISERS = {checks.check: 1, checks.check_not: 1, checks.fail: 0}  # the position of the error's class
 _HARMLESS = (*_GUARDS, modes.enter_mode, modes.exit_mode)
-_OF_OPERATIONS = (
-    RuntimeError, NotImplementedError, torch.linalg.LinAlgError, torch.OutOfMemoryError,
-    IndexError, ValueError, TypeError, AssertionError, ZeroDivisionError, OverflowError,
-)  # fmt: skip
-_OF_CHECKS = {
-    checks.check_length: (ValueError, TypeError),
-    checks.check_index: (IndexError, TypeError),
-    checks.check_key: (KeyError, TypeError),
-}
 _INSPECTIONS = (operator.is_, operator.is_not, isinstance, type)
-_NEVER_RAISE = (*_INSPECTIONS, ops.has_state, ops.write_state, *_HARMLESS)
-_PURE_ON_PLAIN = (
-    operator.getitem,
-    operator.not_,
-    operator.contains,
-    min,
-    max,
-    bool,
-    int,
-    float,
-    torch.Size,
-    torch.finfo,
-    ops.choose,
-)
-_TOTAL_ON: dict[Any, Any] = {len: (torch.Size, str, range), int: (int, bool), float: kinds.NUMBERS}
-_READS_OF_SIZE = ("size", "dim", "numel", "ndimension", "nelement")
-
-
-def _is_among(target: Any, functions: Iterable[Any]) -> bool:
-    return any(target is function for function in functions)
+_DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
+_TOTAL_ON: dict[object, tuple[type, ...]] = {len: (torch.Size, str, range), int: (int, bool), float: NUMBERS}
 
 
 def effects_in(trace: Trace, nodes: Iterable[fx.Node]) -> list[fx.Node]:
@@ -59,8 +35,7 @@ def effects_in(trace: Trace, nodes: Iterable[fx.Node]) -> list[fx.Node]:
         return [
             node
             for node in nested_nodes(nodes, trace.regions)
-            if node in attached
-            or (node not in trace.removable and not _is_among(node.target, _HARMLESS) and effects.of(node))
+            if node in attached or (node not in trace.removable and not calls(node, *_HARMLESS) and effects.of(node))
         ]
 
 
@@ -70,7 +45,7 @@ def writes_in(trace: Trace, nodes: Iterable[fx.Node]) -> list[fx.Node]:
         node
         for node in effects_in(trace, nodes)
         if getattr(node.target, "__module__", None) != checks.__name__
-        and not (node.target in ("append", "extend") and trace.kinds.of(node.args[0]) is list)
+        and not (node.target in ("append", "extend") and trace.values.is_a(node.args[0], list))
     ]
 
 
@@ -88,79 +63,65 @@ def draws_in(trace: Trace, nodes: Iterable[fx.Node]) -> bool:
 
 
 def is_size_arithmetic(trace: Trace, node: fx.Node) -> bool:
-    """Whether the node only reads or computes sizes, dtypes and the like, and is of no account when unused."""
-    target, kind_of = node.target, trace.kinds.of
-    if kind_of(node) not in kinds.PLAIN and target is not torch.finfo:
+    """Whether the node only reads or computes sizes, dtypes and the like, and is of no account when unused.
+
+    It peeks at types, since with tensors in place of the numbers these operators would have no effect either.
+    """
+    row, type_of = row_of(node), trace.values.peek_type
+    if not row.is_droppable or (type_of(node) not in PLAIN and node.target is not torch.finfo):
         return False
-    if node.op == "call_method":
-        return target in _READS_OF_SIZE or target == "is_floating_point"
-    if node.op != "call_function":
-        return False
-    if _is_among(target, (getattr, len, *_INSPECTIONS)):
+    if row.reads is not None or calls(node, getattr, *_INSPECTIONS):
         return True
-    if _is_among(target, kinds.DIVISIONS) and (isinstance(node.args[1], fx.Node) or not node.args[1]):
+    if calls(node, *_DIVISIONS) and (isinstance(node.args[1], fx.Node) or not node.args[1]):
         return False
-    is_pure = target in kinds.ARITHMETIC or target in kinds.COMPARISONS or _is_among(target, _PURE_ON_PLAIN)
-    return is_pure and all(kind_of(each) in kinds.PLAIN for each in node.all_input_nodes)
+    return all(type_of(each) in PLAIN for each in node.all_input_nodes)
 
 
 def is_total(trace: Trace, node: fx.Node) -> bool:
     """Whether the node is cheap and can neither raise nor have an effect, so that it may run on any path."""
-    target, args, kind_of = node.target, node.args, trace.kinds.of
-    if node.op == "get_attr" or _is_among(target, _INSPECTIONS):
+    args, values = node.args, trace.values
+    if node.op == "get_attr" or calls(node, ops.pick, *_INSPECTIONS):
         return True
-    if target is ops.choose or target is ops.pick:
-        return target is ops.pick or kind_of(args[0]) in kinds.PLAIN
-    if not is_size_arithmetic(trace, node) or target is len or target is int or target is operator.pow:
+    if node.target is ops.choose:
+        return values.peek_type(args[0]) in PLAIN
+    if not is_size_arithmetic(trace, node) or calls(node, len, int, operator.pow):
         return False
-    if node.op == "call_method" or target is getattr:
-        return trace.kinds.sure(args[0]) is Tensor and (target != "size" or _has_position(trace, node))
-    if target is operator.getitem:
-        return not isinstance(args[0], fx.Node) or _has_position(trace, node)
-    return target is operator.eq or target is operator.ne or all(kind_of(each) in kinds.NUMBERS for each in args)
-
-
-def _has_position(trace: Trace, node: fx.Node) -> bool:
-    if len(node.all_input_nodes) > 1:
-        return False
-    owner, own = trace.facts.of(node.args[0]), trace.facts.of(node)
-    if owner is None or own is None or owner.doubtful or owner.open_ended:
-        return False
-    trace.facts.rely(node, "type", "rank")
-    return True
+    if row_of(node).reads is not None or node.target is getattr:
+        return values.is_a(args[0], Tensor) and (node.target != "size" or values.is_valid_position(node))
+    if node.target is operator.getitem:
+        return not isinstance(args[0], fx.Node) or values.is_valid_position(node)
+    return calls(node, operator.eq, operator.ne) or all(values.peek_type(each) in NUMBERS for each in args)
 
 
 def _errors_of(trace: Trace, node: fx.Node) -> tuple[type[BaseException], ...] | None:
     """The classes of exception that a node may raise; None if it may raise anything."""
-    target = node.target
-    if node in trace.removable or node.op in ("placeholder", "get_attr") or _is_among(target, _NEVER_RAISE):
+    target, row, values = node.target, row_of(node), trace.values
+    if node in trace.removable or node.op in ("placeholder", "get_attr") or row.raises == ():
         return ()
     if node in trace.notes and trace.notes[node].kind == "opaque":
         return None
-    if _is_among(target, _RAISERS):
+    if calls(node, *_RAISERS):
         error: Any = node.args[_RAISERS[target]]  # type: ignore[index]
-        return (getattr(builtins, error) if isinstance(error, str) else trace.facts.objects[error],)
-    if _is_among(target, _OF_CHECKS):
-        return _OF_CHECKS[target]  # type: ignore[index]
-    found = [trace.kinds.sure(each) for each in node.all_input_nodes]
+        return (getattr(builtins, error) if isinstance(error, str) else values.peek_object(error),)
     if node.op == "call_module":
-        return _OF_OPERATIONS if node in trace.facts.leaves else None
-    if all(kind in kinds.PLAIN for kind in found) and is_size_arithmetic(trace, node):
-        trace.facts.rely(node, "type")
-        if target in _TOTAL_ON and found and found[0] not in _TOTAL_ON[target]:
-            return _OF_OPERATIONS
+        return OPERATION_ERRORS if values.calls_known_layer(node) else None
+    if is_size_arithmetic(trace, node) and all(values.is_a(each, *PLAIN) for each in node.all_input_nodes):
+        if target in _TOTAL_ON and values.peek_type(node.args[0]) not in _TOTAL_ON[target]:
+            return OPERATION_ERRORS
         return (IndexError,) if target is operator.getitem else ()
-    if node.op == "call_method" and found[:1] == [Tensor] and not hasattr(Tensor, str(target)):
-        return None
-    if node.op == "call_method" or target is getattr or target is operator.getitem or target is operator.setitem:
-        receiver = trace.kinds.of(node.args[0])
-        is_plain = receiver in (Tensor, torch.Size, tuple, list) and (target is not getattr or trace.kinds.of(node))
-        if not is_plain and (fact := trace.facts.of(node)) is not None and not fact.optional:
-            trace.facts.rely(node, "type")
-            is_plain = True
-        return _OF_OPERATIONS if is_plain else None
-    home = getattr(target, "__module__", None) or ""
-    return _OF_OPERATIONS if home.startswith(("torch", "_operator", "math", "builtins", "numpy")) else None
+    if node.op == "call_method" or calls(node, getattr, operator.getitem, operator.setitem):
+        return OPERATION_ERRORS if _is_found(trace, node) else None
+    return row.raises
+
+
+def _is_found(trace: Trace, node: fx.Node) -> bool:
+    """Whether an attribute, a method or an item is looked up on a receiver that raises no error of its own for it."""
+    values, receiver = trace.values, node.args[0]
+    if node.op == "call_method" and values.peek_type(receiver) is Tensor and not hasattr(Tensor, str(node.target)):
+        return False
+    has_attribute = node.target is not getattr or values.peek_type(node) is not None
+    is_plain = has_attribute and values.is_a(receiver, Tensor, torch.Size, tuple, list, presume=True)
+    return is_plain or values.is_valid_access(node)
 
 
 def may_raise(trace: Trace, nodes: Iterable[fx.Node], wanted: Any = Exception) -> bool:
@@ -172,7 +133,7 @@ def may_raise(trace: Trace, nodes: Iterable[fx.Node], wanted: Any = Exception) -
         if (errors is None and wanted is not StopIteration) or any(issubclass(error, wanted) for error in errors or ()):
             return True
     return any(
-        node in trace.regions and trace.kinds.of(trace.regions[node].test) is not bool for node in nodes
+        node in trace.regions and not trace.values.is_a(trace.regions[node].test, bool, presume=True) for node in nodes
     ) and issubclass(RuntimeError, wanted)
 
 

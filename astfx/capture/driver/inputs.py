@@ -15,11 +15,10 @@ import torch
 from torch import Tensor, nn
 
 from astfx import structures
+from astfx.analysis.abstract import NOT_NONE
 from astfx.capture.builder import lifting
-from astfx.capture.builder.constant_evaluation import ARGUMENT
 from astfx.capture.state import objects
 from astfx.capture.state.arguments import Origin
-from astfx.capture.state.inference import kinds
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import UNBOUND, GraphValue, VarArgs
 from astfx.ir import checks, ops
@@ -144,7 +143,7 @@ class Inputs:
             self._fix(value, name, value=node.args[0])
             return UNBOUND
         if nothing is not None:
-            trace.kinds.set(node, type(nothing))
+            trace.values.declare_type(node, type(nothing))
             if not trace.plan.no_extra_arguments or (nothing == () and not self.args):
                 return value
             self._fix(value, name, length=0)
@@ -152,12 +151,12 @@ class Inputs:
         if node.args == (...,):
             return trace.compute(ops.given_or, node, lifting.escape(trace, parameter.default))
         if node.type is Tensor and parameter.default is parameter.empty:
-            trace.kinds.set(node, Tensor)
-            trace.facts.assume(node, name, type="Tensor")
+            trace.values.declare_type(node, Tensor)
+            trace.values.assumptions.add(node, name, type="Tensor")
         return value
 
     def _fix(self, argument: GraphValue, name: str, /, **aspects: Any) -> None:
-        self._trace.facts.assume(argument.node, name, **aspects).used.update(aspects)
+        self._trace.values.assumptions.add(argument.node, name, **aspects).used.update(aspects)
 
     def _concrete(self, value: GraphValue, name: str, given: Any) -> Any:
         if isinstance(given, tracing.PLACEHOLDER_MARK):
@@ -175,13 +174,11 @@ class Inputs:
     def _stand_in(self, value: GraphValue, name: str, given: Any, is_star: bool = False) -> Any:
         trace, node = self._trace, value.node
         if isinstance(given, (Tensor, bool, int, float, str, torch.Size, np.ndarray, np.generic)):
-            trace.kinds.set(node, kinds.kind_of_object(given))
-            trace.facts.objects[node] = given
             trace.tensors.has_subclasses |= isinstance(given, Tensor) and type(given) not in (Tensor, nn.Parameter)
-            assumption = trace.facts.assume_like(node, name, given)
+            assumption = trace.values.declare_example(node, name, given)
             if isinstance(given, (bool, str)):
                 assumption.aspects["value"] = given
-                trace.facts.foldable[node] = ARGUMENT
+                trace.foldable[node] = None
             elif isinstance(given, torch.Size):
                 assumption.aspects["length"] = len(given)
             return value
@@ -201,7 +198,7 @@ class Inputs:
             self._fix(value, name, value=lifting.operand(trace, given))
             return given
         if isinstance(given, nn.Module):
-            trace.kinds.set(node, kinds.SOMETHING)
+            trace.values.declare_type(node, NOT_NONE)
         return value
 
     def _structure(self, value: GraphValue, name: str, given: Any, convert: Any, is_star: bool = False) -> Any:
@@ -220,7 +217,7 @@ class Inputs:
             aspects["attributes"] = tuple(sorted(vars(given)))
         self._fix(value, name, **aspects)
         if is_star and isinstance(given, dict):
-            trace.arguments.keywords = trace.facts.assumptions[node]
+            trace.arguments.keywords = trace.values.assumptions[node]
             trace.arguments.keywords.aspects["keys"] = tuple(given)
 
         def item(key: Any, part: Any) -> Any:
@@ -237,7 +234,7 @@ class Inputs:
         for key, part in state.items():
             object.__setattr__(twin, key, convert(trace.compute(getattr, node, key, name=key), f"{name}.{key}", part))
         if not is_star:
-            trace.kinds.set(node, type(given))
+            trace.values.declare_type(node, type(given))
             trace.provenance.keep_old(twin)
             trace.arguments.origins[id(twin)] = Origin(
                 node, structures.contents(twin), structures.attributes(twin), twin, set()

@@ -21,7 +21,7 @@ def begin(trace: Trace) -> None:
     for container in trace.plan.shared.values():
         trace.homes[id(container)] = trace.constant(container)
     nodes = [origin.node for origin in trace.arguments.origins.values()]
-    if len({trace.kinds.of(node) for node in nodes}) < len(nodes):
+    if len({trace.values.peek_type(node) for node in nodes}) < len(nodes):
         trace.arguments.distinct = trace.compute(checks.guard_distinct, *nodes).node
     for slot in trace.plan.variables.values():
         write_through.begin(trace, slot)
@@ -60,7 +60,7 @@ def _is_still(trace: Trace, now: Any, held: Any) -> bool:
         return True
     if type(now) is not GraphValue or now.node not in trace.results or trace.results[now.node][0].kind == "while":
         return False
-    return all(_is_still(trace, trace.value_of(each), held) for each in trace.facts.alternatives(now.node))
+    return all(_is_still(trace, trace.value_of(each), held) for each in trace.alternatives(now.node))
 
 
 def _shared_in(result: Any) -> set[int]:

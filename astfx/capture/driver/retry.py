@@ -57,13 +57,13 @@ class RetryLoop:
                 tracer.graph = self._new_graph()
             trace = Trace(tracer, self._root, self._options, self.plan)
             trace.example_run = concrete = ExampleRun(trace)
-            trace.facts.observe = concrete.observe if self.plan.observes_facts else None
+            trace.values.inference.observe = concrete.observe if self.plan.observes_facts else None
             trace.reads = Reads() if self.notes_reads else None
             try:
                 assembly = self._attempt(trace)
             except Unsupported as signal:
                 if not trace.is_outdated:
-                    self._recovery.apply(signal, trace.facts.any_unknown)
+                    self._recovery.apply(signal, trace.values.inference.has_failed)
             except Signal:
                 pass
             else:

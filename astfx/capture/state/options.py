@@ -9,7 +9,11 @@ from typing import Any
 from torch import nn
 
 MAX_NODES = 200_000
-_CHOICES = {"control_flow": ("keep", "specialize"), "training": ("guard", "both")}
+_CHOICES = {
+    "control_flow": ("keep", "specialize"),
+    "training": ("guard", "both"),
+    "library_path": ("traceable", "eager"),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +28,8 @@ class Options:
     leaf_modules: Sequence[type[nn.Module] | nn.Module | str] = ()
     leaf_functions: Sequence[Callable[..., Any]] = ()
     max_nodes: int = MAX_NODES
+    library_path: str = "traceable"
+    """What a library hears when it asks whether it is being traced: yes for "traceable", and no for "eager"."""
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from torch import fx, nn
+from torch.fx.node import Argument
 
+from astfx.analysis.values import Values
 from astfx.capture.state.blocks import Block, StagedRegion, inputs_of
-from astfx.capture.state.inference import kinds
-from astfx.capture.state.inference.facts import Facts
 from astfx.capture.state.model import Model
 from astfx.capture.state.plan import Plan
 from astfx.capture.state.stack_traces import StackTraces
-from astfx.capture.state.values import Choice, GraphValue
+from astfx.capture.state.values import UNSET, Choice, GraphValue
 from astfx.torch_private import graphs, tracing
 
 _NO_KEYWORDS: dict[str, Any] = {}
@@ -42,7 +42,7 @@ class Recorder(abc.ABC):
         """Removable nodes that stay as long as another does."""
         self.attributes: dict[str, GraphValue] = {}
         self.variable_names: dict[fx.Node, str] = {}
-        self.kinds, self.facts = kinds.Kinds(), Facts(self.results, plan.ranks_change)
+        self.values = Values(plan.ranks_change)
         self.stack_traces = StackTraces()
         self.start = self._last = graphs.last_node(self.graph)
         self._is_direct = not any(overrides(tracer, hook) for hook in _RECORDING_HOOKS)
@@ -129,7 +129,7 @@ class Recorder(abc.ABC):
     def _adopt(self, node: fx.Node) -> None:
         self._last = node
         self.block.nodes.append(node)
-        self.kinds.infer(node)
+        self.values.add_node(node)
         if node.op != "placeholder" and (text := self.stack_traces.current()):
             node.meta["stack_trace"] = text
         self._room -= 1
@@ -141,8 +141,7 @@ class Recorder(abc.ABC):
         found = self.attributes.get(path)
         if found is None:
             found = self.attributes[path] = self.emit("get_attr", path, removable=True)
-            self.kinds.set(found.node, kinds.kind_of_object(value))
-            self.facts.objects[found.node] = value
+            self.values.declare_object(found.node, value)
         return found
 
     def constant(self, value: Any) -> GraphValue:
@@ -152,7 +151,7 @@ class Recorder(abc.ABC):
         name = self.model.fresh_name(f"{staged.kind}_region")
         staged.node = self.emit("call_module", name, removable=True).node
         self.regions[staged.node] = staged
-        self.facts.forget(staged.node)
+        self.values.declare_unknown(staged.node)
 
     def add_result(self, staged: StagedRegion, per_block: Sequence[Any]) -> GraphValue:
         """A further result of a region, from a node argument or UNSET for each of its blocks."""
@@ -161,14 +160,20 @@ class Recorder(abc.ABC):
         result = self.compute(_pending_result, name="getitem")
         self.results[result.node] = (staged, len(staged.results))
         staged.results.append(result.node)
-        options = self.facts.alternatives(result.node)
-        if options and all(isinstance(each, fx.Node) and each in self.facts.items for each in options):
-            self.facts.items[result.node] = list(
-                dict.fromkeys(item for each in options for item in self.facts.items[each] if isinstance(item, Hashable))
-            )
-        if staged.kind != "transform":
-            self.kinds.set(result.node, *self.kinds.common(self.facts.alternatives(result.node)))
+        if staged.kind == "transform":
+            self.values.declare_unknown(result.node)
+        else:
+            test = staged.test if staged.kind == "if" else None
+            self.values.declare_one_of(result.node, self.alternatives(result.node), test)
         return result
+
+    def alternatives(self, result: fx.Node) -> list[Argument]:
+        """The node arguments that a region's result may be."""
+        staged, index = self.results[result]
+        found = [block.results[index] for block in staged.blocks]
+        if staged.kind == "while":
+            found.append(staged.initial[index])
+        return [each for each in found if each is not UNSET]
 
     @contextlib.contextmanager
     def inside(self, block: Block) -> Iterator[None]:
@@ -190,7 +195,7 @@ class Recorder(abc.ABC):
                 return f"the value depends on the argument {str(node.target).lstrip('*')!r}"
             sources = node.all_input_nodes
             if node in self.results:
-                sources = inputs_of([self.results[node][0].test, self.facts.alternatives(node)])
+                sources = inputs_of([self.results[node][0].test, self.alternatives(node)])
             pending += [source for source in sources if source not in seen]
             seen.update(sources)
         return f"the value comes from {pending[-1].name!r}, which is computed when the graph runs"

@@ -92,6 +92,11 @@ class Trace(Recorder):
         """What tests and guards have shown: a node's value under the node, and the rest under a `Known`."""
         self.last_stores: dict[Hashable, Any] = {}
         """What the graph has last put in each place that it may overwrite. The module that writes it picks the key."""
+        self.foldable: dict[fx.Node, str | None] = {}
+        """The nodes that stay live as values, but are folded under a guard in a test, such as `self.training`.
+
+        Each has a description for its guard. An argument has None, since its guard stands at the start of the graph.
+        """
         self.implied: dict[fx.Node, Any] = {}
 
         # The model's Python
@@ -150,8 +155,7 @@ class Trace(Recorder):
         if view.dtype.hasobject or view.dtype.names or type(base) is not GraphValue:
             self.unsupported("a view of an array is used after the array was handed to the graph", fix="copy the view")
         made = self.compute(ops.array_view, base.node, view.shape, view.dtype.str, offset, view.strides)
-        self.kinds.set(made.node, np.ndarray)
-        self.facts.objects[made.node] = view
+        self.values.declare_object(made.node, view)
         self.learn((Known.VIEW, id(view)), made)
         return made
 
@@ -175,6 +179,11 @@ class Trace(Recorder):
     def has_state(self, value: Any) -> bool:
         """Whether the graph assigns attributes of this object, which is no module."""
         return id(value) in self.plan.state_names and structures.is_record(value)
+
+    def make_foldable(self, node: fx.Node, value: Any, description: str) -> None:
+        """A test of the node may take it for this value, under a guard that names the description."""
+        self.values.declare_object(node, value)
+        self.foldable[node] = description
 
     def learn(self, key: Hashable, value: Any = UNBOUND) -> None:
         """Note something that holds on this path from here on; with no value, forget it."""

@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterable, Iterator
 from operator import methodcaller
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from astfx.capture.state.call_stack import level_of_caller
-from astfx.capture.state.inference import samples
 from astfx.capture.state.model import Model
 from astfx.errors import TraceWarning
 from astfx.torch_private import modules
@@ -65,5 +65,5 @@ def _modes_after(root: nn.Module, switch: Callable[[nn.Module], Any]) -> dict[st
 
 
 def _without_data(tensor: Tensor) -> Tensor:
-    twin = samples.blank(tensor.shape, tensor.dtype)
+    twin = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
     return nn.Parameter(twin, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else twin

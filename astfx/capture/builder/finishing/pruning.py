@@ -12,9 +12,9 @@ from typing import Any
 
 from torch import fx
 
+from astfx.analysis.abstract import PLAIN
 from astfx.capture.builder import node_effects
 from astfx.capture.state.blocks import Block, StagedRegion, inputs_of
-from astfx.capture.state.inference import kinds
 from astfx.capture.state.notes import Note
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import UNSET
@@ -84,7 +84,7 @@ class Pruner:
                 staged = trace.regions[node]
                 pending += inputs_of([staged.test, staged.again, [] if staged.kind == "while" else staged.initial])
             elif node in trace.results:
-                pending += (trace.results[node][0].node, *inputs_of(trace.facts.alternatives(node)))
+                pending += (trace.results[node][0].node, *inputs_of(trace.alternatives(node)))
             elif node in self._parameters:
                 staged, index = self._parameters[node]
                 is_carried = staged.kind == "while" and staged.results
@@ -92,7 +92,7 @@ class Pruner:
 
     def _add_guards(self) -> None:
         trace = self._trace
-        for node, (name, aspects, used) in trace.facts.assumptions.items():
+        for node, (name, aspects, used) in trace.values.assumptions.items():
             wanted = {aspect: value for aspect, value in aspects.items() if aspect in used}
             if not wanted or node not in self.block_of:
                 continue
@@ -135,8 +135,8 @@ class Pruner:
         if any(self._may_be_unset(source, around) for node in inside for source in node.all_input_nodes):
             return False
         results = [result for result in staged.results if result in self.live]
-        only_picks_plain_values = not inside and all(trace.kinds.of(result) in kinds.PLAIN for result in results)
-        return only_picks_plain_values or trace.kinds.of(staged.test) in kinds.PLAIN
+        only_picks_plain_values = not inside and all(trace.values.peek_type(result) in PLAIN for result in results)
+        return only_picks_plain_values or trace.values.peek_type(staged.test) in PLAIN
 
     def blocks_around(self, block: Block) -> list[Block]:
         """The block, and those that it lies in."""
@@ -182,12 +182,13 @@ class Pruner:
         trace, nodes = self._trace, []
         waiting: list[fx.Node] = []
         for node in block.nodes:
-            if node not in self.live or node in trace.results:
+            if node not in self.live:
                 continue
-            if node.op != "placeholder":
-                nodes += waiting
-                waiting = []
-            nodes.append(node)
+            if node not in trace.results:
+                if node.op != "placeholder":
+                    nodes += waiting
+                    waiting = []
+                nodes.append(node)
             if node in self._guards:
                 waiting.append(self._guards[node])
             for inner in trace.regions[node].blocks if node in trace.regions else ():

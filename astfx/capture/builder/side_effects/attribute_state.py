@@ -43,13 +43,12 @@ def read(trace: Trace, owner: Any, name: str) -> Any:
         and isinstance(owner, nn.Module)
         and modules.table_holding(owner, name) is not vars(owner)
     ):
-        trace.kinds.set(value.node, Tensor)
+        trace.values.declare_type(value.node, Tensor)
         path = qualified(trace.model.paths.get(id(owner), ""), name)
         if first.numel():
-            trace.facts.objects[value.node] = first
-            trace.facts.assume_like(value.node, path, first)
+            trace.values.declare_example(value.node, path, first)
         else:  # it only holds the place of a tensor that is to come
-            trace.facts.assume(value.node, path, type="Tensor")
+            trace.values.assumptions.add(value.node, path, type="Tensor")
     trace.remember(key, value)
     return value
 

@@ -135,7 +135,7 @@ def _record_method(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) ->
 def _record_apply(trace: Trace, cls: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     opaque.prepare(trace, cls.forward, args, kwargs)
     result = recording.method(trace, trace.constant(cls), name, args, kwargs)
-    trace.facts.forget(result.node)
+    trace.values.declare_unknown(result.node)
     opaque.forget_state(trace)
     return result
 
@@ -159,9 +159,14 @@ def _call_value(trace: Trace, value: Any, /, *args: Any, **kwargs: Any) -> Any:
     if cls := attributes.python_class(trace, value):
         return trace.stager.starred(cls.__call__)(value, *args, **kwargs)
     is_expected = (
-        trace.kinds.of(node) is not None or node.op in ("placeholder", "call_method") or node.target is getattr
+        trace.values.peek_type(node) is not None or node.op in ("placeholder", "call_method") or node.target is getattr
     )
-    if not is_expected and trace.options.has_example and trace.facts.any_unknown and not trace.plan.observes_facts:
+    if (
+        not is_expected
+        and trace.options.has_example
+        and trace.values.inference.has_failed
+        and not trace.plan.observes_facts
+    ):
         trace.plan.observes_facts = True  # the choice may only hang on a type that stand-ins could not give
         trace.signal(Retrace())
     return opaque.call(trace, value, args, kwargs, "" if is_expected else "it is chosen when the graph runs")

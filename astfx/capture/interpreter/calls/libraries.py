@@ -12,7 +12,7 @@ from astfx.capture.interpreter.calls import construction
 from astfx.capture.interpreter.calls.decisions import Decision, Ruling
 from astfx.capture.state import objects
 from astfx.capture.state.tables import by_name
-from astfx.torch_private import tracing
+from astfx.torch_private import operators
 
 _D = Decision
 
@@ -112,7 +112,7 @@ def of_builtin(function: Any) -> Ruling:
     name, home = function.__name__, function.__module__ or ""
     if home in ("builtins", "sys") and name in _IN_CALLERS_FRAME:
         return Ruling(_D.AS_IS, "it looks at its caller's frame")
-    if tracing.is_tensor_function(function):
+    if operators.tensor_function_name(function):
         return Ruling(_D.RECORD, "it is an operation of torch's")
     if (home == "time" and "time" in name) or name in ("perf_counter", "monotonic", "urandom"):
         return Ruling(_D.RECORD, "each call gives another value")

@@ -13,7 +13,6 @@ from astfx.capture.builder import lifting
 from astfx.capture.interpreter.calls import hooks, opaque, recording
 from astfx.capture.interpreter.expressions import attributes, prelude
 from astfx.capture.state import native, objects
-from astfx.capture.state.inference import kinds
 from astfx.capture.state.recorder import overrides
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import GraphValue
@@ -177,10 +176,9 @@ def _leaf(trace: Trace, module: nn.Module, path: str, why: str, args: Any, kwarg
     result = _record_leaf(trace, module, path, lifting.operand if is_torch else lifting.escape, args, kwargs)
     if type(result) is GraphValue and result.node.op == "call_module":
         if is_torch and _is_as_built(trace, module):
-            trace.facts.leaves[result.node] = module
-            trace.kinds.set(result.node, kinds.module_kind(module))
+            trace.values.declare_layer(result.node, module)
         else:
-            trace.facts.forget(result.node)
+            trace.values.declare_unknown(result.node)
     if runs_python or modules.has_forward_hooks(module):  # torch's own hooks assign the weight
         opaque.forget_state(trace)
     if why:
@@ -245,8 +243,7 @@ def _unregistered(trace: Trace, module: nn.Module, args: Any, kwargs: Any) -> An
     if runs_python:
         opaque.forget_state(trace)
         return result
-    trace.kinds.set(result.node, kinds.module_kind(module))
-    trace.facts.leaves[result.node] = module
+    trace.values.declare_layer(result.node, module)
     return result
 
 
@@ -264,6 +261,6 @@ def build_layer(trace: Trace, cls: type[nn.Module], args: Any, kwargs: Any) -> A
         if not any(id(each) not in given and _has_own_tensors(each) for each in module.modules()):
             return trace.provenance.new(module)
     built = lifting.record(trace, "call_function", cls, args, kwargs, lifting.escape)
-    trace.kinds.set(built.node, cls)
-    trace.facts.forget(built.node)
+    trace.values.declare_type(built.node, cls)
+    trace.values.declare_unknown(built.node)
     return built

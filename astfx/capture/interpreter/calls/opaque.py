@@ -33,8 +33,8 @@ def call(trace: Trace, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any
     kept = len(trace.python.closures)
     result = recording.function(trace, target, args, kwargs, lifting.escape)
     del trace.python.closures[kept:]  # a callback has done its work when the call returns
-    trace.facts.forget(result.node)
-    trace.kinds.types.pop(result.node, None)
+    trace.values.declare_unknown(result.node)
+    trace.values.declare_type(result.node, None)
     forget_state(trace)
     if why:
         report(trace, result, target, why)

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from astfx.analysis.abstract import NOT_NONE, PLAIN, derived_type
+from astfx.analysis.operators import Metadata, kernels, row_of_function, row_of_method
 from astfx.capture.builder import lifting, queries
 from astfx.capture.builder.side_effects import discovery
 from astfx.capture.interpreter.control import loops
 from astfx.capture.interpreter.expressions import items
 from astfx.capture.state import objects
-from astfx.capture.state.inference import facts, kinds
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import GraphValue, VarArgs
 from astfx.ir import ops
@@ -40,11 +41,12 @@ def without_iterator(trace: Trace, value: Any) -> Any:
 
 
 def function(trace: Trace, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], lift: Any = None) -> GraphValue:
-    if kwargs.get("out") is not None:
+    if kwargs.get("out") is not None or row_of_function(target).changes_shape:
         discovery.expect_ranks_to_change(trace)
     if isinstance(target, type) and issubclass(target, Tensor) and target is not Tensor:
         trace.tensors.has_subclasses = True
     trace.tensors.dtypes_change |= target is torch.set_default_dtype
+    trace.values.devices.defaults_change |= target is torch.set_default_device or target is torch.cuda.set_device
     if has_varargs(args, kwargs):
         return lifting.record(
             trace, "call_function", ops.call_starred, (target, *_packed(trace, args, kwargs)), lift=lift
@@ -57,41 +59,39 @@ def function(trace: Trace, target: Any, args: tuple[Any, ...], kwargs: dict[str,
 
 def method(trace: Trace, owner: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A method of a tensor or of any graph value."""
+    row = row_of_method(name)
     if isinstance(owner, Tensor):
-        if name in ("dim", "ndimension") and not trace.plan.ranks_change:
+        if row.reads is Metadata.RANK and not trace.plan.ranks_change:
             with trace.paused():
                 return owner.dim()
         owner = trace.value_of(lifting.tensor(trace, owner))
-    if name in ("dim", "ndimension") and (rank := queries.rank_of(trace, owner)) is not None:
+    if row.reads is Metadata.RANK and (rank := queries.rank_of(trace, owner)) is not None:
         return rank
-    if name in facts.RANK_CHANGERS:
+    if row.changes_shape:
         discovery.expect_ranks_to_change(trace)
-    kind = trace.kinds.of(owner.node)
+    kind = trace.values.peek_type(owner.node)
     if name == "extend" and kind is list and objects.is_plain_iterator(args[0]):
         for item in loops.each(trace, args[0]):  # a generator may look at the list
             method(trace, owner, "append", (item,), {})
         return None
     trace.tensors.has_subclasses |= name == "as_subclass"
-    only_reads = kind in kinds.PLAIN or (kind in (Tensor, None, kinds.SOMETHING) and hasattr(Tensor, name))
+    only_reads = kind in PLAIN or (kind in (Tensor, None, NOT_NONE) and hasattr(Tensor, name))
     lift = lifting.operand if only_reads else lifting.escape
     if kwargs or not all(type(item) is GraphValue or type(item) is int for item in args):
         if has_varargs(args, kwargs):
             packed = _packed(trace, args, kwargs)
             result = lifting.record(trace, "call_function", ops.call_method_starred, (owner, name, *packed), lift=lift)
-            trace.kinds.set(
-                result.node,
-                Tensor if only_reads and name in ("view", "reshape", "expand") else None,
-                kind is not Tensor,
-            )
+            if only_reads and row.meta is kernels.reshape:
+                receiver = trace.values.peek_inferred_type(owner.node)
+                trace.values.declare_type(result.node, derived_type(Tensor, [receiver], [owner.node]))
             return result
         args = tuple([without_iterator(trace, item) for item in args])
         if name in ("extend", "update") and args and type(trace.resolve(args[0])) is list:
             args = (tuple(trace.resolve(args[0])), *args[1:])  # the list itself is only read
     result = lifting.record(trace, "call_method", name, (owner, *args), kwargs, lift)
-    known, given = trace.facts.items.get(owner.node), result.node.args[1:]
-    if known is not None and given:
-        if name in _ADDERS:
-            known.append(given[_ADDERS[name]])
-        elif name == "extend":
-            known += given[0] if isinstance(given[0], tuple) else [None]
+    given = result.node.args[1:]
+    if given and name in _ADDERS:
+        trace.values.add_items(owner.node, given[_ADDERS[name] :])
+    elif given and name == "extend":
+        trace.values.add_items(owner.node, given[0] if isinstance(given[0], tuple) else [None])
     return result

@@ -26,7 +26,7 @@ def record(trace: Trace, function: Any, args: tuple[Any, ...], kwargs: dict[str,
         trace.unsupported("a call takes an unknown number of arguments", _first(args, kwargs))
     result = recording.function(trace, function, args, kwargs)
     if function in (zip, map):
-        trace.kinds.set(result.node, function)
+        trace.values.declare_type(result.node, function)
     return result
 
 

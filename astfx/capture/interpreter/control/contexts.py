@@ -38,6 +38,7 @@ class Mode(structures.Internal):
         trace, given = self._trace, (*self._args, *self._kwargs.values(), True)[0]
         grad = {"no_grad": False, "enable_grad": True, "set_grad_enabled": given, "inference_mode": None}
         now = {GRAD: grad[self._kind]} if self._kind in grad else {}
+        trace.values.devices.defaults_change |= self._kind in ("device", "cuda_device")
         if self._kind == "autocast":
             now[AUTOCAST] = None
             trace.tensors.uses_autocast |= self._kwargs.get("enabled", (*self._args, True, True, True)[2]) is not False
@@ -54,7 +55,7 @@ class Mode(structures.Internal):
         else:
             entered = lifting.call(trace, modes.enter_mode, self._kind, *self._args, **self._kwargs)
             self._previous = self._take_effect()
-        trace.facts.forget(entered.node)
+        trace.values.declare_unknown(entered.node)
         self._entered.append(entered)
         return self._args[0] if self._kind == "device" else None
 
@@ -81,7 +82,11 @@ def as_mode(trace: Trace, manager: Any) -> Mode | None:
     """The Mode for one of torch's managers that was made before the trace, as a decorator's is."""
     if isinstance(manager, Mode):
         return manager
-    if (trace.kinds.of(manager.node) if type(manager) is GraphValue else type(manager)) is torch.device:
+    if (
+        trace.values.is_a(manager.node, torch.device, presume=True)
+        if type(manager) is GraphValue
+        else type(manager) is torch.device
+    ):
         return Mode(trace, "device", (manager,), {})
     described = tracing.describe_mode(manager)
     return None if described is None else Mode(trace, *described)

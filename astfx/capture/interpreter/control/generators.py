@@ -145,7 +145,9 @@ def _known_modes(trace: Trace) -> list[int]:
 def _is_same_container(trace: Trace, item: Any, outer: Block) -> bool:
     """Whether each round of a generator yields one and the same list, dict or set, which the graph changes."""
     item = trace.homes.get(id(item), item)
-    return type(item) is GraphValue and trace.kinds.of(item.node) in (list, dict, set) and item.node in outer.nodes
+    return (
+        type(item) is GraphValue and trace.values.peek_type(item.node) in (list, dict, set) and item.node in outer.nodes
+    )
 
 
 def _suspended(trace: Trace) -> list[Any]:

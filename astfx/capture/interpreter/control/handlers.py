@@ -13,6 +13,7 @@ from typing import Any
 
 from torch import fx
 
+from astfx.analysis.abstract import NOT_NONE
 from astfx.capture.builder import folding, lifting, node_effects, raising
 from astfx.capture.builder.side_effects import write_through
 from astfx.capture.interpreter.control.activations import Activation, Construct
@@ -21,7 +22,6 @@ from astfx.capture.interpreter.control.handler_state import HandlerState, is_poi
 from astfx.capture.state import objects
 from astfx.capture.state.blame import is_bug, is_models_own
 from astfx.capture.state.blocks import Block, StagedRegion
-from astfx.capture.state.inference import kinds
 from astfx.capture.state.journal import Changes
 from astfx.capture.state.provenance import Past
 from astfx.capture.state.signals import Retrace, RunTimeError, Signal, Unsupported, raise_in_generator
@@ -191,7 +191,7 @@ class Protection(Construct):
 
     def _enter_error_path(self, error: GraphValue, after_clause: int, past: Past | None = None) -> _ErrorPath:
         self._handler_state.enter(past)
-        self._trace.kinds.set(error.node, kinds.SOMETHING)
+        self._trace.values.declare_type(error.node, NOT_NONE)
         self._path, self._error = _ErrorPath(error, after_clause, is_trial=past is None), None
         return self._path
 
@@ -249,8 +249,8 @@ class Protection(Construct):
         staged = StagedRegion("try", [Block(self._body)], self._site)
         trace.add_region(staged)
         caught = trace.add_result(staged, [None])
-        trace.kinds.types.pop(caught.node, None)
-        trace.facts.forget(caught.node)
+        trace.values.declare_type(caught.node, None)
+        trace.values.declare_unknown(caught.node)
         # It raises what no clause takes, and then an outer handler must find what the failing node has left.
         return caught, trace.keep(lifting.removable_call(trace, checks.handler_for, caught, *clauses.values()))
 

@@ -71,8 +71,8 @@ def _of_graph_value(trace: Trace, value: GraphValue) -> TracedIterator:
         bounds = [folding.decide(trace, bound) for bound in trace.value_of(node.args)]
         start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
         return RangeIterator(trace, start, stop, step)
-    kind = trace.kinds.of(node)
-    if kind not in (Tensor, torch.Size, tuple, list, range, str):
+    kind = trace.values.peek_type(node)
+    if not trace.values.is_a(node, Tensor, torch.Size, tuple, list, range, str, presume=True):
         kind = queries.type_of(trace, value)
         if kind is None or not issubclass(kind, (Tensor, tuple, list)):
             value = lifting.call(trace, ops.sequence, value)

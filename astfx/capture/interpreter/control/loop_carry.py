@@ -13,9 +13,8 @@ from typing import Any
 from torch import Tensor
 
 from astfx import structures
+from astfx.analysis.abstract import NOT_NONE, Basis, join, type_of_object
 from astfx.capture.state import objects
-from astfx.capture.state.inference import kinds
-from astfx.capture.state.inference.facts import either
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import UNBOUND, UNSET, GraphValue, MaybeUnbound, Poison, join_bound, split_bound
 
@@ -30,7 +29,7 @@ class Carried:
     """A value of the graph. It has the rank and dtype of its first value while `has_facts` holds."""
 
     kind: type | None
-    presumed: bool
+    basis: int
     has_facts: bool = True
 
 
@@ -53,15 +52,16 @@ class Gone:
 
 GONE = Gone()
 NOTHING = Fixed(UNSET)
-FLAG = Carried(bool, False)
+FLAG = Carried(bool, Basis.PROVEN)
 Template = Fixed | Carried | Items | Sometimes | Gone
 
 
-def _kind(trace: Trace, value: Any) -> tuple[type | None, bool]:
+def _kind(trace: Trace, value: Any) -> tuple[type | None, int]:
+    """The value's type and its `Basis`. Peeking is enough, since a use of the carried value records the dependency."""
     if type(value) is GraphValue:
-        kind = trace.kinds.of(value.node)
-        return kind, kind is not kinds.SOMETHING and trace.kinds.sure(value.node) is None
-    return (None if isinstance(value, GraphValue) else kinds.kind_of_object(value)), False
+        found = trace.values.peek_inferred_type(value.node)
+        return found.type, Basis.PROVEN if found.type in (None, NOT_NONE) else found.basis
+    return (None if isinstance(value, GraphValue) else type_of_object(value)), Basis.PROVEN
 
 
 def _can_carry(value: Any) -> bool:
@@ -105,18 +105,20 @@ def widen(trace: Trace, template: Template, value: Any) -> Template:
                 else Items(template.example, parts)
             )
         return (
-            widen(trace, Carried(type(template.example), False, False), value) if _can_carry(template.example) else GONE
+            widen(trace, Carried(type(template.example), Basis.PROVEN, has_facts=False), value)
+            if _can_carry(template.example)
+            else GONE
         )
     if not _can_carry(value):
         return GONE
-    kind, presumed = _kind(trace, value)
-    if template.kind is None or (kind is template.kind and presumed <= template.presumed):
+    kind, basis = _kind(trace, value)
+    if template.kind is None or (kind is template.kind and basis | template.basis == template.basis):
         return template
     if kind is template.kind:
-        return Carried(kind, True, template.has_facts)
+        return Carried(kind, basis | template.basis, template.has_facts)
     if kind is None or type(None) in (kind, template.kind):
-        return Carried(None, False, template.has_facts)
-    return template if template.kind is kinds.SOMETHING else Carried(kinds.SOMETHING, False, template.has_facts)
+        return Carried(None, Basis.PROVEN, template.has_facts)
+    return template if template.kind is NOT_NONE else Carried(NOT_NONE, Basis.PROVEN, template.has_facts)
 
 
 def as_hint(template: Template) -> Template:
@@ -134,7 +136,7 @@ def without_facts(template: Template, doubted: set[Carried]) -> Template:
     if isinstance(template, Items):
         return Items(template.example, tuple(without_facts(part, doubted) for part in template.parts))
     return (
-        Carried(template.kind, template.presumed, False)
+        Carried(template.kind, template.basis, has_facts=False)
         if isinstance(template, Carried) and template in doubted
         else template
     )
@@ -167,10 +169,10 @@ def instantiate(template: Template, name: str, take: Callable[[str], Any], gone:
 
 def keeps_facts(trace: Trace, first: Any, later: Any) -> bool:
     """Whether what is known of a carried value's first node argument also holds for a later one."""
-    before = trace.facts.of(first)
+    before = trace.values.peek(first)
     if before is None:
         return True
-    both = either([before, trace.facts.of(later)])
+    both = join([before, trace.values.peek(later)])
     return (
         both is not None
         and both[1:] == before[1:]

@@ -168,7 +168,12 @@ class Merger:
             return GraphValue(self._staged.node, trace.tracer)  # a stand-in: this try is void
         if all(argument is given[0] for argument in given):
             return trace.value_of(given[0])
-        if len(arguments) == 2 and arguments[0] is False and arguments[1] is True and trace.kinds.of(test) is bool:
+        if (
+            len(arguments) == 2
+            and arguments[0] is False
+            and arguments[1] is True
+            and trace.values.is_a_without_guard(test, bool)
+        ):
             return trace.value_of(test)
         key = tuple((type(argument), repr(argument)) for argument in arguments)
         if key not in self._results:
@@ -198,7 +203,7 @@ class Merger:
             if type(value) is Choice:
                 with self._trace.inside(arm.block):
                     selector = self._trace.compute(ops.pick, tuple(map(label, value.options)), value.selector.node)
-                self._trace.kinds.set(selector.node, type(labels[0]))
+                self._trace.values.declare_type(selector.node, type(labels[0]))
                 selectors.append(selector)
             else:
                 selectors.append(value if value is UNSET else label(value))

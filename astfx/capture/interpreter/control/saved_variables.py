@@ -41,7 +41,7 @@ class SavedVariables:
             if slot.key not in self._cells:
                 with trace.inside(self.prologue):
                     self._cells[slot.key] = trace.compute(list, [self._pair(first)], name=f"{slot.name}_so_far").node
-                trace.facts.forget(self._cells[slot.key])
+                trace.values.declare_unknown(self._cells[slot.key])
             if split_bound(value)[0] is not True:
                 self._unbound.add(slot.key)
             cell = self._cells[slot.key]
@@ -65,7 +65,7 @@ class SavedVariables:
             elif slot.key in self._cells:
                 pair = trace.compute(operator.getitem, self._cells[slot.key], 0).node
                 is_bound, value = (trace.compute(operator.getitem, pair, index) for index in (0, 1))
-                trace.kinds.set(is_bound.node, bool)
+                trace.values.declare_type(is_bound.node, bool)
                 trace.journal.store(slot, join_bound(is_bound if slot.key in self._unbound else True, value, slot.name))
             else:
                 trace.journal.store(slot, first)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Protocol
 
+from astfx.analysis.abstract import InferredType
 from astfx.capture.builder import lifting, raising
 from astfx.capture.builder.side_effects import discovery, write_through
 from astfx.capture.interpreter.control import forks, loop_carry, merging
@@ -96,11 +97,8 @@ class StagedLoop:
             body.nodes.remove(value.node)
             body.parameters.append(value.node)
             trace.variable_names[value.node] = name
-            trace.kinds.set(value.node, template.kind, template.presumed)
-            if template.has_facts and first is not UNSET:
-                trace.facts.like[value.node] = first
-            else:
-                trace.facts.forget(value.node)
+            is_like_first = template.has_facts and first is not UNSET
+            trace.values.declare_carried(value.node, InferredType(template.kind, template.basis), first, is_like_first)
             return value
 
         self._write(parameter)
@@ -171,6 +169,8 @@ class StagedLoop:
 
     def _finish(self, staged: StagedRegion, final: list[tuple[Carried, Any]], changes: Changes) -> None:
         trace, body = self._trace, staged.blocks[0]
+        for parameter, (_, following) in zip(body.parameters, final):
+            trace.values.declare_next(parameter, following)
         trace.add_region(staged)
         results = iter([trace.add_result(staged, [argument]) for _, argument in final])
         self._write(lambda name: next(results))

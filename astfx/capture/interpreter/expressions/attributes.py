@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 from torch import Tensor, nn
 
 from astfx import structures
+from astfx.analysis.abstract import NOT_NONE
 from astfx.capture.builder import lifting, queries
 from astfx.capture.builder.side_effects import attribute_state, discovery
 from astfx.capture.interpreter.control import forks
@@ -210,7 +211,7 @@ def _training(trace: Trace, module: nn.Module) -> Any:
         return _noted(trace, module, "training", module.training)
     value = trace.get_attr(qualified(path, "training"), module.training)
     if trace.options.training == "guard":
-        trace.facts.foldable[value.node] = f"`{qualified(path or 'self', 'training')}`"
+        trace.foldable[value.node] = f"`{qualified(path or 'self', 'training')}`"
     return _noted(trace, module, "training", value)
 
 
@@ -234,12 +235,10 @@ def _of_tensor(trace: Trace, tensor: Tensor, name: str) -> Any:
 
 def python_class(trace: Trace, value: GraphValue) -> type | None:
     """The class of an object of the model's that has moved into the graph."""
-    kind = trace.kinds.sure(value.node)
-    return (
-        kind
-        if kind is not None and not issubclass(kind, (Tensor, nn.Module)) and structures.is_python_class(kind)
-        else None
-    )
+    cls = trace.values.peek_type(value.node)
+    if cls is None or issubclass(cls, (Tensor, nn.Module)) or not structures.is_python_class(cls):
+        return None
+    return cls if trace.values.is_a(value.node, cls) else None
 
 
 def _of_graph_value(trace: Trace, value: GraphValue, name: str) -> Any:
@@ -254,7 +253,8 @@ def _of_graph_value(trace: Trace, value: GraphValue, name: str) -> Any:
         if isinstance(defined, property):
             return trace.call(defined.fget, value)
     found = trace.emit("call_function", getattr, (value.node, name))
-    if callable(getattr(trace.kinds.sure(value.node) or Tensor, name, None)):
+    likely = trace.values.peek_type(value.node)
+    if callable(getattr(Tensor if likely in (None, NOT_NONE) else likely, name, None)):
         trace.removable.add(found.node)  # a call of it will name the method itself
     return found
 
@@ -291,9 +291,8 @@ def _graph_value_has(trace: Trace, value: GraphValue, name: str) -> Any:
         return hasattr(kind, name)
     test = trace.compute(hasattr, value.node, name)
     if kind is Tensor and name not in trace.plan.tensor_attributes:
-        source = trace.facts.objects.get(value.node)
-        trace.facts.objects[test.node] = name in structures.own_dict(source)
-        trace.facts.foldable[test.node] = f"whether a tensor has the attribute {name!r}"
+        is_there = name in structures.own_dict(trace.values.peek_object(value.node))
+        trace.make_foldable(test.node, is_there, f"whether a tensor has the attribute {name!r}")
     return test
 
 
@@ -332,7 +331,7 @@ def assign(trace: Trace, owner: Any, name: str, value: Any) -> None:
 
 
 def _may_be_tensor(trace: Trace, value: Any) -> bool:
-    return type(value) is not GraphValue or trace.kinds.sure(value.node) in (None, Tensor)
+    return type(value) is not GraphValue or trace.values.peek_type(value.node) in (None, NOT_NONE, Tensor)
 
 
 def assign_generic(trace: Trace, owner: Any, name: str, value: Any) -> None:

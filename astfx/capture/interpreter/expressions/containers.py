@@ -135,7 +135,7 @@ def _keys_among(owner: Any, filling: Any) -> Any:
 
 
 def _is_number(trace: Trace, value: Any) -> bool:
-    return (trace.kinds.of(value.node) if type(value) is GraphValue else type(value)) is int
+    return trace.values.is_a(value.node, int, presume=True) if type(value) is GraphValue else type(value) is int
 
 
 def _up_to_date(trace: Trace, table: Any) -> Any:

@@ -51,7 +51,7 @@ def get(trace: Trace, container: Any, key: Any) -> Any:
         return forks.over_options(trace, container, lambda option: get(trace, option, key))
     if isinstance(container, structures.DYNAMIC):
         found = lifting.call(trace, operator.getitem, container, key)
-        return found if type(key) is slice or not trace.facts.items else _as_choice(trace, found)
+        return found if type(key) is slice else _as_choice(trace, found)
     custom = None if cls in (list, tuple, dict) else objects.python_method(container, "__getitem__")
     if custom and custom not in _TORCH_GETTERS and objects.package_of(custom) not in ("typing", "os", "enum"):
         return trace.call(custom, container, key)
@@ -60,8 +60,8 @@ def get(trace: Trace, container: Any, key: Any) -> Any:
 
 def _as_choice(trace: Trace, item: GraphValue) -> Any:
     """An item of a run-time list that has only ever held modules is one of those, so a call of it can be traced."""
-    held = trace.facts.items.get(item.node.args[0], ())  # type: ignore[arg-type]
-    known = [trace.facts.objects.get(each) if isinstance(each, fx.Node) else None for each in held]
+    held = trace.values.peek_items(item.node.args[0]) or ()
+    known = [trace.values.peek_object(each) for each in held]
     if not known or not all(isinstance(each, nn.Module) for each in known):
         return item
     options = tuple(dict.fromkeys(known))
@@ -119,8 +119,7 @@ def _by_graph_index(trace: Trace, container: Any, index: Any) -> Any:
         native.throw(IndexError("index out of range"))
     if all(type(item) is GraphValue or isinstance(item, (Tensor, int, float)) for item in items):
         found = lifting.call(trace, operator.getitem, tuple(items), index)
-        trace.kinds.set(found.node, *trace.kinds.common(list(found.node.args[0])))  # type: ignore[arg-type]
-        trace.facts.among[found.node] = list(found.node.args[0])  # type: ignore[arg-type]
+        trace.values.declare_one_of(found.node, found.node.args[0])  # type: ignore[arg-type]
         return found
     return _one_of(trace, lifting.call(trace, checks.check_index, index, len(items)), items)
 
@@ -154,11 +153,10 @@ def assign(trace: Trace, container: Any, key: Any, value: Any) -> None:
 
 def _record_assignment(trace: Trace, container: Any, key: Any, given: tuple[Any, ...]) -> None:
     owner = lifting.operand(trace, container)
-    lift = lifting.operand if trace.kinds.of(owner) is Tensor else lifting.escape
+    lift = lifting.operand if trace.values.is_a(owner, Tensor, presume=True) else lifting.escape
     arguments = (owner, lifting.operand(trace, key), *(lift(trace, value) for value in given))
     trace.emit("call_function", operator.setitem if given else operator.delitem, arguments)
-    if owner in trace.facts.items:
-        trace.facts.items[owner] += arguments[2:]
+    trace.values.add_items(owner, arguments[2:])
 
 
 def assign_natively(trace: Trace, container: Any, key: Any, value: Any, setter: Any) -> None:
@@ -199,7 +197,7 @@ def concatenated(trace: Trace, items: Sequence[Any]) -> GraphValue:
         if type(item) is VarArgs:
             runs.append(
                 item.items
-                if trace.kinds.of(item.items.node) is list and len(items) == 1
+                if len(items) == 1 and trace.values.is_a(item.items.node, list, presume=True)
                 else lifting.removable_call(trace, list, item.items)
             )
         elif runs and type(runs[-1]) is list:
@@ -247,7 +245,7 @@ def _exactly(trace: Trace, value: Any, count: int) -> tuple[Any, ...]:
 def _of_unknown_length(trace: Trace, value: Any, targets: int, starred: int | None) -> list[Any]:
     node = lifting.operand(trace, value)
     is_view = node.op == "call_method" and node.target in structures.DICT_VIEWS.values()
-    if is_view or trace.kinds.of(node) not in (None, Tensor, torch.Size, tuple, list, object):
+    if is_view or trace.values.peek_type(node) not in (None, Tensor, torch.Size, tuple, list, object):
         value = lifting.removable_call(trace, list, value)
     if starred is None:
         lifting.call(trace, checks.check_length, value, targets)

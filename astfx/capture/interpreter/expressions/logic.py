@@ -35,7 +35,7 @@ def short_circuit(trace: Trace, stop_on: bool, as_test: bool, value: Any, rest: 
 
 def _staged(trace: Trace, stop_on: bool, as_test: bool, value: Any, test: Any, rest: tuple[Thunk, ...]) -> Any:
     def stop() -> Any:
-        is_bool = test is value and trace.kinds.sure(test.node) is bool
+        is_bool = test is value and trace.values.is_a_without_guard(test.node, bool)
         return stop_on if as_test or is_bool else value
 
     def go_on() -> Any:

@@ -11,20 +11,22 @@ import torch
 from torch import Tensor, nn
 
 from astfx import structures
+from astfx.analysis.abstract import NUMBERS, PLAIN
+from astfx.analysis.sizes import is_shape, is_size
 from astfx.capture.builder import lifting, queries
 from astfx.capture.builder.side_effects import attribute_state
 from astfx.capture.interpreter.control import forks
 from astfx.capture.interpreter.expressions import attributes, items, prelude
 from astfx.capture.state import native, objects
-from astfx.capture.state.inference import kinds
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import UNBOUND, Choice, GraphValue
+from astfx.ir.nodes import PURE_FORMS
 from astfx.runtime import plain
 from astfx.structures import DYNAMIC, LITERALS
 
 _REFLECTED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
 _IN_PLACE_METHODS = {(list, "iadd"): "extend", (dict, "ior"): "update", (set, "ior"): "update"}
-_NOT_IN_PLACE = {function.__name__: pure.__name__ for function, pure in kinds.IN_PLACE.items()}
+_NOT_IN_PLACE = {function.__name__: pure.__name__ for function, pure in PURE_FORMS.items()}
 
 
 def binary(trace: Trace, name: str, left: Any, right: Any) -> Any:
@@ -91,22 +93,23 @@ def _in_place(trace: Trace, name: str, left: Any, right: Any) -> Any:
 
 
 def _record(trace: Trace, name: str, left: Any, right: Any) -> Any:
-    kind = trace.kinds.of(left.node) if type(left) is GraphValue else kinds.kind_of_object(left)
-    if name in _NOT_IN_PLACE and (kind in kinds.PLAIN or kind is tuple or not isinstance(left, DYNAMIC)):
+    node = left.node if type(left) is GraphValue else None
+    if name in _NOT_IN_PLACE and (
+        not isinstance(left, DYNAMIC) or trace.values.is_a(node, *PLAIN, tuple, presume=True)
+    ):
         name = _NOT_IN_PLACE[name]
-        if type(left) is GraphValue:
-            trace.facts.rely(left.node, "type")
     for fold in (_equality, _comparison_of_size, _absorbed, _joined):
         if (known := fold(trace, name, left, right)) is not None:
             return known
-    keeps_items = isinstance(left, (list, tuple)) or isinstance(right, (list, tuple)) or kind is list
+    keeps_items = (
+        isinstance(left, (list, tuple)) or isinstance(right, (list, tuple)) or trace.values.peek_type(node) is list
+    )
     lifted = [
         _with_items_escaped(trace, side) if keeps_items and name not in _REFLECTED else lifting.operand(trace, side)
         for side in (left, right)
     ]
     result = trace.emit("call_function", plain.BINARY[name], tuple(lifted))
-    if type(left) is GraphValue and lifted[0] in trace.facts.items:
-        trace.facts.items[lifted[0]] += lifted[1] if isinstance(lifted[1], (list, tuple)) else [None]
+    trace.values.add_items(node, lifted[1] if isinstance(lifted[1], (list, tuple)) else [None])
     return result
 
 
@@ -118,8 +121,7 @@ def _equality(trace: Trace, name: str, left: Any, right: Any) -> bool | None:
     """`x == None` and `x == "text"`, where the type of `x` decides."""
     value, other = (left, right) if type(left) is GraphValue else (right, left)
     if name in ("eq", "ne") and type(value) is GraphValue and (other is None or type(other) is str):
-        if trace.kinds.sure(value.node) in (Tensor, *kinds.NUMBERS, torch.Size):
-            trace.facts.rely(value.node, "type")
+        if trace.values.is_a(value.node, Tensor, *NUMBERS, torch.Size):
             return name == "ne"
     return None
 
@@ -129,15 +131,15 @@ def _comparison_of_size(trace: Trace, name: str, left: Any, right: Any) -> bool 
     if name not in _REFLECTED or type(right) is not int or type(left) is not GraphValue:
         return None
     is_decided = right < 0 or (right == 0 and name in ("lt", "ge"))
-    is_size = is_decided and trace.kinds.of(left.node) is int and kinds.is_size(left.node)
-    return plain.BINARY[name](0, right) if is_size else None
+    is_known = is_decided and is_size(left.node) and trace.values.is_a_without_guard(left.node, int)
+    return plain.BINARY[name](0, right) if is_known else None
 
 
 def _absorbed(trace: Trace, name: str, left: Any, right: Any) -> bool | None:
     """`flag | True` and `flag & False`"""
     outcome = name == "or_"
     if name in ("or_", "and_") and (left is outcome or right is outcome):
-        if all(trace.kinds.sure(lifting.operand(trace, side)) is bool for side in (left, right)):
+        if all(trace.values.is_a(lifting.operand(trace, side), bool) for side in (left, right)):
             return outcome
     return None
 
@@ -151,7 +153,7 @@ def _joined(trace: Trace, name: str, left: Any, right: Any) -> Any:
     if (
         type(sides[1 - index]) is not tuple
         or type(sides[index]) is not GraphValue
-        or trace.kinds.of(sides[index].node) is torch.Size
+        or trace.values.peek_type(sides[index].node) is torch.Size
     ):
         return None
     if queries.length_of(trace, sides[index]) is None or queries.type_of(trace, sides[index]) is not tuple:
@@ -211,7 +213,7 @@ def _identity_of_objects(trace: Trace, left: Any, right: Any, wanted: bool) -> A
 
 def _contains(trace: Trace, container: Any, item: Any) -> Any:
     if type(container) is GraphValue and type(item) is int and item < 0:
-        if trace.kinds.of(container.node) is torch.Size and kinds.is_shape(container.node):
+        if is_shape(container.node) and trace.values.is_a_without_guard(container.node, torch.Size):
             return False
     if isinstance(container, DYNAMIC):
         return lifting.call(trace, operator.contains, container, item)
@@ -248,7 +250,7 @@ def contains_natively(trace: Trace, container: Any, item: Any, test: Any) -> Any
         return trace.call(any, [_identity(trace, trace.resolve(member), None, True) for member in members])
     if objects.same(members[0], item):
         return True
-    if is_keyed and trace.kinds.of(lifting.operand(trace, item)) not in (*kinds.PLAIN, tuple):
+    if is_keyed and not trace.values.is_a(lifting.operand(trace, item), *PLAIN, tuple, presume=True):
         return lifting.call(
             trace, operator.contains, lifting.removable_call(trace, set, members), item
         )  # a tensor goes by its hash

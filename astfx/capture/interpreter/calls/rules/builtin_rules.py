@@ -37,8 +37,7 @@ def _conversion(convert: Any, *methods: str) -> None:
     def converted(trace: Trace, value: Any = _MISSING, /, *args: Any, **kwargs: Any) -> Any:
         if value is _MISSING:
             return native.run(convert, **kwargs)
-        if type(value) is GraphValue and trace.kinds.sure(value.node) is convert and not args:
-            trace.facts.rely(value.node, "type")
+        if type(value) is GraphValue and not args and trace.values.is_a(value.node, convert):
             return value
         if not structures.is_atom(value) and not isinstance(value, DYNAMIC):
             if method := objects.python_method(value, *methods):
@@ -70,8 +69,7 @@ for _convert, *_methods in (
 def _bool(trace: Trace, value: Any = False) -> Any:
     if not isinstance(value, DYNAMIC):
         value = forks.truth(trace, value)
-    if type(value) is GraphValue and trace.kinds.sure(value.node) is bool:
-        trace.facts.rely(value.node, "type")
+    if type(value) is GraphValue and trace.values.is_a(value.node, bool):
         return value
     return value if type(value) is bool else lifting.call(trace, bool, value)
 
@@ -109,8 +107,11 @@ def _isinstance(trace: Trace, value: Any, wanted: Any) -> Any:
                 return native.run(isinstance, value, wanted)
         return native.run(isinstance, value, wanted)
     classes = [] if isinstance(wanted, GraphValue) else _classes(wanted)
-    if any(cls is fx.Proxy or cls is object for cls in classes):
-        return True
+    if any(cls is object or (cls is fx.Proxy and trace.options.library_path == "traceable") for cls in classes):
+        return True  # a library asks for `fx.Proxy` in order to learn whether it is being traced
+    if classes and all(cls is fx.Proxy for cls in classes):
+        return False
+    classes = [Tensor if cls is torch.autograd.Variable else cls for cls in classes]  # it has every tensor for its own
     kind = queries.type_of(trace, value) if classes else None
     special = [cls for cls in classes if _is_tensor_subclass(cls) or isinstance(cls, _LEGACY_TENSOR_TYPE)]
     if kind is not None:
@@ -118,10 +119,10 @@ def _isinstance(trace: Trace, value: Any, wanted: Any) -> Any:
         if is_known or kind is not Tensor or not special:
             return is_known
     test = lifting.removable_call(trace, isinstance, value, wanted)
-    are_subclasses = all(_is_tensor_subclass(cls) and cls is not torch.autograd.Variable for cls in special)
+    are_subclasses = all(map(_is_tensor_subclass, special))
     if kind is Tensor and are_subclasses and not trace.tensors.has_subclasses:
-        trace.facts.objects[test.node] = isinstance(trace.facts.objects.get(value.node), wanted)
-        trace.facts.foldable[test.node] = f"whether a tensor is a {special[0].__name__}"
+        is_one = isinstance(trace.values.peek_object(value.node), wanted)
+        trace.make_foldable(test.node, is_one, f"whether a tensor is a {special[0].__name__}")
     return test
 
 
@@ -136,7 +137,7 @@ def _type(trace: Trace, value: Any, *rest: Any, **kwargs: Any) -> Any:
         return native.run(type, value, *rest, **kwargs)
     kind = queries.type_of(trace, value)
     if kind is Tensor and (
-        trace.tensors.has_subclasses or type(trace.facts.objects.get(value.node, None)) not in (Tensor, type(None))
+        trace.tensors.has_subclasses or type(trace.values.peek_object(value.node)) not in (Tensor, type(None))
     ):
         kind = None
     return kind or lifting.removable_call(trace, type, value)
@@ -209,7 +210,9 @@ def _range(trace: Trace, *bounds: Any) -> Any:
         return native.run(range, *bounds)
     lifted = [lifting.operand(trace, bound) for bound in bounds]
     whole = [
-        each if trace.kinds.of(each) is int else trace.emit("call_function", operator.index, (each,)).node
+        each
+        if trace.values.is_a_without_guard(each, int)
+        else trace.emit("call_function", operator.index, (each,)).node
         for each in lifted
     ]
     return trace.compute(range, *whole)
@@ -273,9 +276,13 @@ def _reversed(trace: Trace, sequence: Any) -> Any:
     sequence = trace.resolve(sequence)
     if type(sequence) is range:
         return iteration.iterate(trace, sequence[::-1])
-    if isinstance(sequence, Tensor) or (type(sequence) is GraphValue and trace.kinds.of(sequence.node) is Tensor):
+    if isinstance(sequence, Tensor) or (
+        type(sequence) is GraphValue and trace.values.is_a(sequence.node, Tensor, presume=True)
+    ):
         return recording.method(trace, sequence, "flip", (0,), {})  # a tensor, and no iterator
-    if type(sequence) is GraphValue and trace.kinds.of(sequence.node) not in (torch.Size, tuple, list, range, str):
+    if type(sequence) is GraphValue and not trace.values.is_a(
+        sequence.node, torch.Size, tuple, list, range, str, presume=True
+    ):
         sequence = sequence if queries.length_of(trace, sequence) else lifting.call(trace, ops.sequence, sequence)
     if isinstance(sequence, (*DYNAMIC, list, tuple)):
         return iterators.IndexIterator(
@@ -313,8 +320,8 @@ def _sum(trace: Trace, iterable: Any, /, start: Any = 0) -> Any:
     collected = loops.collect(trace, rest)
     if isinstance(collected, GraphValue):
         total = lifting.call(trace, sum, collected, start)
-        if trace.kinds.of(collected.node) is list and collected.node in trace.facts.items:
-            trace.facts.forget(total.node)  # of no items, it is `start`
+        if trace.values.peek_items(collected.node) is not None:
+            trace.values.declare_unknown(total.node)  # of no items, it is `start`
         return total
     if not objects.holds_dynamic((collected, start)) and all(map(structures.is_atom, collected)):
         return native.run(sum, collected, start)

@@ -53,7 +53,7 @@ def _iterator_tool(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) ->
         is_iterable_module = isinstance(value, nn.Module) and hasattr(value, "__iter__")
         if callable(value) and not is_iterable_module and not isinstance(value, GraphValue):
             return trace.stager.callee(value)
-        if type(value) in LITERALS or (type(value) is GraphValue and trace.kinds.of(value.node) is int):
+        if type(value) in LITERALS or (type(value) is GraphValue and trace.values.peek_type(value.node) is int):
             return folding.require(trace, value, f"a count given to {function.__name__}()")
         return iteration.iterate(trace, value) if _needs_tracing(trace, value) else value
 

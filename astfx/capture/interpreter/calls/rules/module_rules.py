@@ -128,7 +128,7 @@ def _convert_parts(trace: Trace, module: nn.Module, name: str, args: Any, kwargs
         for key, tensor in list(table.items()):
             if isinstance(tensor, (GraphValue, Tensor)):
                 converted = lifting.call(trace, ops.converted, tensor, name, *args, **kwargs)
-                trace.kinds.set(converted.node, Tensor)
+                trace.values.declare_type(converted.node, Tensor)
                 attributes.store(trace, module, key, converted, table)
 
 

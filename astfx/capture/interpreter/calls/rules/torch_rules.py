@@ -60,9 +60,8 @@ def _ambient(query: Callable[..., Any], changed_by: str = "") -> None:
             and not objects.holds_dynamic((plain, kwargs))
         ):
             with trace.paused():
-                value = trace.facts.objects[result.node] = native.run(query, *plain, **kwargs)
-            trace.kinds.set(result.node, type(value))
-            trace.facts.foldable[result.node] = f"`torch.{query.__name__}()`"
+                value = native.run(query, *plain, **kwargs)
+            trace.make_foldable(result.node, value, f"`torch.{query.__name__}()`")
             if trace.reads is not None:
                 trace.reads.settings.append((functools.partial(query, *plain, **kwargs), value))
         return result
@@ -124,13 +123,11 @@ def _region_body(trace: Trace, staged: StagedRegion, function: Any, args: Any, k
             with trace.inside(Block()):
                 parameter = trace.compute(_argument, name="argument")
             body.parameters.append(parameter.node)
-            trace.kinds.set(
-                parameter.node, trace.kinds.of(staged.initial[-1]), trace.kinds.sure(staged.initial[-1]) is None
+            first = staged.initial[-1]
+            # A transform such as `vmap` hands its body tensors of another rank.
+            trace.values.declare_carried(
+                parameter.node, trace.values.peek_inferred_type(first), first, staged.kind != "transform"
             )
-            if staged.kind == "transform":
-                trace.facts.forget(parameter.node)
-            else:
-                trace.facts.like[parameter.node] = staged.initial[-1]
             argument = parameter if objects.holds_dynamic(argument) else argument
         inner.append(argument)
     try:

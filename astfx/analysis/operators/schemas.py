@@ -11,17 +11,27 @@ import torch
 from torch import fx
 
 from astfx.torch_private import operators
+from astfx.torch_private.operators import Overload
 
 
 @functools.cache
-def tensor_overloads(name: str) -> list[Any]:
+def tensor_overloads(name: str) -> list[Overload]:
     """The overloads of a tensor operation, without `list.sort`, which TorchScript registers under aten as well."""
     return [
         overload for overload in operators.aten_overloads(name) if name != "sort" or operators.schema(overload).returns
     ]
 
 
-class Facts(NamedTuple):
+def takes_tensor_first(overload: Overload) -> bool:
+    arguments = operators.schema(overload).arguments
+    return bool(arguments) and operators.type_text(arguments[0].type) in ("Tensor", "Tensor[]", "Tensor?", "Tensor?[]")
+
+
+def is_in_place(name: str) -> bool:
+    return name.endswith("_") and not name.endswith("__")
+
+
+class SchemaFacts(NamedTuple):
     """What holds for some overload of an operator, since a node does not say which one it calls."""
 
     spellings: list[dict[str, Any]]  # for each overload, its parameters and their defaults
@@ -31,11 +41,11 @@ class Facts(NamedTuple):
 
 
 @functools.cache
-def facts_of(overloads: tuple[Any, ...]) -> Facts:
+def facts_of(overloads: tuple[Overload, ...]) -> SchemaFacts:
     schemas = [operators.schema(overload) for overload in overloads]
     plain = [schema for schema in schemas if not any(each.is_out for each in schema.arguments)] or schemas
     written = {each.name for schema in schemas for each in schema.arguments if each.is_write}
-    return Facts(
+    return SchemaFacts(
         [{each.name: each.default_value for each in schema.arguments} for schema in plain],
         frozenset(written),
         any(torch.Tag.nondeterministic_seeded in overload.tags for overload in overloads),
