@@ -15,15 +15,16 @@ FILES = {
     for path in sorted((ROOT / "astfx").rglob("*.py"))
 }
 
-BASE = {"errors", "torch_private", "structures", "randomness", "quiet"}
+BASE = {"errors", "torch_private", "structures", "randomness", "quiet", "value"}
 # What each package may import of astfx besides itself. The public surface, which is not listed, may import all.
 MAY_IMPORT = {
     "errors": set(),
     "torch_private": set(),
     "structures": set(),
     "quiet": set(),
+    "value": set(),
     "randomness": {"torch_private"},
-    "runtime": {"errors"},
+    "runtime": {"errors", "value"},
     "rewriting": {"errors", "runtime"},
     "ir": BASE,
     "analysis": BASE | {"ir"},
