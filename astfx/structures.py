@@ -46,7 +46,7 @@ class Internal:
 _NO_RECORDS = (*DYNAMIC, *_CODE, *_IMMUTABLE, nn.Module, Internal, tuple)
 
 
-def is_atom(value: Any) -> bool:
+def is_atom(value: object) -> bool:
     """Whether the value can never change, and has no parts."""
     return type(value) in LITERALS or issubclass(type(value), _IMMUTABLE)
 
@@ -58,11 +58,12 @@ def container_base(cls: type) -> Any:
     )
 
 
-def is_container(value: Any) -> bool:
+def is_container(value: object) -> bool:
+    """Whether the value is a list, dict, set or deque. A tuple is not, since it cannot change."""
     return issubclass(type(value), (list, dict, set, collections.deque))
 
 
-def is_record(value: Any) -> bool:
+def is_record(value: object) -> bool:
     """Whether the object's whole state is its contents and attributes, so that it can be rebuilt from them."""
     cls = type(value)
     if is_container(value) or issubclass(cls, (BaseException, types.SimpleNamespace)):
@@ -73,15 +74,16 @@ def is_record(value: Any) -> bool:
 
 
 def is_python_class(cls: type) -> bool:
+    """Whether the class is written in Python, so that it adds no state that only C code can reach."""
     is_open = cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
     return is_open and not isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType)
 
 
-def is_mutable(value: Any) -> bool:
+def is_mutable(value: object) -> bool:
     return is_record(value) or isinstance(value, np.ndarray)
 
 
-def contents(value: Any) -> tuple[Any, ...] | None:
+def contents(value: object) -> tuple[Any, ...] | None:
     """The items of a container (pairs, for a dict), or None for another object."""
     if isinstance(value, (tuple, frozenset)):
         return tuple(tuple.__iter__(value) if isinstance(value, tuple) else value)
@@ -93,14 +95,15 @@ def contents(value: Any) -> tuple[Any, ...] | None:
     return tuple(base.items(value) if issubclass(base, dict) else base.__iter__(value))
 
 
-def own_dict(value: Any) -> dict[str, Any]:
+def own_dict(value: object) -> dict[str, Any]:
+    """The instance's `__dict__` itself, read without running its class's hooks, or a new dict if it has none."""
     try:
         return object.__getattribute__(value, "__dict__")
     except AttributeError:
         return {}
 
 
-def attributes(value: Any) -> dict[str, Any]:
+def attributes(value: object) -> dict[str, Any]:
     """An instance's attributes, `__slots__` included."""
     found = dict(own_dict(value))
     if isinstance(value, collections.defaultdict):
@@ -136,7 +139,7 @@ def parts(value: Any) -> Sequence[Any]:
     return ()
 
 
-def walk(root: Any, inside: Callable[[Any], Sequence[Any]] = parts) -> Iterator[Any]:
+def walk(root: object, inside: Callable[[Any], Sequence[Any]] = parts) -> Iterator[Any]:
     """The root and all that `inside` leads to from it, depth first and in order.
 
     An object comes once for each reference to it, and is looked into only the first time.
@@ -159,7 +162,7 @@ def _items(value: Any) -> Sequence[Any]:
     return parts(value) if issubclass(type(value), _NESTING) else ()
 
 
-def leaves(value: Any) -> Iterator[Any]:
+def leaves(value: object) -> Iterator[Any]:
     """What is inside nested tuples, lists, dicts and slices."""
     return (each for each in walk(value, _items) if not issubclass(type(each), _NESTING))
 

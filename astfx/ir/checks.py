@@ -7,14 +7,21 @@ from __future__ import annotations
 
 import builtins
 import operator
-from collections.abc import Callable, Mapping
-from typing import Any, NoReturn
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NoReturn, SupportsIndex, TypeAlias
 
 import torch
 from torch.fx.node import has_side_effect
 
 from astfx.errors import GuardError
 from astfx.ir import ops
+from astfx.value import Value
+
+Deferred: TypeAlias = Any
+"""A part of an error message that is computed only when its check fails: a literal, a list of parts, or a call.
+
+A call is a tuple, `(name, *operands)`. So `f"got {n}"` is stored as `("text", "got {}", ("value", n))`.
+"""
 
 _OPERATORS = "add sub mul truediv floordiv mod pow neg getitem eq ne lt le gt ge not_"
 _BUILTINS = "getattr len int float bool str repr tuple list type min max"
@@ -28,7 +35,7 @@ DEFERRABLE: dict[str, Callable[..., Any]] = {
 """What the message of a check may compute. A name that starts with a dot is a method."""
 
 
-def _evaluate(step: Any) -> Any:
+def _evaluate(step: Deferred) -> Value:
     """A tuple is a call, `(name, *arguments)`. Messages are computed only when a check fails."""
     if isinstance(step, list):
         return [_evaluate(item) for item in step]
@@ -43,32 +50,34 @@ def _evaluate(step: Any) -> Any:
 
 
 @has_side_effect
-def fail(error: str | type[BaseException], *args: Any) -> NoReturn:
+def fail(error: str | type[BaseException], *args: Deferred) -> NoReturn:
     """Raise `error`, the name of a built-in exception or a class, with these deferred arguments."""
     values = [_evaluate(argument) for argument in args]
     raise getattr(builtins, error)(*values) if isinstance(error, str) else ops.rebuild(error, values, {})
 
 
 @has_side_effect
-def check(holds: Any, error: str | type[BaseException], *args: Any) -> None:
+def check(holds: object, error: str | type[BaseException], *args: Deferred) -> None:
+    """Raise as `fail` does unless `holds` is true."""
     if not holds:
         fail(error, *args)
 
 
 @has_side_effect
-def check_not(holds: Any, error: str | type[BaseException], *args: Any) -> None:
+def check_not(holds: object, error: str | type[BaseException], *args: Deferred) -> None:
+    """Raise as `fail` does if `holds` is true."""
     if holds:
         fail(error, *args)
 
 
 @has_side_effect
-def throw(error: Any) -> NoReturn:
+def throw(error: BaseException) -> NoReturn:
     """A `raise` of an exception that is a value of the graph."""
     raise error
 
 
 @has_side_effect
-def check_length(items: Any, length: int, at_least: bool = False) -> None:
+def check_length(items: Value, length: int, at_least: bool = False) -> None:
     """What unpacking `items` into `length` names checks."""
     if isinstance(items, Mapping) or not hasattr(items, "__getitem__"):
         iter(items)
@@ -81,7 +90,7 @@ def check_length(items: Any, length: int, at_least: bool = False) -> None:
 
 
 @has_side_effect
-def check_index(index: Any, length: int) -> int:
+def check_index(index: SupportsIndex, length: int) -> int:
     """The position that `index` names in a sequence of this length."""
     position = operator.index(index)
     if not -length <= position < length:
@@ -90,7 +99,7 @@ def check_index(index: Any, length: int) -> int:
 
 
 @has_side_effect
-def check_key(key: Any, keys: tuple[Any, ...]) -> int:
+def check_key(key: Hashable, keys: tuple[Hashable, ...]) -> int:
     """The position of `key` among the keys of a dict."""
     try:
         return {known: position for position, known in enumerate(keys)}[key]
@@ -99,13 +108,13 @@ def check_key(key: Any, keys: tuple[Any, ...]) -> int:
 
 
 @has_side_effect
-def guard(value: Any, expected: Any, what: str) -> None:
-    """The graph holds only while `value`, which `what` describes, is what it was while tracing."""
+def guard(value: object, expected: object, what: str) -> None:
+    """Raise GuardError unless `value` is what it was while tracing. `what` names it in the message."""
     if value is not expected and not _same(value, expected):
         raise GuardError(f"{what} was {expected!r} while tracing and is {value!r} now; trace again for this case")
 
 
-def _same(value: Any, expected: Any) -> bool:
+def _same(value: Value, expected: Value) -> bool:
     if isinstance(value, torch.Tensor) or isinstance(expected, torch.Tensor):
         both = isinstance(value, torch.Tensor) and isinstance(expected, torch.Tensor)
         return both and value.dtype == expected.dtype and torch.equal(value, expected)
@@ -114,14 +123,14 @@ def _same(value: Any, expected: Any) -> bool:
     return bool(value == expected)
 
 
-def type_name(value: Any) -> str:
+def type_name(value: object) -> str:
     """How guards name a type. A parameter is a tensor, and fx's Interpreter hands on frozen lists and dicts."""
     if isinstance(value, torch.Tensor):
         return "Tensor"
     return type(value).__qualname__.removeprefix("immutable_")
 
 
-_ASPECTS: dict[str, Callable[[Any], Any]] = {
+_ASPECTS: dict[str, Callable[[Value], Value]] = {
     "type": type_name,
     "rank": lambda value: value.ndim,
     "dtype": lambda value: value.dtype,
@@ -135,8 +144,11 @@ _ASPECTS: dict[str, Callable[[Any], Any]] = {
 
 
 @has_side_effect
-def guard_argument(argument: Any, name: str, /, **expected: Any) -> None:
-    """The facts that tracing took from one argument of the example, or from a part of one."""
+def guard_argument(argument: object, name: str, /, **expected: object) -> None:
+    """Raise GuardError unless an argument, or a part of one, has the properties that tracing relied on.
+
+    Each keyword names one of `_ASPECTS`, as in `guard_argument(x, "x", type="Tensor", rank=2)`.
+    """
     for aspect, wanted in expected.items():
         try:
             found = _ASPECTS[aspect](argument)
@@ -147,7 +159,7 @@ def guard_argument(argument: Any, name: str, /, **expected: Any) -> None:
 
 
 @has_side_effect
-def guard_distinct(*arguments: Any) -> None:
+def guard_distinct(*arguments: object) -> None:
     """The model changes some of these arguments, and the graph takes them for different objects."""
     if len(set(map(id, arguments))) < len(arguments):
         raise GuardError(
@@ -156,8 +168,11 @@ def guard_distinct(*arguments: Any) -> None:
 
 
 @has_side_effect
-def handler_for(error: BaseException | None, *kinds: Any) -> int:
-    """Which `except` clause, counted from 1, takes a Try region's error; 0 for no error. None takes a guard's."""
+def handler_for(error: BaseException | None, *kinds: type | tuple[type, ...]) -> int:
+    """Which `except` clause, counted from 1, catches a Try region's error, or 0 if there was none.
+
+    An error that no clause catches is raised again. So is every GuardError, which the model must never swallow.
+    """
     if error is None:
         return 0
     if not isinstance(error, GuardError):

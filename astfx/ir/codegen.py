@@ -21,6 +21,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.node import Argument, Target
 
 from astfx.ir import modes, ops, replay
 from astfx.ir.naming import PUBLIC_HOMES, torch_path
@@ -60,7 +61,7 @@ class Printer:
     def name_of(self, node: fx.Node) -> str:
         return node.name
 
-    def global_name(self, hint: str, value: Any) -> str:
+    def global_name(self, hint: str, value: object) -> str:
         """A name for `value` that no parameter, node or other global hides."""
         base = name = re.sub(r"\W|^(?=\d)", "_", hint, flags=re.ASCII)
         number = 0
@@ -70,13 +71,13 @@ class Printer:
         self.globals[name] = value
         return name
 
-    def reference(self, target: Any) -> str:
+    def reference(self, target: object) -> str:
         """An expression for a function or class."""
         if id(target) not in self._spellings:
             self._spellings[id(target)] = self._spell(target)
         return self._spellings[id(target)]
 
-    def _spell(self, target: Any) -> str:
+    def _spell(self, target: object) -> str:
         name = getattr(target, "__name__", type(target).__name__)
         home = getattr(target, "__module__", None) or ""
         if getattr(builtins, name, None) is target:
@@ -91,7 +92,7 @@ class Printer:
             return self.global_name(name, target)
         return self.global_name(f"{home}.{name}", target)
 
-    def value(self, value: Any) -> str:
+    def value(self, value: object) -> str:
         """An expression for an argument of a node."""
         if isinstance(value, fx.Node):
             return self.name_of(value)
@@ -115,7 +116,7 @@ class Printer:
             return f"{self.reference(type(value))}.{value.name}"
         return self.reference(value)
 
-    def _container(self, value: Any) -> str:
+    def _container(self, value: tuple[object, ...] | list[object] | dict[object, object]) -> str:
         if isinstance(value, dict):
             return "{" + ", ".join(f"{self.value(key)}: {self.value(item)}" for key, item in value.items()) + "}"
         items = ", ".join(map(self.value, value))
@@ -127,12 +128,12 @@ class Printer:
             return f"{self.reference(type(value))}({items})"
         return f"({items},)" if len(value) == 1 else f"({items})"
 
-    def operand(self, value: Any) -> str:
+    def operand(self, value: object) -> str:
         """A value beside an operator, where `-1 ** x` would not mean `(-1) ** x`."""
         text = self.value(value)
         return f"({text})" if text.startswith("-") else text
 
-    def arguments(self, args: Iterable[Any], kwargs: Mapping[str, Any]) -> str:
+    def arguments(self, args: Iterable[object], kwargs: Mapping[str, object]) -> str:
         parts = [self.value(argument) for argument in args]
         parts += [
             f"{key} = {self.value(item)}" if is_name(key) else f"**{{{key!r}: {self.value(item)}}}"
@@ -150,11 +151,11 @@ class Printer:
             text = self.attribute(text, part)
         return text
 
-    def receiver(self, value: Any) -> str:
+    def receiver(self, value: object) -> str:
         """A value before a dot, a subscript or a call."""
         return self.value(value) if isinstance(value, fx.Node) else f"({self.value(value)})"
 
-    def annotation(self, hint: Any) -> str:
+    def annotation(self, hint: object) -> str:
         if isinstance(hint, str):
             return repr(hint)
         if hint is None or hint is type(None) or hint is ...:
@@ -183,7 +184,7 @@ class Printer:
             return text
         return f"{self.reference(target)}({self.arguments(args, kwargs)})"
 
-    def _syntax(self, target: Any, args: tuple[Any, ...]) -> str | None:
+    def _syntax(self, target: Target, args: tuple[Argument, ...]) -> str | None:
         if len(args) == 1 and target in _PREFIX:
             return _PREFIX[target] + self.operand(args[0])
         if len(args) != 2:

@@ -5,13 +5,15 @@ from __future__ import annotations
 import copy
 import types
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from astfx import structures
 from astfx.torch_private import modules
+
+T = TypeVar("T")
 
 _PREPARED = "astfx prepared modules"
 
@@ -28,10 +30,10 @@ def prepare_memo(module: nn.Module, memo: dict[Any, Any]) -> None:
             memo[id(value)] = _copy_tensor(value, memo)
 
 
-def _held_by(module: nn.Module, seen: set[int]) -> Iterator[Any]:
+def _held_by(module: nn.Module, seen: set[int]) -> Iterator[object]:
     """`seen` has the modules that an earlier call has looked into, as it has for the graph of each region."""
 
-    def inside(value: Any) -> Sequence[Any]:
+    def inside(value: object) -> Sequence[object]:
         if not isinstance(value, nn.Module):
             return structures.parts(value)
         if id(value) in seen:
@@ -62,7 +64,7 @@ def _copy_tensor(tensor: torch.Tensor, memo: dict[Any, Any]) -> torch.Tensor:
     return twin
 
 
-def copy_constant(value: Any, memo: dict[Any, Any]) -> Any:
+def copy_constant(value: T, memo: dict[Any, Any]) -> T:
     """A constant that cannot be copied, such as a lock or an open file, is shared."""
     known = set(memo)
     try:

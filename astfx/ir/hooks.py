@@ -12,6 +12,8 @@ from typing import Any
 
 from torch import fx, nn
 
+from astfx.value import Value
+
 
 def effects_of(owner: nn.Module | None) -> Callable[[fx.Node], object]:
     """A function whose result is true for those of the owner's nodes that have an effect."""
@@ -38,13 +40,14 @@ def write_folder(module: fx.GraphModule, folder: str | os.PathLike[str], module_
     write_folder(module, folder, module_name)
 
 
-def run_for_export(module: fx.GraphModule, arguments: Sequence[Any]) -> Any:
+def run_for_export(module: fx.GraphModule, arguments: Sequence[Value]) -> Value:
     from astfx.lowering.exporting import run_for_export
 
     return run_for_export(module, arguments)
 
 
 def globals_of_source(module: fx.GraphModule) -> dict[str, Any]:
+    """The globals that the module's source needs, by the names that the source uses for them."""
     from astfx.lowering.source import SourceWriter
 
     writer = SourceWriter(module)

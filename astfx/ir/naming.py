@@ -18,7 +18,7 @@ PUBLIC_HOMES = {"_operator": "operator", "torch._ops": "torch.ops"}
 _SHARED_GENERATORS = ("random", "numpy.random")  # their functions are methods of one hidden object
 
 
-def torch_path(target: Any) -> str | None:
+def torch_path(target: object) -> str | None:
     """The dotted name under which torch offers this object, if it does."""
     name, home = getattr(target, "__name__", None), getattr(target, "__module__", None) or ""
     if not isinstance(name, str):
@@ -27,7 +27,7 @@ def torch_path(target: Any) -> str | None:
         home = home.replace(private, public)
     for module in (home, "torch", "torch.nn.functional", "torch.Tensor"):
         first, *rest = f"{module}.{name}".split(".")
-        found: Any = torch if first == "torch" else None
+        found: object = torch if first == "torch" else None
         for part in rest:
             found = getattr(found, part, None)
         if found is target:
@@ -35,7 +35,7 @@ def torch_path(target: Any) -> str | None:
     return None
 
 
-def locate(target: Any) -> tuple[str, str] | None:
+def locate(target: object) -> tuple[str, str] | None:
     """A module, and the dotted path in it that leads to this very object."""
     if isinstance(target, types.ModuleType):
         return target.__name__, ""
@@ -48,7 +48,7 @@ def locate(target: Any) -> tuple[str, str] | None:
     return None
 
 
-def _guesses(target: Any) -> Iterator[tuple[str, str]]:
+def _guesses(target: object) -> Iterator[tuple[str, str]]:
     if operators.as_operator(target) is target:
         yield "torch", f"ops.{target}"
     name = getattr(target, "__name__", None)
@@ -71,7 +71,7 @@ def _guesses(target: Any) -> Iterator[tuple[str, str]]:
     yield from _globals_holding(home, target)
 
 
-def _globals_holding(module: str, target: Any) -> Iterator[tuple[str, str]]:
+def _globals_holding(module: str, target: object) -> Iterator[tuple[str, str]]:
     names = vars(sys.modules[module]) if module in sys.modules else {}
     return ((module, name) for name, value in list(names.items()) if value is target)
 

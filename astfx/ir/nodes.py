@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from torch import fx
+from torch.fx.node import Argument
 
 T = TypeVar("T")
 
@@ -20,7 +21,7 @@ PURE_FORMS: dict[Any, Callable[..., Any]] = {
 _LAST_FRAME = re.compile(r'File "(?P<file>[^\n]*)", line (?P<line>\d+), in [^\n]*\n(?P<text>[^\n]*)[\s~^]*\Z')
 
 
-def calls(node: fx.Node, *functions: Any) -> bool:
+def calls(node: fx.Node, *functions: object) -> bool:
     """Whether the node calls one of these. A target may be any of the user's objects, so `==` is no safe test."""
     return any(node.target is function for function in functions)
 
@@ -30,8 +31,8 @@ def calls_operator(node: fx.Node) -> bool:
     return getattr(node.target, "__module__", None) == operator.add.__module__
 
 
-def is_hashable(target: Any) -> bool:
-    """A callable object of the user's need not be, and then no table can be asked about it."""
+def is_hashable(target: object) -> bool:
+    """Whether the target can be looked up in a table. A callable object of the user's may be unhashable."""
     return type(target).__hash__ is not None
 
 
@@ -40,19 +41,19 @@ def row_for(node: fx.Node, table: Mapping[Any, T]) -> T | None:
     return table.get(node.target) if is_hashable(node.target) else None
 
 
-def first_argument(node: fx.Node) -> Any:
-    """By position or by keyword; None for a call without arguments."""
+def first_argument(node: fx.Node) -> Argument:
+    """The call's first argument, whether it is given by position or by keyword, or None if it has none."""
     return node.args[0] if node.args else next(iter(node.kwargs.values()), None)
 
 
-def leaves_in(*arguments: Any) -> list[Any]:
+def leaves_in(*arguments: Argument) -> list[Any]:
     """All that stands in these tuples, lists, dicts and slices, in order."""
     found: list[Any] = []
     fx.node.map_aggregate(arguments, found.append)
     return found
 
 
-def nodes_in(*arguments: Any) -> tuple[fx.Node, ...]:
+def nodes_in(*arguments: Argument) -> tuple[fx.Node, ...]:
     """The nodes in these arguments, each as often as it occurs."""
     found: list[fx.Node] = []
     fx.node.map_arg(arguments, found.append)

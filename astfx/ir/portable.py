@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import pickle
 import types
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import fx, nn
@@ -16,14 +16,14 @@ _PLAIN = (str, int, float, bool, bytes, type(None))
 
 
 class _Reduced:
-    def __init__(self, function: Any, *arguments: Any) -> None:
+    def __init__(self, function: Callable[..., object], *arguments: object) -> None:
         self.reduced = function, arguments
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
         return self.reduced
 
 
-def by_name(value: Any) -> Any:
+def by_name(value: object) -> object:
     """Save a function, class, operator or Python module as its name, if it has one.
 
     Pickle cannot find many of torch's functions, and would give `random.random` a generator of its own.
@@ -34,14 +34,14 @@ def by_name(value: Any) -> Any:
 
 
 class _DetailPickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> types.NotImplementedType:
         fake = isinstance(value, torch.Tensor) and type(value) not in (torch.Tensor, nn.Parameter)
         if fake or isinstance(value, (fx.Node, fx.Graph, nn.Module)):
             raise pickle.PicklingError("a detail does not drag a graph or a model along")
         return NotImplemented
 
 
-def if_loadable(value: Any, otherwise: Any = None) -> Any:
+def if_loadable(value: object, otherwise: object = None) -> object:
     """Save a detail that the graph runs without. Where it cannot be saved or loaded, `otherwise` takes its place."""
     if type(value) in _PLAIN:
         return value
@@ -53,8 +53,8 @@ def if_loadable(value: Any, otherwise: Any = None) -> Any:
     return _Reduced(load_detail, buffer.getvalue(), otherwise)
 
 
-def load_detail(pickled: bytes, otherwise: Any) -> Any:
-    """Saved graphs name this function."""
+def load_detail(pickled: bytes, otherwise: object) -> object:
+    """Unpickle what `if_loadable` saved, or give `otherwise` if that fails. Saved graphs name this function."""
     try:
         return pickle.loads(pickled)
     except Exception:

@@ -19,6 +19,7 @@ from astfx.ir import modes
 from astfx.ir.tree import fetch
 from astfx.torch_private import modules
 from astfx.torch_private.graphs import is_exporting
+from astfx.value import Value
 
 R = TypeVar("R", bound="Region")
 
@@ -46,7 +47,7 @@ class Region(nn.Module):
         super().__init__()
         modules.children(self).update(graphs)
 
-    def __call__(self, *arguments: Any, **by_name: Any) -> Any:
+    def __call__(self, *arguments: Value, **by_name: Value) -> Value:
         """Skips nn.Module's call machinery, which costs as much as the rest of a branch, unless a hook needs it."""
         if by_name or modules.has_forward_hooks(self):
             return super().__call__(*arguments, **by_name)
@@ -61,14 +62,14 @@ class Region(nn.Module):
         """How many of the first operands reach the graphs as other values than were passed."""
         return getattr(self, "carried", 0) + getattr(self, "arguments", 0)
 
-    def with_graphs(self: R, graphs: Mapping[str, fx.GraphModule], **settings: Any) -> R:
+    def with_graphs(self: R, graphs: Mapping[str, fx.GraphModule], **settings: object) -> R:
         """A region like this one. Graphs made from a graph share its regions, so passes replace and never edit them."""
         twin = modules.shallow_copy(self)
         twin.graphs().update(graphs)
         vars(twin).update(settings)
         return twin
 
-    def _record(self, *arguments: Any) -> Any:
+    def _record(self, *arguments: Value) -> Value:
         """What a call does under another tracer, which would otherwise keep only the path that it saw."""
         proxy = next((argument for argument in arguments if isinstance(argument, fx.Proxy)), None)
         if proxy is None:
@@ -80,7 +81,7 @@ class Region(nn.Module):
         return tracer.create_proxy("call_module", tracer.path_of_module(self), arguments, {})
 
 
-def _unshared(value: Any) -> Any:
+def _unshared(value: Value) -> Value:
     return value.clone() if isinstance(value, torch.Tensor) else value
 
 
@@ -96,14 +97,14 @@ class If(Region):
     def __init__(self, then: fx.GraphModule, orelse: fx.GraphModule) -> None:
         super().__init__(then=then, orelse=orelse)
 
-    def forward(self, test: Any, *operands: Any) -> tuple[Any, ...]:
+    def forward(self, test: Value, *operands: Value) -> tuple[Value, ...]:
         if isinstance(test, fx.Proxy) or is_tracing():
             return self._record(test, *operands)
         if type(test) is not bool and is_exporting():
             return self._cond(test, operands)
         return self.graphs()["then" if test else "orelse"].forward(*operands)
 
-    def _cond(self, test: Any, operands: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _cond(self, test: Any, operands: tuple[Value, ...]) -> tuple[Value, ...]:
         """For `torch.export(strict=True)`, which reads this code. The default export goes through `exporting`."""
         graphs = self.graphs()
         return torch.cond(
@@ -121,7 +122,7 @@ class Switch(Region):
     def __init__(self, cases: Sequence[fx.GraphModule]) -> None:
         super().__init__(**{f"case_{index}": case for index, case in enumerate(cases)})
 
-    def forward(self, index: int, *operands: Any) -> tuple[Any, ...]:
+    def forward(self, index: int, *operands: Value) -> tuple[Value, ...]:
         if isinstance(index, fx.Proxy) or is_tracing():
             return self._record(index, *operands)
         return self.graphs()[f"case_{index}"].forward(*operands)
@@ -139,7 +140,7 @@ class While(Region):
         super().__init__(body=body)
         self.carried = carried
 
-    def forward(self, test: Any, *operands: Any) -> tuple[Any, ...]:
+    def forward(self, test: Value, *operands: Value) -> tuple[Value, ...]:
         if isinstance(test, fx.Proxy) or is_tracing():
             return self._record(test, *operands)
         body = self.graphs()["body"].forward
@@ -151,15 +152,15 @@ class While(Region):
             test, carried = results[0], results[1:]
         return tuple(carried)
 
-    def _while_loop(self, test: Any, carried: tuple[Any, ...], fixed: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _while_loop(self, test: Value, carried: tuple[Value, ...], fixed: tuple[Value, ...]) -> tuple[Value, ...]:
         """For `torch.export(strict=True)`, which reads this code. The default export goes through `exporting`."""
         body = self.graphs()["body"].forward
 
-        def one_round(_: Any, *values: Any) -> tuple[Any, ...]:
+        def one_iteration(_: torch.Tensor, *values: Value) -> tuple[Value, ...]:
             again, *results = body(*values, *fixed)
             return _flag(again), *map(_unshared, results)
 
-        return tuple(torch.while_loop(lambda again, *_: again.clone(), one_round, (_flag(test), *carried))[1:])
+        return tuple(torch.while_loop(lambda again, *_: again.clone(), one_iteration, (_flag(test), *carried))[1:])
 
 
 class Try(Region):
@@ -174,7 +175,7 @@ class Try(Region):
         for graph in all_graphs(body):
             graph.meta[CAUGHT] = True
 
-    def forward(self, *operands: Any) -> tuple[Any, ...]:
+    def forward(self, *operands: Value) -> tuple[Value, ...]:
         if is_tracing() or any(isinstance(operand, fx.Proxy) for operand in operands):
             return self._record(*operands)
         depth = modes.depth()
@@ -197,7 +198,7 @@ class Checkpoint(Region):
         self.arguments = arguments
         self.options = options
 
-    def forward(self, *operands: Any) -> tuple[Any, ...]:
+    def forward(self, *operands: Value) -> tuple[Value, ...]:
         if any(isinstance(operand, fx.Proxy) for operand in operands):
             return self._record(*operands)
         body, fixed = self.graphs()["body"].forward, operands[self.arguments :]
@@ -221,7 +222,7 @@ class Transform(Region):
         self.settings = settings
         self.options = options
 
-    def forward(self, *operands: Any) -> tuple[Any, ...]:
+    def forward(self, *operands: Value) -> tuple[Value, ...]:
         if any(isinstance(operand, fx.Proxy) for operand in operands):
             return self._record(*operands)
         body, fixed = self.graphs()["body"].forward, operands[self.arguments :]

@@ -1,6 +1,17 @@
 """Hands a graph's nodes to another tracer, in place of running its code.
 
-Run on proxies, the code would freeze `torch.rand(3)`, state and `training`, and answer `is` for the proxy.
+Stock fx records only what touches a proxy. If it ran a graph's code, it would freeze `torch.rand(3)`, state and
+`training` as constants, and `mask is None` would be answered for the proxy. So the code of a graph that has such a
+node starts with a handover:
+
+    def forward(self, x):
+        if not torch.jit.is_scripting():
+            if replay.wanted(x): return replay.run(self, x)
+        rand = torch.rand(3)
+        ...
+
+Under an fx tracer, `run` copies each node into that tracer's graph, `rand` included, and prefixes the names of
+attributes with the module's path in the outer model. Under torch.export it calls the export interpreter instead.
 """
 
 from __future__ import annotations
@@ -17,6 +28,7 @@ from astfx.ir.nodes import leaves_in
 from astfx.ir.regions import region_of
 from astfx.ir.tree import fetch
 from astfx.torch_private import graphs, operators
+from astfx.value import Value
 
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul and_ or_ xor neg invert eq ne lt le gt ge getitem"
 _RECORDED_BY_PROXIES = frozenset([*(getattr(operator, name) for name in _OPERATORS.split()), torch.cat, torch.stack])
@@ -42,8 +54,8 @@ def survives_retracing(node: fx.Node) -> bool:
     return function is not None and (function in vars(nn.functional) or hasattr(torch.Tensor, function))
 
 
-def wanted(*arguments: Any) -> bool:
-    """Whether a call with these arguments comes from a tracer. Dynamo reads code correctly."""
+def wanted(*arguments: object) -> bool:
+    """Whether a call with these arguments comes from an fx tracer or from export. Dynamo needs no replay."""
     if torch.compiler.is_dynamo_compiling():
         return False
     for argument in arguments:
@@ -54,11 +66,11 @@ def wanted(*arguments: Any) -> bool:
     return torch.compiler.is_exporting()
 
 
-def _proxies_in(value: Any) -> list[fx.Proxy]:
+def _proxies_in(value: Value) -> list[fx.Proxy]:
     return [leaf for leaf in leaves_in(value) if isinstance(leaf, fx.Proxy)]
 
 
-def run(module: fx.GraphModule, *arguments: Any) -> Any:
+def run(module: fx.GraphModule, *arguments: Value) -> Value:
     """The module's result for one value per placeholder, with its nodes recorded by whoever is tracing."""
     proxies = _proxies_in(arguments)
     if not proxies:
@@ -76,7 +88,9 @@ def run(module: fx.GraphModule, *arguments: Any) -> Any:
         values[node] = _record(tracer, module, prefix, node, args, kwargs)
 
 
-def _record(tracer: Any, module: nn.Module, prefix: str, node: fx.Node, args: Any, kwargs: Any) -> Any:
+def _record(
+    tracer: Any, module: nn.Module, prefix: str, node: fx.Node, args: tuple[Value, ...], kwargs: dict[str, Value]
+) -> Value:
     target = f"{prefix}{node.target}" if node.op in ("get_attr", "call_module") else node.target
     if node.op == "call_module":
         called = module.get_submodule(str(node.target))

@@ -7,11 +7,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from astfx.torch_private import modules
+from astfx.value import Value
 
 MISSING: Any = object()
 
 
-def fetch(owner: Any, path: str) -> Any:
+def fetch(owner: object, path: str) -> Value:
     """What a dotted name leads to, or MISSING."""
     for part in path.split(".") if path else ():
         owner = getattr(owner, part, MISSING)
@@ -20,7 +21,7 @@ def fetch(owner: Any, path: str) -> Any:
     return owner
 
 
-def put(owner: nn.Module, name: str, value: Any, like: tuple[nn.Module, str] | None = None) -> None:
+def put(owner: nn.Module, name: str, value: object, like: tuple[nn.Module, str] | None = None) -> None:
     """Set an attribute. A tensor becomes a buffer only if the attribute `like` is one."""
     modules.table_holding(owner, name).pop(name, None)
     if isinstance(value, nn.Module):
@@ -35,7 +36,7 @@ def put(owner: nn.Module, name: str, value: Any, like: tuple[nn.Module, str] | N
         vars(owner)[name] = value
 
 
-def parent_and_name(root: nn.Module, path: str) -> tuple[Any, str]:
+def parent_and_name(root: nn.Module, path: str) -> tuple[Value, str]:
     """What holds the last part of `path`, and that part."""
     *parents, name = path.split(".")
     for parent in parents:
@@ -44,7 +45,7 @@ def parent_and_name(root: nn.Module, path: str) -> tuple[Any, str]:
 
 
 def prefixes(path: str) -> list[str]:
-    """`a`, `a.b`, `a.b.c`."""
+    """Each path that leads to `path`, and the path itself: `a`, `a.b` and `a.b.c` for `a.b.c`."""
     parts = path.split(".")
     return [".".join(parts[: count + 1]) for count in range(len(parts))]
 
@@ -67,7 +68,11 @@ def copy_path(source: nn.Module, path: str, destination: nn.Module) -> None:
 
 
 def own_parent(root: nn.Module, path: str, own: set[nn.Module]) -> tuple[nn.Module, str]:
-    """The parent of `path` and the last name. Each module on the way that is not in `own` is replaced by a copy."""
+    """The module that holds `path` and the path's last part, so that an assignment there affects no other tree.
+
+    `own` has the modules that belong to this tree alone. Any other on the way is replaced by a shallow copy,
+    and the copy joins `own`.
+    """
     *parents, name = path.split(".")
     for parent in parents:
         table = modules.children(root)

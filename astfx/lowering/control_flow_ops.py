@@ -1,11 +1,25 @@
-"""Branches and loops on values that export does not have, as its operators `cond` and `while_loop`."""
+"""Expresses branches and loops whose tests depend on the input with torch's operators `cond` and `while_loop`.
+
+Those operators take and return flat tuples of tensors, and a body may neither write to an input nor return one. To
+meet these rules, each body is first *rehearsed*: it runs on copies, and export records nothing. For
+
+    if test:
+        x.add_(1)
+        n = 1
+    else:
+        n = 2
+
+the rehearsal shows that the result is an int and that an arm writes to `x`. So in the recorded `cond`, each arm clones
+`x` and returns `n` as a tensor, followed by the clone. After the call, `n` is unpacked with `item()` and the clone is
+copied back into `x`. The rehearsal also shows which results share memory with inputs, which is what `Watch` needs.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -16,6 +30,7 @@ from astfx.lowering import symbolic
 from astfx.lowering.flattening import Layout, Operands, common_layout
 from astfx.lowering.watching import Watch
 from astfx.torch_private import exporting, operators
+from astfx.value import Value
 
 
 class _Signature(NamedTuple):
@@ -29,12 +44,12 @@ class _Signature(NamedTuple):
 class ControlFlowOps:
     """`run(body, arguments)` interprets one body. `depth` is how many bodies surround the running node."""
 
-    def __init__(self, run: Callable[[fx.GraphModule, Sequence[Any]], Any], for_onnx_with_loops: bool) -> None:
+    def __init__(self, run: Callable[[fx.GraphModule, Sequence[Value]], Value], for_onnx_with_loops: bool) -> None:
         self.depth = 0
         self._run = run
         self._for_onnx_with_loops = for_onnx_with_loops
         # Export calls each body several times, so rehearsing each time would multiply with the depth.
-        self._signatures: dict[tuple[Any, ...], _Signature] = {}
+        self._signatures: dict[tuple[object, ...], _Signature] = {}
 
     @contextlib.contextmanager
     def _staging(self) -> Iterator[None]:
@@ -44,11 +59,13 @@ class ControlFlowOps:
         finally:
             self.depth -= 1
 
-    def _call(self, body: fx.GraphModule, operands: Operands, flat: Sequence[Any], carried: Sequence[Any] = ()) -> Any:
+    def _call(
+        self, body: fx.GraphModule, operands: Operands, flat: Sequence[Value], carried: Sequence[Value] = ()
+    ) -> Value:
         with self._staging(), exporting.symbolic_indexing(), operands.rebuilt(flat) as values:
             return self._run(body, [*carried, *values])
 
-    def _rehearse(self, body: fx.GraphModule, operands: Operands, carried: Sequence[Any] = ()) -> _Rehearsal:
+    def _rehearse(self, body: fx.GraphModule, operands: Operands, carried: Sequence[Value] = ()) -> _Rehearsal:
         """Run a body unrecorded, on copies, to see what it returns and what it writes."""
         with exporting.unrecorded():
             inputs = [_copy(value) for value in (*carried, *operands.flat)]
@@ -57,9 +74,12 @@ class ControlFlowOps:
         return _Rehearsal(body, inputs, versions, results)
 
     def branch(
-        self, call: fx.Node, test: Any, bodies: list[fx.GraphModule], given: Sequence[Any], watch: Watch
-    ) -> list[Any]:
-        """The results of one body: the first of two for a true `bool` tensor, or else the one at the index `test`."""
+        self, call: fx.Node, test: Value, bodies: list[fx.GraphModule], given: Sequence[Value], watch: Watch
+    ) -> list[Value]:
+        """Record a branch on the operands `given`, and return the results of the body that `test` selects.
+
+        A `bool` tensor selects the first of two bodies when it is true. Any other test is an index into `bodies`.
+        """
         operands = Operands(given)
         key = call, operands.signature()
         if key not in self._signatures:
@@ -67,14 +87,14 @@ class ControlFlowOps:
         layouts, written, shared = self._signatures[key]
         operands.check_writable(written)
 
-        def arm(body: fx.GraphModule, *flat: Any) -> tuple[Any, ...]:
+        def arm(body: fx.GraphModule, *flat: Value) -> tuple[Tensor, ...]:
             own = [value.clone() if position in written else value for position, value in enumerate(flat)]
             results = self._call(body, operands, own)
             packed = [tensor for layout, result in zip(layouts, results) for tensor in layout.pack(result, flat)]
             # An operator needs a result, also where the arms only check something.
             return (*packed, *(_fresh(own[position]) for position in written)) or (torch.zeros(()),)
 
-        def select(first: int, index: Any, *flat: Any) -> Any:
+        def select(first: int, index: Tensor, *flat: Value) -> Sequence[Tensor]:
             if first == len(bodies) - 1:
                 return arm(bodies[first], *flat)
             arms = (lambda _, *rest: arm(bodies[first], *rest)), functools.partial(select, first + 1)
@@ -111,9 +131,15 @@ class ControlFlowOps:
         return exporting.while_loop_op(never, copies, (symbolic.flag(False), test.reshape(())), ())[1]
 
     def loop(
-        self, call: fx.Node, body: fx.GraphModule, test: Any, first: Sequence[Any], given: Sequence[Any], watch: Watch
-    ) -> Sequence[Any]:
-        """The last carried values. `first` are their first ones, and `given` the other operands."""
+        self,
+        call: fx.Node,
+        body: fx.GraphModule,
+        test: Value,
+        first: Sequence[Value],
+        given: Sequence[Value],
+        watch: Watch,
+    ) -> Sequence[Value]:
+        """Record a loop and return its last carried values. They start as `first`; `given` are the other operands."""
         if not isinstance(test, symbolic.DYNAMIC) and not test:
             return first
         operands, count = Operands(given), len(first)
@@ -125,7 +151,7 @@ class ControlFlowOps:
         operands.check_writable(written)
         fixed = [position for position in range(len(operands.flat)) if position not in written]
 
-        def one_iteration(_: Tensor, *values: Any) -> tuple[Any, ...]:
+        def one_iteration(_: Tensor, *values: Value) -> tuple[Tensor, ...]:
             remaining = iter(values)
             carried = [layout.unpack(remaining) for layout in layouts]
             carried = [_copy(value) if position in changed else value for position, value in enumerate(carried)]
@@ -151,10 +177,11 @@ class ControlFlowOps:
         return results
 
     def _loop_signature(
-        self, call: fx.Node, body: fx.GraphModule, first: Sequence[Any], operands: Operands
+        self, call: fx.Node, body: fx.GraphModule, first: Sequence[Value], operands: Operands
     ) -> _Signature:
         unused = call.meta.get(UNUSED, ())
-        with exporting.unrecorded():  # a number changes from round to round, so the body must not see its first value
+        # A carried number changes with each iteration, so the body must not specialize on its first value.
+        with exporting.unrecorded():
             general = [_any_number_like(value) for value in first]
         rehearsal = self._rehearse(body, operands, general)
         before = [Layout.UNREAD if position in unused else value for position, value in enumerate(general)]
@@ -164,7 +191,11 @@ class ControlFlowOps:
 
 
 class _Rehearsal:
-    def __init__(self, body: fx.GraphModule, inputs: list[Any], versions: list[int], results: Sequence[Any]) -> None:
+    """One unrecorded run of a body. `written` has the positions of the inputs that it changed in place."""
+
+    def __init__(
+        self, body: fx.GraphModule, inputs: list[Value], versions: list[int], results: Sequence[Value]
+    ) -> None:
         self.body, self.inputs, self.results = body, inputs, results
         self.written = [
             position
@@ -172,7 +203,8 @@ class _Rehearsal:
             if isinstance(value, Tensor) and operators.version(value) != version
         ]
 
-    def read_results(self) -> list[Any]:
+    def read_results(self) -> list[Value]:
+        """The body's results, with `Layout.UNREAD` in place of each None that no later node can read."""
         graph = self.body.graph
         raises = bool(graph.find_nodes(op="call_function", target=checks.fail))
         unused = graph.output_node().meta.get(UNUSED, ())
@@ -193,20 +225,20 @@ class _Rehearsal:
         return pairs
 
 
-def _write_back(operands: Operands, written: list[int], outputs: Iterator[Any], watch: Watch) -> None:
+def _write_back(operands: Operands, written: list[int], outputs: Iterator[Tensor], watch: Watch) -> None:
     """The operators allow no writes, so a body changes copies and returns them after its results."""
     for position in written:
         operands.flat[position].copy_(next(outputs))
     watch.after([operands.flat[position] for position in written])
 
 
-def _any_number_like(value: Any) -> Any:
+def _any_number_like(value: Value) -> Value:
     """For a number, a symbol of its kind. Any other value stays as it is."""
     dtype = symbolic.number_dtype(value)
     return value if dtype is None else torch.empty((), dtype=dtype).item()
 
 
-def _copy(value: Any) -> Any:
+def _copy(value: Value) -> Value:
     return value.clone() if isinstance(value, Tensor) else value
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import operator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import fx
+from torch.fx.node import Argument, Target
 
 from astfx.analysis.sizes import is_int
 from astfx.ir.nodes import calls, nodes_in
@@ -15,17 +16,20 @@ from astfx.ir.regions import While, result_position, results_of
 class CountedLoop(NamedTuple):
     position: int  # of the counter, among the carried values
     start: int
-    stop: Any
+    stop: Argument
     bookkeeping: list[fx.Node]  # the nodes of the body that `for` makes needless
 
 
-def _operands(value: Any, *operators: Any) -> tuple[Any, ...] | None:
+def _operands(value: Argument, *operators: Target) -> tuple[Argument, ...] | None:
     """The two operands, if the value is the result of one of these operators."""
     return value.args if isinstance(value, fx.Node) and calls(value, *operators) and len(value.args) == 2 else None
 
 
 def counted_loop(call: fx.Node, region: While) -> CountedLoop | None:
-    """The loop must be `i = start; while i < stop: ...; i = i + 1`, with a `stop` that the body does not change."""
+    """The range that the loop counts through, or None if it cannot be written as a `for`.
+
+    The loop must be `i = start; while i < stop: ...; i = i + 1`, with a `stop` that the body does not change.
+    """
     body = region.graphs()["body"].graph
     inner = list(body.find_nodes(op="placeholder"))
     test, *results = results_of(body)
@@ -54,5 +58,5 @@ def counted_loop(call: fx.Node, region: While) -> CountedLoop | None:
     counter_is_read = any(result_position(user) in (None, position) for user in call.users if user.users)
     if counter_is_read or test in returned:
         return None
-    step_is_read = len(step.users) > 2 or returned.count(step) > 1  # by more than the test and the next round
+    step_is_read = len(step.users) > 2 or returned.count(step) > 1  # by more than the test and the next iteration
     return CountedLoop(position, start, stop, [test] if step_is_read else [test, step])

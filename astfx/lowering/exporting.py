@@ -1,4 +1,9 @@
-"""Runs a graph for torch.export, with `cond` and `while_loop` in place of its regions."""
+"""Runs a graph for torch.export, with `cond` and `while_loop` in place of its regions.
+
+Export records the operators that this interpreter calls on its fake tensors and symbols. A branch whose test is known
+just runs the chosen arm. Any other branch, and each loop, goes to `control_flow_ops`. `symbolic` replaces the Python
+functions that would ask a symbol for its value, and `watching` refuses a graph that depends on lost aliasing.
+"""
 
 from __future__ import annotations
 
@@ -21,11 +26,12 @@ from astfx.lowering.control_flow_ops import ControlFlowOps
 from astfx.lowering.refusing import Inexpressible, cannot_lower
 from astfx.lowering.watching import Watch
 from astfx.passes.plain_tests import with_plain_tests
+from astfx.value import Value
 
 _TARGET = "torch.export"
 
 
-def run_for_export(module: fx.GraphModule, arguments: Sequence[Any]) -> Any:
+def run_for_export(module: fx.GraphModule, arguments: Sequence[Value]) -> Value:
     """The module's result for one value per placeholder. Raises LoweringError for what export cannot express."""
     plain, depth = with_plain_tests(module, Types(module)), modes.depth()
     try:
@@ -40,7 +46,7 @@ class _Interpreter:
         self.watch = Watch([])
         self.control_flow = ControlFlowOps(self.run_alone, for_onnx_with_loops)
 
-    def run_alone(self, module: fx.GraphModule, arguments: Sequence[Any]) -> Any:
+    def run_alone(self, module: fx.GraphModule, arguments: Sequence[Value]) -> Value:
         """Run a graph that export records as one of its own."""
         outer, self.watch = self.watch, Watch(arguments)
         try:
@@ -48,7 +54,7 @@ class _Interpreter:
         finally:
             self.watch = outer
 
-    def run(self, module: fx.GraphModule, arguments: Sequence[Any]) -> Any:
+    def run(self, module: fx.GraphModule, arguments: Sequence[Value]) -> Value:
         values = dict(zip(module.graph.find_nodes(op="placeholder"), arguments))
         for node in module.graph.nodes:
             if node.op == "placeholder":
@@ -65,7 +71,7 @@ class _Interpreter:
             except Inexpressible as construct:
                 raise cannot_lower(_TARGET, str(construct), node) from None
 
-    def _node(self, module: fx.GraphModule, node: fx.Node, args: Any, kwargs: Any) -> Any:
+    def _node(self, module: fx.GraphModule, node: fx.Node, args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:
         target: Any = node.target
         if region := region_of(node, module):
             return self._region(node, region, args)
@@ -84,7 +90,7 @@ class _Interpreter:
         result = run_node(node, args, kwargs, functools.partial(fetch, module))
         return self.watch.lasting(result) if node.op == "get_attr" or target is ops.read_state else result
 
-    def _select(self, node: fx.Node, selector: Any, options: Sequence[Any]) -> Any:
+    def _select(self, node: fx.Node, selector: Value, options: Sequence[Value]) -> Value:
         """A choice among values that are computed already."""
         kinds = set(map(symbolic.number_dtype, options))
         if isinstance(selector, Tensor) and selector.dtype == torch.bool and len(kinds) == 1 and None not in kinds:
@@ -95,7 +101,7 @@ class _Interpreter:
         bodies = [_body_that_returns(position, len(options)) for position in range(len(options))]
         return self.control_flow.branch(node, selector, bodies, options, self.watch)[0]
 
-    def _region(self, call: fx.Node, region: Region, args: Sequence[Any]) -> Sequence[Any]:
+    def _region(self, call: fx.Node, region: Region, args: Sequence[Value]) -> Sequence[Value]:
         bodies = list(region.graphs().values())
         if isinstance(region, (If, Switch)):
             if not isinstance(args[0], symbolic.DYNAMIC):

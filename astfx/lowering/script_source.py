@@ -11,9 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.fx.node import Argument, Target
 
 from astfx.analysis.annotations import Types, hints
 from astfx.analysis.annotations import rules as type_rules
+from astfx.analysis.annotations.hints import Hint
 from astfx.errors import GuardError
 from astfx.ir import checks, ops
 from astfx.ir.codegen import IN_PLACE, is_in_place, parameter_name
@@ -23,6 +25,7 @@ from astfx.ir.root import root_module
 from astfx.lowering.refusing import cannot_lower
 from astfx.lowering.source import SourceWriter
 from astfx.torch_private import modules, operators
+from astfx.value import Value
 
 _TARGET = "TorchScript"
 _MODES = ("no_grad", "autocast", "record_function")
@@ -79,15 +82,15 @@ class ScriptWriter(SourceWriter):
         declared = hints.normal(self.module.graph.output_node().type)
         return ", ".join(parts) + (")" if declared is None else f") -> {self.annotation(declared)}")
 
-    def annotation(self, hint: Any) -> str:
+    def annotation(self, hint: Hint) -> str:
         if hint is hints.NUMBER:
             return self.global_name("number", _NUMBER)
         return "tuple[()]" if hint == tuple[()] else super().annotation(list[int] if hint is range else hint)
 
-    def finish(self, result: Any) -> None:
+    def finish(self, result: Argument) -> None:
         self.emit(f"return {self._as(result, hints.normal(self.module.graph.output_node().type))}")
 
-    def _as(self, value: Any, wanted: Any) -> str:
+    def _as(self, value: Argument, wanted: Hint) -> str:
         """A value that is None only on paths which do not get here, as the type that it has here."""
         if isinstance(value, fx.Node):
             narrow = wanted is not None and not hints.is_optional(wanted) and hints.is_optional(self.types.of(value))
@@ -109,7 +112,7 @@ class ScriptWriter(SourceWriter):
             return {}
         layer = self.types.effects.called_module(node)
         callee, skipped = (node.target, 0) if layer is None else (layer.forward, int(node.op != "call_module"))
-        arguments: list[tuple[int | str, Any]] = [*enumerate(node.args[skipped:]), *node.kwargs.items()]
+        arguments: list[tuple[int | str, Argument]] = [*enumerate(node.args[skipped:]), *node.kwargs.items()]
         for position, value in arguments:
             if isinstance(value, fx.Node) and value in optional and type_rules.accepts_none(callee, position):
                 optional[value] = False
@@ -125,7 +128,7 @@ class ScriptWriter(SourceWriter):
             super().node(node)
         self._unwrapped = {}
 
-    def _first_type(self, node: fx.Node) -> Any:
+    def _first_type(self, node: fx.Node) -> Hint:
         return hints.required(self.types.of(node.args[0])) if node.args else None
 
     def _number_update(self, node: fx.Node) -> None:
@@ -170,7 +173,7 @@ class ScriptWriter(SourceWriter):
                 message = f"{what} is not what it was while tracing; trace again for this case"
                 self.emit(f"raise {self.reference(GuardError)}({message!r})")
 
-    def _differs(self, text: str, hint: Any, expected: Any) -> str:
+    def _differs(self, text: str, hint: Hint, expected: Value) -> str:
         if expected is None:
             return f"{text} is not None"
         if hint is Tensor:
@@ -178,7 +181,7 @@ class ScriptWriter(SourceWriter):
         as_list = hints.origin(hint) is list and isinstance(expected, tuple)
         return f"{text} != {self.value(list(expected) if as_list else expected)}"
 
-    def _aspect_differs(self, guard: fx.Node, aspect: str, expected: Any) -> str | None:
+    def _aspect_differs(self, guard: fx.Node, aspect: str, expected: Value) -> str | None:
         argument: Any = guard.args[0]
         hint = self.types.of(argument)
         text = self._unwrap(argument) if hints.is_optional(hint) else self.names[argument]
@@ -193,7 +196,7 @@ class ScriptWriter(SourceWriter):
             raise cannot_lower(_TARGET, f"argument {guard.args[1]}, which is an object", guard)
         return self._differs(spelled[aspect], None, expected)
 
-    def failure(self, error: Any, steps: Sequence[Any]) -> str:
+    def failure(self, error: Any, steps: Sequence[checks.Deferred]) -> str:
         """TorchScript formats fewer things than Python does, so a message keeps only its fixed text."""
         cls = getattr(builtins, error) if isinstance(error, str) else error
         base = next(base for base in cls.__mro__ if base.__module__ == "builtins")
@@ -286,11 +289,11 @@ class ScriptWriter(SourceWriter):
         is_wide = hints.is_optional(hint) or hint is hints.NUMBER  # wider than the first value's type
         return self.names[placeholder] + (f": {self.annotation(hint)}" if is_wide else "")
 
-    def truth(self, test: Any) -> str:
+    def truth(self, test: Argument) -> str:
         return self.value(test) if self.types.of(test) is bool else f"bool({self._as(test, bool)})"
 
 
-_STATEMENTS: dict[Any, Callable[[ScriptWriter, fx.Node], None]] = {
+_STATEMENTS: dict[Target, Callable[[ScriptWriter, fx.Node], None]] = {
     checks.guard: ScriptWriter._value_guard,
     checks.guard_argument: ScriptWriter._argument_guard,
     checks.check_length: ScriptWriter._length_check,
@@ -299,7 +302,7 @@ _STATEMENTS: dict[Any, Callable[[ScriptWriter, fx.Node], None]] = {
 }
 """The calls that are written as other statements than in Python source."""
 
-_EXPRESSIONS: dict[Any, Callable[[ScriptWriter, fx.Node], str | None]] = {
+_EXPRESSIONS: dict[Target, Callable[[ScriptWriter, fx.Node], str | None]] = {
     ops.choose: ScriptWriter._choose,
     ops.pick: ScriptWriter._pick,
     ops.sequence: ScriptWriter._sequence,
@@ -316,7 +319,7 @@ _EXPRESSIONS: dict[Any, Callable[[ScriptWriter, fx.Node], str | None]] = {
 """The calls that TorchScript spells in its own way. A form gives None where Python's spelling will do."""
 
 
-def _require_one_type(hint: Any, node: fx.Node) -> None:
+def _require_one_type(hint: Hint, node: fx.Node) -> None:
     """TorchScript joins tuples of one length item by item."""
     options = hints.alternatives(hints.required(hint))
     lengths = {len(fields) if (fields := hints.fields(option)) else None for option in options}

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import fx, nn
+from torch.fx.node import Argument
 
 from astfx.analysis.effects.rules import has_hooks
 from astfx.ir import checks, modes, ops, root
@@ -46,7 +47,7 @@ class SourceWriter(Printer):
         self.lines: list[str] = []
         self.regions_called = False
         self.names = {node: parameter_name(node) for node in self.placeholders}
-        self.modules: dict[fx.Node, Any] = {}  # the nodes that stand for a module, and are spelled by its path
+        self.modules: dict[fx.Node, object] = {}  # the nodes that stand for a module, and are spelled by its path
         self._counts: dict[str, int] = {}
         self._indent = self._blocks = 0
 
@@ -60,7 +61,7 @@ class SourceWriter(Printer):
         result = self.module.graph.output_node().type
         return self.signature(self.placeholders) + (")" if result is None else f") -> {self.annotation(result)}")
 
-    def finish(self, result: Any) -> None:
+    def finish(self, result: Argument) -> None:
         self.emit(f"return {self.value(result)}")
 
     def name_of(self, node: fx.Node) -> str:
@@ -187,18 +188,18 @@ class SourceWriter(Printer):
         """What stands left of the `=` in the node's statement."""
         return self.names[node]
 
-    def _stores_plainly(self, owner: Any, name: Any) -> bool:
+    def _stores_plainly(self, owner: object, name: Argument) -> bool:
         held = self.modules.get(owner) if isinstance(owner, fx.Node) else None
         return type(held).__setattr__ is nn.Module.__setattr__ and isinstance(name, str) and is_name(name)
 
-    def failure(self, error: Any, steps: Sequence[Any]) -> str:
+    def failure(self, error: Any, steps: Sequence[checks.Deferred]) -> str:
         """The `raise` statement for the arguments of `checks.fail`."""
         if isinstance(error, str):
             return f"raise {self.reference(getattr(builtins, error))}({', '.join(map(self._deferred, steps))})"
         parts = f"[{', '.join(map(self._deferred, steps))}]"
         return f"raise {self.reference(ops.rebuild)}({self.value(error)}, {parts}, {{}})"
 
-    def _deferred(self, step: Any) -> str:
+    def _deferred(self, step: checks.Deferred) -> str:
         """A part of a check's message; see `checks.DEFERRABLE`."""
         if isinstance(step, list):
             return f"[{', '.join(map(self._deferred, step))}]"
@@ -227,7 +228,7 @@ class SourceWriter(Printer):
         self.regions_called = self.regions_called or region_of(node, node.graph.owning_module) is not None
         return super().expression(node)
 
-    def subscript(self, key: Any, nested: bool = False) -> str:
+    def subscript(self, key: Argument, nested: bool = False) -> str:
         if isinstance(key, slice):
             parts = ["" if part is None else self.value(part) for part in (key.start, key.stop, key.step)]
             return ":".join(parts).removesuffix(":") if key.step is None else ":".join(parts)
@@ -287,7 +288,7 @@ class SourceWriter(Printer):
             self._try(call, region, results)
         return results
 
-    def bind(self, body: fx.GraphModule, operands: Sequence[Any], skip: int = 0) -> None:
+    def bind(self, body: fx.GraphModule, operands: Sequence[Argument], skip: int = 0) -> None:
         """Spell the body's placeholders, but for the first `skip`, as the operands that they stand for."""
         for inner, outer in list(zip(body.graph.find_nodes(op="placeholder"), operands))[skip:]:
             if isinstance(outer, fx.Node):
@@ -342,7 +343,7 @@ class SourceWriter(Printer):
         """What stands left of the `=` that gives a loop's variable its first value."""
         return self.names[placeholder]
 
-    def truth(self, test: Any) -> str:
+    def truth(self, test: Argument) -> str:
         """What a loop's test variable is assigned."""
         return self.value(test)
 

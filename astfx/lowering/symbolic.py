@@ -5,14 +5,19 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.fx.node import Target
 
 from astfx.ir import checks, ops
 from astfx.lowering.refusing import Inexpressible
 from astfx.torch_private import operators
+from astfx.value import Value
+
+Integer: TypeAlias = int | torch.SymInt
+"""An int, or the symbol that export has in its place when it depends on the input."""
 
 SYMBOLS = (torch.SymBool, torch.SymInt, torch.SymFloat)
 DYNAMIC = (Tensor, *SYMBOLS)
@@ -22,26 +27,26 @@ _KINDS = {torch.bool: (bool, torch.SymBool), torch.int64: (int, torch.SymInt), t
 class Range(NamedTuple):
     """A `range` whose bounds are symbols."""
 
-    start: Any
-    stop: Any
+    start: Integer
+    stop: Integer
     step: int
 
-    def length(self) -> Any:
+    def length(self) -> Integer:
         distance = self.stop - self.start if self.step > 0 else self.start - self.stop
         stride = abs(self.step)
         return torch.sym_max(0, (distance + stride - 1) // stride)
 
 
-def number_dtype(value: Any) -> torch.dtype | None:
+def number_dtype(value: object) -> torch.dtype | None:
     """The dtype that holds a Python number or a symbol without loss; None for any other value."""
     return next((dtype for dtype, kinds in _KINDS.items() if isinstance(value, kinds)), None)
 
 
-def as_tensor(number: Any, dtype: torch.dtype | None = None) -> Tensor:
+def as_tensor(number: Value, dtype: torch.dtype | None = None) -> Tensor:
     return torch.scalar_tensor(number, dtype=dtype or number_dtype(number))
 
 
-def flag(test: Any) -> Tensor:
+def flag(test: object) -> Tensor:
     """The truth of a value, as a tensor."""
     if not isinstance(test, Tensor):
         return as_tensor(truth(test))
@@ -49,7 +54,7 @@ def flag(test: Any) -> Tensor:
     return test.reshape(()) if test.dim() else test
 
 
-def truth(value: Any) -> Any:
+def truth(value: object) -> Value:
     """The truth of a value, as a bool or a symbol."""
     if isinstance(value, Tensor):
         return flag(value).item()
@@ -58,11 +63,11 @@ def truth(value: Any) -> Any:
     return bool(value)
 
 
-def _number(value: Any) -> Any:
+def _number(value: Value) -> Value:
     return value.item() if isinstance(value, Tensor) else value
 
 
-def _int(value: Any, *base: Any) -> Any:
+def _int(value: Value, *base: Value) -> Value:
     if isinstance(value, torch.SymBool):
         return torch.sym_ite(value, 1, 0)
     if isinstance(value, Tensor):
@@ -70,19 +75,19 @@ def _int(value: Any, *base: Any) -> Any:
     return torch.sym_int(value) if isinstance(value, SYMBOLS) else int(value, *base)
 
 
-def _float(value: Any) -> Any:
+def _float(value: Value) -> Value:
     if isinstance(value, Tensor):
         return value.double().item()
     return torch.sym_float(value) if isinstance(value, SYMBOLS) else float(value)
 
 
-def _len(value: Any) -> Any:
+def _len(value: Value) -> Integer:
     if isinstance(value, Range):
         return value.length()
     return value.shape[0] if isinstance(value, Tensor) else len(value)
 
 
-def _range(*bounds: Any) -> Any:
+def _range(*bounds: Value) -> Value:
     if not any(isinstance(bound, DYNAMIC) for bound in bounds):
         return range(*bounds)
     start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
@@ -91,7 +96,7 @@ def _range(*bounds: Any) -> Any:
     return Range(_number(start), _number(stop), step)
 
 
-def _getitem(container: Any, key: Any) -> Any:
+def _getitem(container: Value, key: Value) -> Value:
     if isinstance(container, range) and isinstance(key, DYNAMIC):
         container = Range(container.start, container.stop, container.step)
     if isinstance(container, Range):
@@ -101,7 +106,7 @@ def _getitem(container: Any, key: Any) -> Any:
     return container[key]
 
 
-def _setitem(container: Any, key: Any, value: Any) -> None:
+def _setitem(container: Value, key: Value, value: Value) -> None:
     """Export reads `x[symbol]`, but cannot assign to it."""
     parts = key if isinstance(key, tuple) else (key,)
     is_view = isinstance(container, Tensor) and not any(isinstance(part, (Tensor, list)) for part in parts)
@@ -111,45 +116,45 @@ def _setitem(container: Any, key: Any, value: Any) -> None:
         container[key] = value
 
 
-def _pow(base: Any, exponent: Any) -> Any:
+def _pow(base: Value, exponent: Value) -> Value:
     """torch.onnx takes a tensor or a constant for the exponent, but no symbol."""
     as_operand = isinstance(base, Tensor) and base.is_floating_point() and isinstance(exponent, torch.SymInt)
     return base ** (as_tensor(exponent, base.dtype) if as_operand else exponent)
 
 
-def _extreme(symbolic: Callable[..., Any], plain: Callable[..., Any], *values: Any, **options: Any) -> Any:
+def _extreme(symbolic: Callable[..., Any], plain: Callable[..., Any], *values: Value, **options: Value) -> Value:
     numbers = len(values) > 1 and not options and all(number_dtype(value) is not None for value in values)
     return functools.reduce(symbolic, values) if numbers else plain(*values, **options)
 
 
-def _isinstance(value: Any, classes: Any) -> bool:
+def _isinstance(value: object, classes: type | tuple[type, ...]) -> bool:
     dtype = number_dtype(value) if isinstance(value, SYMBOLS) else None
     return isinstance(value if dtype is None else _KINDS[dtype][0](), classes)
 
 
-def _type_name(value: Any) -> str:
+def _type_name(value: object) -> str:
     dtype = number_dtype(value) if isinstance(value, SYMBOLS) else None
     return checks.type_name(value) if dtype is None else _KINDS[dtype][0].__name__
 
 
-def require(holds: Any, message: str) -> None:
+def require(holds: object, message: str) -> None:
     """A check that stays in the exported program."""
     operators.assert_async(flag(holds), message)
 
 
-def _check(negated: bool, holds: Any, error: Any, *steps: Any) -> None:
+def _check(negated: bool, holds: object, error: str | type[BaseException], *steps: checks.Deferred) -> None:
     if not isinstance(holds, DYNAMIC):
         return (checks.check_not if negated else checks.check)(holds, error, *steps)
     require(~flag(holds) if negated else holds, message_of(error, steps))
 
 
-def message_of(error: Any, steps: tuple[Any, ...]) -> str:
+def message_of(error: str | type[BaseException], steps: tuple[checks.Deferred, ...]) -> str:
     """The fixed part of a check's message, from the arguments of `checks.fail`."""
     texts = [step[1] if type(step) is tuple else step for step in steps[:1]]
     return ": ".join([getattr(error, "__name__", error), *(text for text in texts if isinstance(text, str))])
 
 
-def _guard(value: Any, expected: Any, what: str) -> None:
+def _guard(value: Value, expected: Value, what: str) -> None:
     if isinstance(value, tuple) and isinstance(expected, tuple) and len(value) == len(expected):
         for found, wanted in zip(value, expected):
             _guard(found, wanted, what)
@@ -160,7 +165,7 @@ def _guard(value: Any, expected: Any, what: str) -> None:
         checks.guard(value, expected, what)
 
 
-def _guard_argument(argument: Any, name: str, /, **expected: Any) -> None:
+def _guard_argument(argument: object, name: str, /, **expected: Value) -> None:
     if isinstance(argument, SYMBOLS):
         checks.guard(_type_name(argument), expected.get("type", _type_name(argument)), f"the type of argument {name}")
         if "value" in expected:
@@ -169,7 +174,7 @@ def _guard_argument(argument: Any, name: str, /, **expected: Any) -> None:
         checks.guard_argument(argument, name, **expected)
 
 
-def _check_index(index: Any, length: int) -> Any:
+def _check_index(index: Value, length: int) -> Value:
     if not isinstance(index, DYNAMIC):
         return checks.check_index(index, length)
     position = index.reshape(()).long() if isinstance(index, Tensor) else as_tensor(index).long()
@@ -177,20 +182,20 @@ def _check_index(index: Any, length: int) -> Any:
     return (position % length).item()
 
 
-def _write_state(owner: Any, name: str, value: Any) -> None:
+def _write_state(owner: object, name: str, value: object) -> None:
     if not isinstance(owner, torch.nn.Module) or name not in dict(owner.named_buffers(recurse=False)):
         raise Inexpressible(f"a write to {name!r}, which is no buffer")
     ops.write_state(owner, name, value)
 
 
 def _refuse(construct: str) -> Callable[..., Any]:
-    def refuse(*args: Any, **kwargs: Any) -> Any:
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
         raise Inexpressible(construct)
 
     return refuse
 
 
-def describe(value: Any) -> str:
+def describe(value: object) -> str:
     """How a message names the kind of a value."""
     if isinstance(value, Tensor):
         return f"a {str(value.dtype).removeprefix('torch.')} tensor of shape {tuple(value.shape)}"
@@ -199,7 +204,7 @@ def describe(value: Any) -> str:
     return "None" if value is None else f"of type {_type_name(value)}"
 
 
-REPLACEMENTS: dict[Any, Callable[..., Any]] = {
+REPLACEMENTS: dict[Target, Callable[..., Any]] = {
     bool: truth,
     operator.truth: truth,
     operator.not_: lambda value: (~flag(value)).item() if isinstance(value, DYNAMIC) else not value,

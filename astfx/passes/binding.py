@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, fx, nn
+from torch.fx.node import Argument, Target
 
 from astfx.analysis.annotations import Types, hints
 from astfx.analysis.effects import Effects
@@ -16,16 +17,17 @@ from astfx.ir.nodes import calls
 from astfx.ir.regions import Region, region_of
 from astfx.ir.tree import fetch
 from astfx.torch_private import modules
+from astfx.value import Value
 
 WAS_IN_PLACE = "was_in_place"
 """The key in `meta` of an `add` or `mul` that the model spells `+=` or `*=`."""
 
 
-def add_numbers(left: Any, right: Any) -> Any:
+def add_numbers(left: Value, right: Value) -> Value:
     return left + right
 
 
-def multiply_numbers(left: Any, right: Any) -> Any:
+def multiply_numbers(left: Value, right: Value) -> Value:
     return left * right
 
 
@@ -46,10 +48,10 @@ class Sealed(nn.Module):
         self.values = {position: fetch(model, path) for position, path in sorted(bound.items())}
         self.bodies: dict[str, Any] = {}  # what the pass made of the region's graphs
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Sealed:
+    def __deepcopy__(self, memo: dict[int, object]) -> Sealed:
         return self
 
-    def forward(self, *arguments: Any) -> Any:
+    def forward(self, *arguments: Value) -> Value:
         for argument in arguments:
             if isinstance(argument, fx.Proxy):
                 tracer: Any = argument.tracer
@@ -114,8 +116,8 @@ class Binder:
         arguments = list(enumerate(call.args))[region.leading + region.varying :]
         return {position: known[each] for position, each in arguments if isinstance(each, fx.Node) and each in known}
 
-    def _plain_target(self, node: fx.Node) -> Any:
-        target: Any = node.target
+    def _plain_target(self, node: fx.Node) -> Target:
+        target: Target = node.target
         if not calls(node, *OUT_OF_PLACE, *ON_NUMBERS):
             return target
         kinds = [hints.required(self.types.of(operand)) for operand in node.all_input_nodes]
@@ -136,7 +138,7 @@ class Binder:
                     modules.children(parent)[name] = tree.own_containers(held)
 
 
-def is_private(value: Any, effects: Effects) -> bool:
+def is_private(value: Argument, effects: Effects) -> bool:
     """Whether one node alone sees this tensor, so that nobody could tell a write to it from a new result."""
     if not isinstance(value, fx.Node) or len(value.users) != 1:
         return False

@@ -1,4 +1,21 @@
-"""Removes what is pure and unused: nodes, and the operands, results and carried values of regions."""
+"""Removes what is pure and unused: nodes, and the operands, results and carried values of regions.
+
+Liveness crosses a region's border in both directions. The results that the caller reads decide which outputs of the
+region's graphs are live, and the placeholders that those need decide which of the caller's operands are. In
+
+    while x.sum() < limit:
+        x = x + step
+        step = step * 2
+        count = count + 1
+    return x
+
+only `x` is read after the loop. The body needs `step` to compute it, so `step` becomes live too and the body is swept
+again, until nothing is added. `count` never becomes live: its addition, its place among the carried values and its
+first value all go.
+
+`_Liveness` makes the whole plan without changing anything, and `_prune` applies it. A region that changes is replaced
+by a pruned copy, since other graphs may share the original.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +24,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from torch import fx, nn
+from torch.fx.node import Target
 
 from astfx.analysis.effects import Effects
 from astfx.ir import modes, tree
@@ -84,15 +102,16 @@ class _Liveness:
         self.effects.enter(call, region)
         bodies = {name: body.graph for name, body in region.graphs().items()}
         output_count = len(results_of(next(iter(bodies.values()))))
-        # A loop's body gives its test first, and a Try gives the error first.
+        # Result `i` of the call is output `i + shift` of the body: a loop's body returns its test first, and a
+        # Try's call returns the error first.
         shift = 1 if isinstance(region, While) else -1 if isinstance(region, Try) else 0
         read: set[Any] = {result_position(user) for user in call.users if user in live}
-        if None in read or isinstance(region, (Transform, Checkpoint)):  # there, results decide about gradients
+        if None in read or isinstance(region, (Transform, Checkpoint)):  # even unread results affect autograd
             read = set(range(output_count - shift))
         if isinstance(region, Try):
             caught = True
             read.add(0)
-        while True:  # a carried value that the body reads has to be computed for the next round too
+        while True:  # a carried value that the body reads has to be computed for the next iteration too
             outputs = sorted({position + shift for position in read if position + shift >= 0} | set(range(shift)))
             plans = {name: self.of_graph(graph, outputs, caught) for name, graph in bodies.items()}
             operands = {
@@ -128,7 +147,7 @@ def _prune(graph: fx.Graph, owner: nn.Module | None, plan: _LiveGraph, copies: d
             graph.erase_node(node)
 
 
-def _forget_call(call: fx.Node, owner: nn.Module, callers: Counter[Any]) -> None:
+def _forget_call(call: fx.Node, owner: nn.Module, callers: Counter[Target]) -> None:
     """A region goes with its last call. The model's own modules stay, since `state_dict` has their keys."""
     callers[call.target] -= 1
     if not callers[call.target] and isinstance(modules.children(owner).get(str(call.target)), Region):
@@ -136,7 +155,7 @@ def _forget_call(call: fx.Node, owner: nn.Module, callers: Counter[Any]) -> None
 
 
 def _replace_region(
-    call: fx.Node, owner: nn.Module, plan: _LiveRegion, live: set[fx.Node], callers: Counter[Any]
+    call: fx.Node, owner: nn.Module, plan: _LiveRegion, live: set[fx.Node], callers: Counter[Target]
 ) -> None:
     region = plan.region
     settings = {"carried": len(plan.results)} if isinstance(region, While) else {}

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
 
 from torch import fx
+from torch.fx.node import Target
 
 from astfx.analysis.effects import Effects, aliases
 from astfx.ir import modes, root
 from astfx.ir.nodes import calls, describe
 from astfx.torch_private import operators
 
-_EXITS: dict[Any, Any] = {modes.enter_mode: modes.exit_mode, operators.enter_autocast: operators.exit_autocast}
+_EXITS: dict[Target, Target] = {modes.enter_mode: modes.exit_mode, operators.enter_autocast: operators.exit_autocast}
 _Edge = tuple[fx.Node, fx.Node, str]  # the earlier node, the later one, and why they have this order
 
 
@@ -121,7 +121,10 @@ class Partitions:
 
 
 def _can_be_entered_again(node: fx.Node) -> bool:
-    """Leaving `fork_rng` restores the generator, so that one stays open from piece to piece."""
+    """Whether the node enters a mode that one piece can leave and the next can enter again.
+
+    Leaving `fork_rng` would restore the generator, so that mode stays open from piece to piece.
+    """
     if not calls(node, *_EXITS) or node.args[:1] == ("fork_rng",):
         return False
     return [user.target for user in node.users] == [_EXITS[node.target]] and not next(iter(node.users)).users

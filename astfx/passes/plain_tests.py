@@ -1,4 +1,8 @@
-"""`a and b` on tensors is False on one path and a tensor on the other. Typed formats need one type for it."""
+"""Converts a value of mixed type to a bool where only its truth is ever used.
+
+In `if flag and x.sum() > 0`, the test is False on one path and a tensor on the other. TorchScript and export need one
+type for both, so the copy of the graph that they get has `bool(x.sum() > 0)` on the second path.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +11,10 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from torch import Tensor, fx
+from torch.fx.node import Argument
 
 from astfx.analysis.annotations import Types, hints
+from astfx.analysis.annotations.hints import Hint
 from astfx.ir import checks, ops
 from astfx.ir.graph import copy_graph, holder_of, with_graph
 from astfx.ir.nodes import calls, nodes_in
@@ -21,7 +27,7 @@ _TESTS_FIRST = (ops.choose, checks.check, checks.check_not, operator.not_, opera
 
 
 def with_plain_tests(module: fx.GraphModule, types: Types) -> fx.GraphModule:
-    """A graph in which each value of mixed type that is only ever tested is a bool. The module itself, if none is."""
+    """A copy in which each value of mixed type that is only tested is a bool, or the module itself if it has none."""
     conversions = _conversions(module, types, minds_writes=False)
     if any(conversions.values()):
         # A conversion takes the truth earlier than the model does, so no write in between may change the value.
@@ -39,7 +45,7 @@ def _conversions(module: fx.GraphModule, types: Types, minds_writes: bool) -> _C
     return finder.conversions
 
 
-def _convertible(node: fx.Node) -> Sequence[Any]:
+def _convertible(node: fx.Node) -> Sequence[Argument]:
     """The values that the positions of a conversion count through."""
     return results_of(node.graph) if node.op == "output" else node.args
 
@@ -62,7 +68,7 @@ class _Finder:
         self.minds_writes = minds_writes
         self.conversions: _Conversions = {}
 
-    def _is_mixed(self, hint: Any) -> bool:
+    def _is_mixed(self, hint: Hint) -> bool:
         return hints.required(hint) not in (Tensor, bool, int)
 
     def tested_in(self, module: fx.GraphModule, tested_results: Collection[int]) -> set[fx.Node]:
@@ -99,7 +105,7 @@ class _Finder:
         kinds, bodies, is_loop = self.types.results[call], list(region.graphs().values()), isinstance(region, While)
         read = {result_position(user) for user in call.users if user not in tested}
         results = set() if None in read else set(range(len(kinds))) - read
-        while True:  # a carried value is only tested if the next round only tests it as well
+        while True:  # a carried value is only tested if the next iteration only tests it as well
             outputs = {0, *(position + 1 for position in results)} if is_loop else results
             operands = set(range(len(call.args) - 1))
             for body in bodies:

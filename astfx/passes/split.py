@@ -1,15 +1,29 @@
-"""Cuts a graph into typed pieces that run one after the other."""
+"""Cuts a graph into typed pieces that run one after the other.
+
+`partitions` decides the order of the pieces, and `placement` which modules and tensors each holds. This module builds
+their graphs. Unlike in torch's splitter, effects constrain the order as data does. Take
+
+    a = x.sum()    # partition 0
+    x.add_(1)      # partition 1
+    b = x.sum()    # partition 0
+
+No result flows between the partitions, yet the write has to come after `a` and before `b`. No order of two pieces does
+that, so the split is refused with a SplitError that names the nodes. With `b` in partition 1 or 2 it succeeds.
+
+A cut may fall inside a mode such as `no_grad`: the earlier piece leaves the mode and the later one enters it again. A
+region is one node, and is never cut.
+"""
 
 from __future__ import annotations
 
 import functools
 import operator
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any
 
 from torch import fx, nn
 
 from astfx.analysis.annotations import Types, hints
+from astfx.analysis.annotations.hints import Hint
 from astfx.ir import modes
 from astfx.ir.graph import PINNED_MODES, Graph, adopt, empty_like, with_graph
 from astfx.ir.nodes import describe
@@ -88,7 +102,7 @@ class _Splitter:
         for node in module.graph.find_nodes(op="placeholder"):
             self.top.copy(node)
 
-    def hint(self, node: fx.Node) -> Any:
+    def hint(self, node: fx.Node) -> Hint:
         return self.types.of(node) if node.type is None else node.type
 
     def add_piece(self, partition: Hashable, name: str, keep_input_names: bool, as_tuple: bool) -> None:

@@ -1,4 +1,14 @@
-"""Takes a pass that was written for flat graphs into every region."""
+"""Applies a pass that was written for flat graphs to the root graph and to every region.
+
+A region's graph gets its layers as operands, where a stock pass would not recognize them. So each graph goes through
+three steps, shown here for a branch that calls `self.conv`:
+
+1. `binding` makes a view of it, in which `ops.call_module(conv, x)` is an ordinary `call_module` node for "conv", and
+   each nested region is an opaque `Sealed` module.
+2. The pass runs on the view. It may, for example, replace `conv` by a fused layer.
+3. `_Lifter` moves the layers of the result into one module tree and makes them operands again. The fused layer takes
+   the name "conv", or a new one if another graph still calls the old layer.
+"""
 
 from __future__ import annotations
 
@@ -17,9 +27,10 @@ from astfx.ir.tree import MISSING, fetch
 from astfx.passes import binding
 from astfx.passes.binding import Binder, Sealed
 from astfx.torch_private import modules
+from astfx.value import Value
 
 
-def apply_pass(module: fx.GraphModule, fx_pass: Callable[[fx.GraphModule], Any]) -> fx.GraphModule:
+def apply_pass(module: fx.GraphModule, fx_pass: Callable[[fx.GraphModule], object]) -> fx.GraphModule:
     """A new GraphModule: what `fx_pass` makes of the root graph and of each graph in its regions.
 
     The pass may return a GraphModule or a PassResult, or change its argument and return anything else.
@@ -56,7 +67,7 @@ def _references(graph: fx.Graph) -> list[fx.Node]:
 
 
 def _run(
-    binder: Binder, fx_pass: Callable[[fx.GraphModule], Any], module: fx.GraphModule, paths: Mapping[int, str]
+    binder: Binder, fx_pass: Callable[[fx.GraphModule], object], module: fx.GraphModule, paths: Mapping[int, str]
 ) -> _Outcome:
     view = binder.view(module, paths)
     named = [str(node.target) for node in _references(view.graph)]
@@ -113,7 +124,7 @@ class _Lifter:
             self.paths[node] = placed[key]
         self._drop_unused({path for outcome in outcomes for path in outcome.named_before})
 
-    def _keeps_path(self, node: fx.Node, value: Any) -> bool:
+    def _keeps_path(self, node: fx.Node, value: object) -> bool:
         path = str(node.target)
         before = fetch(self.model, path)
         if before is MISSING:
@@ -237,7 +248,7 @@ def _restored_target(node: fx.Node, effects: Effects) -> Any:
     return next((original for original, stand_in in renamed.items() if stand_in is node.target), node.target)
 
 
-def _alike(before: Any, after: Any) -> bool:
+def _alike(before: Value, after: Value) -> bool:
     """Whether a pass at most copied it. Many copy the whole model, which must not untie what two graphs share."""
     if before is after:
         return True

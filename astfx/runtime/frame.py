@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from types import TracebackType
 from typing import Any
 
 from astfx.runtime.protocol import Thunk
+from astfx.value import Value
 
 _UNPROTECTED = nullcontext()
 
@@ -22,7 +24,7 @@ class PlainFrame:
 
     def __init__(self) -> None:
         self._exit: str | None = None
-        self._value: Any = None
+        self._value: Value = None
         self._chosen = True
         self._exhausted = False
         self._overridden = False
@@ -31,11 +33,13 @@ class PlainFrame:
     def __enter__(self) -> PlainFrame:
         return self
 
-    def __exit__(self, kind: Any, error: Any, traceback: Any) -> bool:
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> bool:
         overridden, self._overridden = self._overridden, False
         return overridden
 
-    def return_(self, value: Any) -> None:
+    def return_(self, value: Value) -> None:
         self._exit, self._value = "return", value
 
     def break_(self) -> None:
@@ -47,10 +51,10 @@ class PlainFrame:
     def live(self) -> bool:
         return self._exit is None
 
-    def result(self) -> Any:
+    def result(self) -> Value:
         return self._value
 
-    def if_(self, test: Any) -> bool:
+    def if_(self, test: object) -> bool:
         self._chosen = bool(test)
         return self._chosen
 
@@ -63,11 +67,11 @@ class PlainFrame:
     def end_if(self) -> None:
         self._chosen = True
 
-    def for_(self, iterable: Any, orelse: bool = False) -> Iterator[Any]:
-        return _Rounds(self, iter(iterable))
+    def for_(self, iterable: Iterable[Value], orelse: bool = False) -> Iterator[Value]:
+        return _Iterations(self, iter(iterable))
 
-    def while_(self, test: Thunk, orelse: bool = False) -> Iterator[Any]:
-        return _Rounds(self, self._while_true(test))
+    def while_(self, test: Thunk, orelse: bool = False) -> Iterator[None]:
+        return _Iterations(self, self._while_true(test))
 
     def _while_true(self, test: Thunk) -> Iterator[None]:
         try:
@@ -86,23 +90,23 @@ class PlainFrame:
             finally:
                 self._stop = None
 
-    def with_(self, manager: Any) -> AbstractContextManager[Any]:
+    def with_(self, manager: Value) -> AbstractContextManager[Value]:
         return _Managed(self, manager)
 
     def try_(self) -> Iterable[None]:
         return (None,)
 
-    def protected(self) -> AbstractContextManager[Any]:
+    def protected(self) -> AbstractContextManager[None]:
         return _UNPROTECTED
 
-    def catches(self, kinds: Any) -> Any:
+    def catches(self, kinds: Value) -> Value:
         return kinds
 
-    def caught(self, error: Any = None) -> Any:
+    def caught(self, error: Value = None) -> Value:
         self._resume()
         return error
 
-    def cleanup(self) -> AbstractContextManager[Any]:
+    def cleanup(self) -> AbstractContextManager[None]:
         return _Cleanup(self)
 
     def _resume(self) -> None:
@@ -111,18 +115,18 @@ class PlainFrame:
         self._chosen = True
 
 
-class _Rounds:
+class _Iterations:
     """A loop's items, cut short by an exit. Unlike a generator, it does not keep the last item alive."""
 
     __slots__ = ("_frame", "_items")
 
-    def __init__(self, frame: PlainFrame, items: Iterator[Any]) -> None:
+    def __init__(self, frame: PlainFrame, items: Iterator[Value]) -> None:
         self._frame, self._items = frame, items
 
-    def __iter__(self) -> _Rounds:
+    def __iter__(self) -> _Iterations:
         return self
 
-    def __next__(self) -> Any:
+    def __next__(self) -> Value:
         frame = self._frame
         pending = frame._exit
         if pending != "return":
@@ -138,7 +142,7 @@ class _Managed:
 
     __slots__ = ("_enter", "_exit", "_frame")
 
-    def __init__(self, frame: PlainFrame, manager: Any) -> None:
+    def __init__(self, frame: PlainFrame, manager: Value) -> None:
         self._frame = frame
         self._enter = _special_method(manager, "__enter__")
         self._exit = _special_method(manager, "__exit__")
@@ -146,10 +150,12 @@ class _Managed:
             with manager:  # raises the error that this version of Python gives
                 pass
 
-    def __enter__(self) -> Any:
+    def __enter__(self) -> Value:
         return self._enter()
 
-    def __exit__(self, kind: Any, error: Any, traceback: Any) -> bool:
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> bool:
         suppress = self._exit(kind, error, traceback)
         if kind is None or not suppress:
             return False
@@ -157,7 +163,7 @@ class _Managed:
         return True
 
 
-def _special_method(instance: Any, name: str) -> Any:
+def _special_method(instance: object, name: str) -> Any:
     """Look a method up as the interpreter does: on the class alone, and never on its metaclass."""
     for base in type(instance).__mro__:
         if name in base.__dict__:
@@ -177,7 +183,9 @@ class _Cleanup:
     def __enter__(self) -> None:
         self._frame._resume()
 
-    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
         frame = self._frame
         if kind is not None:
             return

@@ -6,8 +6,9 @@ may have rebound `len` or `isinstance`.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+
+from astfx.value import Value
 
 # `case int(n)` matches the subject itself.
 _SELF_MATCHING = (bool, bytearray, bytes, dict, float, frozenset, int, list, set, str, tuple)
@@ -15,7 +16,7 @@ _SELF_MATCHING = (bool, bytearray, bytes, dict, float, frozenset, int, list, set
 _MATCHES_AS_MAPPING = 1 << 6
 
 
-def is_sequence(subject: Any, length: int, starred: bool = False) -> bool:
+def is_sequence(subject: object, length: int, starred: bool = False) -> bool:
     if not isinstance(subject, Sequence) or isinstance(subject, (str, bytes, bytearray)):
         return False
     if isinstance(subject, Mapping) and type(subject).__flags__ & _MATCHES_AS_MAPPING:
@@ -25,16 +26,16 @@ def is_sequence(subject: Any, length: int, starred: bool = False) -> bool:
     return len(subject) == length
 
 
-def item_from_end(subject: Any, distance: int) -> Any:
+def item_from_end(subject: Sequence[Value], distance: int) -> Value:
     return subject[len(subject) - distance]  # a Sequence need not take negative indices
 
 
-def middle_items(subject: Any, before: int, after: int) -> list[Any]:
+def middle_items(subject: Iterable[Value], before: int, after: int) -> list[Value]:
     items = list(subject)
     return items[before : len(items) - after]
 
 
-def has_keys(subject: Any, keys: tuple[Any, ...]) -> bool:
+def has_keys(subject: object, keys: tuple[Value, ...]) -> bool:
     if not isinstance(subject, Mapping):
         return False
     if isinstance(subject, Sequence) and not type(subject).__flags__ & _MATCHES_AS_MAPPING:
@@ -49,11 +50,11 @@ def has_keys(subject: Any, keys: tuple[Any, ...]) -> bool:
     return True
 
 
-def other_items(subject: Any, keys: tuple[Any, ...]) -> dict[Any, Any]:
+def other_items(subject: Mapping[Value, Value], keys: tuple[Value, ...]) -> dict[Value, Value]:
     return {key: subject[key] for key in subject if key not in keys}
 
 
-def is_instance(subject: Any, cls: Any, positional: int = 0, named: tuple[str, ...] = ()) -> bool:
+def is_instance(subject: object, cls: object, positional: int = 0, named: tuple[str, ...] = ()) -> bool:
     """Whether `subject` is a `cls` and has every attribute that the pattern asks for."""
     if not isinstance(cls, type):
         raise TypeError("called match pattern must be a class")
@@ -85,5 +86,5 @@ def _matches_itself(cls: type) -> bool:
     return issubclass(cls, _SELF_MATCHING) and not hasattr(cls, "__match_args__")
 
 
-def positional(subject: Any, cls: Any, index: int) -> Any:
+def positional(subject: Value, cls: Value, index: int) -> Value:
     return subject if _matches_itself(cls) else getattr(subject, cls.__match_args__[index])

@@ -4,25 +4,27 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Generator
-from typing import Any
 
 from astfx.runtime.protocol import Thunk
+from astfx.value import Value
 
 _ARITHMETIC = "add sub mul matmul truediv floordiv mod pow lshift rshift and_ or_ xor".split()
 _COMPARISONS = "lt le eq ne gt ge is_ is_not".split()
 
-BINARY: dict[str, Callable[[Any, Any], Any]] = {
+BINARY: dict[str, Callable[[Value, Value], Value]] = {
     **{name: getattr(operator, name) for name in _ARITHMETIC + _COMPARISONS},
     **{name: getattr(operator, name) for name in ("i" + name.rstrip("_") for name in _ARITHMETIC)},
     "in": lambda item, container: item in container,
     "not in": lambda item, container: item not in container,
 }
-UNARY: dict[str, Callable[[Any], Any]] = {name: getattr(operator, name) for name in ("neg", "pos", "invert", "not_")}
-CONVERSIONS: dict[str, Callable[[Any], Any]] = {"": lambda value: value, "r": repr, "s": str, "a": ascii}
-CONTAINERS: dict[str, Callable[[Any], Any]] = {"list": list, "tuple": tuple, "set": set, "dict": dict}
+UNARY: dict[str, Callable[[Value], Value]] = {
+    name: getattr(operator, name) for name in ("neg", "pos", "invert", "not_")
+}
+CONVERSIONS: dict[str, Callable[[Value], Value]] = {"": lambda value: value, "r": repr, "s": str, "a": ascii}
+CONTAINERS: dict[str, Callable[[Value], Value]] = {"list": list, "tuple": tuple, "set": set, "dict": dict}
 
 
-def bind(variable: Thunk, value: Any) -> Any:
+def bind(variable: Thunk, value: Value) -> Value:
     """Assign to the one cell or global that the lambda `variable` reads."""
     if variable.__closure__:
         variable.__closure__[0].cell_contents = value
@@ -31,7 +33,7 @@ def bind(variable: Thunk, value: Any) -> Any:
     return value
 
 
-def comprehension(kind: str, items: Generator[Any, None, None]) -> Any:
+def comprehension(kind: str, items: Generator[Value, None, None]) -> Value:
     """Collect `items`, letting a StopIteration out as a comprehension does and a generator does not."""
     try:
         return CONTAINERS[kind](items)
@@ -43,8 +45,8 @@ def comprehension(kind: str, items: Generator[Any, None, None]) -> Any:
     raise stop
 
 
-def mapping(*entries: tuple[Any, ...]) -> dict[Any, Any]:
-    result: dict[Any, Any] = {}
+def mapping(*entries: tuple[Value, ...]) -> dict[Value, Value]:
+    result: dict[Value, Value] = {}
     for entry in entries:
         if len(entry) == 1:
             result.update({**entry[0]})  # update() alone would accept a list of pairs

@@ -12,6 +12,7 @@ from types import CellType, CodeType, FunctionType
 from typing import Any, TypeVar, cast
 
 from astfx.runtime.active import ACTIVE
+from astfx.value import Value
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -40,7 +41,7 @@ def flattened(code: CodeType) -> CodeType:
     return code.replace(co_argcount=count, co_posonlyargcount=0, co_kwonlyargcount=0, co_flags=code.co_flags & ~_STARS)
 
 
-def _call(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call(fn: Callable[..., Any], args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:
     proxy = getattr(sys.modules.get("torch.fx"), "Proxy", None)
     if proxy is not None and ACTIVE.get() is None and _holds(proxy, [*args, *kwargs.values()]):
         return importlib.import_module("astfx.capture.driver.nested_trace").call_under_stock_tracer(fn, args, kwargs)
@@ -58,7 +59,7 @@ def _mirror(fn: FunctionType) -> Callable[..., Any]:
     positional, named = code.co_argcount, code.co_argcount + code.co_kwonlyargcount
     has_args, has_kwargs = code.co_flags & inspect.CO_VARARGS, code.co_flags & inspect.CO_VARKEYWORDS
 
-    def forward(*values: Any) -> Any:
+    def forward(*values: Value) -> Value:
         args = values[named] if has_args else ()
         kwargs = values[-1] if has_kwargs else {}
         if type(args) is tuple and type(kwargs) is dict:
@@ -97,7 +98,7 @@ def _parameters(code: CodeType) -> tuple[str, ...]:
     return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + (code.co_flags & _STARS).bit_count()]
 
 
-def _holds(kind: type, pending: list[Any]) -> bool:
+def _holds(kind: type, pending: list[Value]) -> bool:
     # The base classes' own methods read the items, so that no code of the user's runs for this search.
     seen: set[int] = set()
     while pending:

@@ -21,6 +21,7 @@ from astfx.runtime.patterns import other_items as other_items
 from astfx.runtime.patterns import positional as positional
 from astfx.runtime.protocol import Shape, Thunk
 from astfx.runtime.stored import traceable as traceable
+from astfx.value import Value
 
 _active = ACTIVE.get
 
@@ -31,7 +32,7 @@ def Frame(variables: Thunk) -> protocol.Frame:
     return PlainFrame() if stager is None else stager.frame(variables)
 
 
-def if_else(test: Any, then: Thunk, otherwise: Thunk) -> Any:
+def if_else(test: Value, then: Thunk, otherwise: Thunk) -> Value:
     """`then if test else otherwise`"""
     stager = _active()
     if stager is not None:
@@ -39,7 +40,7 @@ def if_else(test: Any, then: Thunk, otherwise: Thunk) -> Any:
     return then() if test else otherwise()
 
 
-def and_(first: Any, *rest: Thunk) -> Any:
+def and_(first: Value, *rest: Thunk) -> Value:
     """`a and b and ...`, giving the operand that decides."""
     stager = _active()
     if stager is not None:
@@ -51,7 +52,7 @@ def and_(first: Any, *rest: Thunk) -> Any:
     return first
 
 
-def or_(first: Any, *rest: Thunk) -> Any:
+def or_(first: Value, *rest: Thunk) -> Value:
     """`a or b or ...`, giving the operand that decides."""
     stager = _active()
     if stager is not None:
@@ -63,7 +64,7 @@ def or_(first: Any, *rest: Thunk) -> Any:
     return first
 
 
-def all_of(first: Any, *rest: Thunk) -> Any:
+def all_of(first: Value, *rest: Thunk) -> Value:
     """`a and b and ...` where only its truth matters."""
     stager = _active()
     if stager is not None:
@@ -71,7 +72,7 @@ def all_of(first: Any, *rest: Thunk) -> Any:
     return bool(first) and _none_is(False, rest)
 
 
-def any_of(first: Any, *rest: Thunk) -> Any:
+def any_of(first: Value, *rest: Thunk) -> Value:
     """`a or b or ...` where only its truth matters."""
     stager = _active()
     if stager is not None:
@@ -86,7 +87,7 @@ def _none_is(truth: bool, operands: tuple[Thunk, ...]) -> bool:
     return True
 
 
-def chain(first: Any, *links: Any) -> Any:
+def chain(first: Value, *links: Any) -> Value:
     """`a < b <= c`. The links alternate between an operator's name and a thunk for its right operand."""
     stager = _active()
     if stager is not None:
@@ -100,7 +101,7 @@ def chain(first: Any, *links: Any) -> Any:
     return outcome
 
 
-def holds(test: Any, message: Thunk | None = None) -> bool:
+def holds(test: Value, message: Thunk | None = None) -> bool:
     """The test of an `assert`: gives True or raises AssertionError."""
     stager = _active()
     if stager is not None:
@@ -110,7 +111,7 @@ def holds(test: Any, message: Thunk | None = None) -> bool:
     raise AssertionError() if message is None else AssertionError(message())
 
 
-def bind(variable: Thunk, value: Any) -> Any:
+def bind(variable: Thunk, value: Value) -> Value:
     """`name := value`, inside a generated lambda. `variable` is `lambda: name`."""
     stager = _active()
     if stager is not None:
@@ -118,7 +119,7 @@ def bind(variable: Thunk, value: Any) -> Any:
     return plain.bind(variable, value)
 
 
-def comprehension(kind: str, items: Generator[Any, None, None]) -> Any:
+def comprehension(kind: str, items: Generator[Value, None, None]) -> Value:
     """A "list", "set" or "dict" comprehension. The items of a dict are pairs."""
     stager = _active()
     if stager is not None:
@@ -126,7 +127,7 @@ def comprehension(kind: str, items: Generator[Any, None, None]) -> Any:
     return plain.comprehension(kind, items)
 
 
-def generator(items: Generator[Any, None, None]) -> Any:
+def generator(items: Generator[Value, None, None]) -> Value:
     """A generator expression."""
     stager = _active()
     if stager is not None:
@@ -134,7 +135,7 @@ def generator(items: Generator[Any, None, None]) -> Any:
     return items
 
 
-def over(iterable: Any) -> Iterable[Any]:
+def over(iterable: Value) -> Iterable[Value]:
     """The iterable of a `for` clause in a comprehension."""
     stager = _active()
     if stager is not None:
@@ -142,7 +143,7 @@ def over(iterable: Any) -> Iterable[Any]:
     return iterable
 
 
-def when(test: Any) -> Iterable[Any]:
+def when(test: Value) -> Iterable[object]:
     """The `if` clause of a comprehension, as zero items or one."""
     stager = _active()
     if stager is not None:
@@ -150,7 +151,7 @@ def when(test: Any) -> Iterable[Any]:
     return (None,) if test else ()
 
 
-def bound(value: Any) -> Any:
+def bound(value: Value) -> Value:
     """A read of a variable that some paths may not have assigned."""
     stager = _active()
     if stager is not None:
@@ -158,7 +159,7 @@ def bound(value: Any) -> Any:
     return value
 
 
-def attr(owner: Any, name: str) -> Any:
+def attr(owner: Value, name: str) -> Value:
     """`owner.name`"""
     stager = _active()
     if stager is not None:
@@ -166,7 +167,7 @@ def attr(owner: Any, name: str) -> Any:
     return getattr(owner, name)
 
 
-def method(owner: Any, name: str) -> Any:
+def method(owner: Value, name: str) -> Value:
     """What to call for `owner.name(...)`."""
     stager = _active()
     if stager is not None:
@@ -174,7 +175,7 @@ def method(owner: Any, name: str) -> Any:
     return getattr(owner, name)
 
 
-def callee(function: Any) -> Any:
+def callee(function: Value) -> Value:
     """What to call for `function(...)`. The user's frame makes the call, so `super()` and `locals()` work."""
     stager = _active()
     if stager is not None:
@@ -182,7 +183,7 @@ def callee(function: Any) -> Any:
     return function
 
 
-def starred(function: Any) -> Any:
+def starred(function: Value) -> Value:
     """What to call for `function(*args, **kwargs)`."""
     stager = _active()
     if stager is not None:
@@ -190,7 +191,7 @@ def starred(function: Any) -> Any:
     return function
 
 
-def star(iterable: Any) -> Any:
+def star(iterable: Value) -> Value:
     """The operand of a `*` in a call or a display."""
     stager = _active()
     if stager is not None:
@@ -198,7 +199,7 @@ def star(iterable: Any) -> Any:
     return iterable
 
 
-def keywords(mapping: Any) -> Any:
+def keywords(mapping: Value) -> Value:
     """The operand of a `**` in a call."""
     stager = _active()
     if stager is not None:
@@ -206,7 +207,7 @@ def keywords(mapping: Any) -> Any:
     return mapping
 
 
-def of(owner: Any, augmented: bool = False) -> Any:
+def of(owner: Value, augmented: bool = False) -> Value:
     """What to set or delete an attribute on. An augmented assignment reads the attribute from it first."""
     stager = _active()
     if stager is not None:
@@ -214,7 +215,7 @@ def of(owner: Any, augmented: bool = False) -> Any:
     return owner
 
 
-def at(container: Any, augmented: bool = False) -> Any:
+def at(container: Value, augmented: bool = False) -> Value:
     """What to subscript, in order to read, set or delete an item."""
     stager = _active()
     if stager is not None:
@@ -222,7 +223,7 @@ def at(container: Any, augmented: bool = False) -> Any:
     return container
 
 
-def binary(name: str, left: Any, right: Any) -> Any:
+def binary(name: str, left: Value, right: Value) -> Value:
     """A binary operator or one comparison, by its name in `operator`, or "in" or "not in"."""
     stager = _active()
     if stager is not None:
@@ -230,7 +231,7 @@ def binary(name: str, left: Any, right: Any) -> Any:
     return plain.BINARY[name](left, right)
 
 
-def unary(name: str, operand: Any) -> Any:
+def unary(name: str, operand: Value) -> Value:
     """A unary operator: "neg", "pos", "invert" or "not_"."""
     stager = _active()
     if stager is not None:
@@ -238,7 +239,7 @@ def unary(name: str, operand: Any) -> Any:
     return plain.UNARY[name](operand)
 
 
-def field(value: Any, conversion: str, spec: Any) -> Any:
+def field(value: Value, conversion: str, spec: Value) -> Value:
     """`{value!conversion:spec}` in an f-string."""
     stager = _active()
     if stager is not None:
@@ -246,7 +247,7 @@ def field(value: Any, conversion: str, spec: Any) -> Any:
     return format(plain.CONVERSIONS[conversion](value), spec)
 
 
-def join(*parts: Any) -> Any:
+def join(*parts: Value) -> Value:
     """An f-string, from its literal parts and fields."""
     stager = _active()
     if stager is not None:
@@ -254,7 +255,7 @@ def join(*parts: Any) -> Any:
     return "".join(parts)
 
 
-def display(kind: str, items: list[Any]) -> Any:
+def display(kind: str, items: list[Value]) -> Value:
     """A "list" or "tuple" display with a star, or a "set" display."""
     stager = _active()
     if stager is not None:
@@ -262,7 +263,7 @@ def display(kind: str, items: list[Any]) -> Any:
     return plain.CONTAINERS[kind](items)
 
 
-def mapping(*entries: tuple[Any, ...]) -> Any:
+def mapping(*entries: tuple[Value, ...]) -> Value:
     """A dict display. An entry is `(key, value)`, or `(other,)` for `**other`."""
     stager = _active()
     if stager is not None:
@@ -270,7 +271,7 @@ def mapping(*entries: tuple[Any, ...]) -> Any:
     return plain.mapping(*entries)
 
 
-def unpack(value: Any, shape: Shape) -> Any:
+def unpack(value: Value, shape: Shape) -> Value:
     """What to assign to a tuple of targets."""
     stager = _active()
     if stager is not None:
@@ -278,7 +279,7 @@ def unpack(value: Any, shape: Shape) -> Any:
     return value
 
 
-def unpacking(items: Iterable[Any], shape: Shape) -> Iterable[Any]:
+def unpacking(items: Iterable[Value], shape: Shape) -> Iterable[Value]:
     """What to iterate over when a loop's target is a tuple."""
     stager = _active()
     if stager is not None:
@@ -286,7 +287,7 @@ def unpacking(items: Iterable[Any], shape: Shape) -> Iterable[Any]:
     return items
 
 
-def exception(error: Any) -> Any:
+def exception(error: Value) -> Value:
     """The operand of `raise`, or of its `from`."""
     stager = _active()
     if stager is not None:
@@ -294,12 +295,12 @@ def exception(error: Any) -> Any:
     return error
 
 
-def captured(*values: Any) -> bool:
+def captured(*values: object) -> bool:
     """True: the arguments are the assignments of a `case` pattern that has matched. No trace needs to see this."""
     return True
 
 
-def without(variables: Any, *reserved: str) -> Any:
+def without(variables: Value, *reserved: str) -> Value:
     """The result of `locals()`, `vars()` or `dir()`, less the rewriter's own names. No trace needs to see this."""
     if type(variables) not in (list, dict):  # the user has rebound the builtin's name
         return variables

@@ -14,13 +14,13 @@ import torch
 from torch import fx
 
 from astfx.analysis.annotations import hints
-from astfx.analysis.annotations.hints import NUMBERS
+from astfx.analysis.annotations.hints import NUMBERS, Hint
 from astfx.ir.nodes import last_frame
 
 _ALWAYS_KNOWN = {**vars(typing), "torch": torch} | {cls.__name__: cls for cls in (*NUMBERS, str, list, tuple, dict)}
 
 
-def type_of(node: fx.Node) -> Any:
+def type_of(node: fx.Node) -> Hint:
     """The `T` of the line `name: T = callee(...)`, if the node is that call."""
     frame = last_frame(node)
     if frame is None or not re.match(r"\s*\w+\s*:.*=", frame["text"]):
@@ -49,7 +49,7 @@ def _is_outermost(value: ast.expr | None, node: fx.Node, text: str) -> bool:
     return spelled == called.rpartition(".")[2] and text.count(f"{spelled}(") == 1
 
 
-def _look_up(expression: ast.expr, scope: dict[str, Any]) -> Any:
+def _look_up(expression: ast.expr, scope: dict[str, Any]) -> Hint:
     """The value of an annotation. Python never evaluates those of locals, so no call in one may run here."""
     match expression:
         case ast.Name(name):

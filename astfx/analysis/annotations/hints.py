@@ -8,10 +8,13 @@ import operator
 import types
 import typing
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+
+Hint: TypeAlias = Any
+"""A type annotation as an object, such as `Tensor`, `list[int]` or `int | None`. None stands for an unknown type."""
 
 NONE = type(None)
 NUMBER = numbers.Number
@@ -21,27 +24,27 @@ NUMBERS = (bool, int, float, complex, NUMBER)
 _PLAIN = (*NUMBERS, str, NONE, range, torch.dtype, torch.device)
 
 
-def origin(hint: Any) -> Any:
+def origin(hint: Hint) -> Hint:
     """`typing.get_origin`, with one answer for both spellings of a union."""
     found = typing.get_origin(hint)
     return typing.Union if found is types.UnionType else found
 
 
-def is_named_tuple(hint: Any) -> bool:
+def is_named_tuple(hint: Hint) -> bool:
     return isinstance(hint, type) and origin(hint) is None and issubclass(hint, tuple) and hasattr(hint, "_fields")
 
 
-def alternatives(hint: Any) -> tuple[Any, ...]:
+def alternatives(hint: Hint) -> tuple[Hint, ...]:
     """The members of a union, or the one type."""
     return typing.get_args(hint) if origin(hint) is typing.Union else (hint,)
 
 
-def is_optional(hint: Any) -> bool:
+def is_optional(hint: Hint) -> bool:
     """Whether a value may be None, and may be something else."""
     return hint is not NONE and NONE in alternatives(hint)
 
 
-def union(hints: Iterable[Any]) -> Any:
+def union(hints: Iterable[Hint]) -> Hint:
     """The type of a value that has one of these types."""
     options = list(dict.fromkeys(option for hint in hints for option in alternatives(hint)))
     if not options or None in options:
@@ -51,18 +54,18 @@ def union(hints: Iterable[Any]) -> Any:
     return options[0] if len(options) == 1 else functools.reduce(operator.or_, options)
 
 
-def required(hint: Any) -> Any:
+def required(hint: Hint) -> Hint:
     """The type without its None."""
     return union(option for option in alternatives(hint) if option is not NONE) if is_optional(hint) else hint
 
 
-def generic(container: Any, parts: Iterable[Any]) -> Any:
+def generic(container: Hint, parts: Iterable[Hint]) -> Hint:
     """`container[parts]`, which is unknown if a part is."""
     parts = tuple(parts)
     return None if None in parts else container[parts]
 
 
-def normal(hint: Any) -> Any:
+def normal(hint: Hint) -> Hint:
     """An annotation in one spelling, or None if it says too little."""
     container, parts = origin(hint), typing.get_args(hint)
     if container is typing.Annotated:
@@ -81,7 +84,7 @@ def normal(hint: Any) -> Any:
     return Tensor if issubclass(hint, Tensor) or is_legacy_tensor else hint
 
 
-def annotations_of(definition: Any) -> dict[str, Any]:
+def annotations_of(definition: object) -> dict[str, Hint]:
     """The annotations of a function or class, in their normal spelling."""
     try:
         return {name: normal(hint) for name, hint in typing.get_type_hints(definition).items()}
@@ -89,7 +92,7 @@ def annotations_of(definition: Any) -> dict[str, Any]:
         return {}
 
 
-def fields(hint: Any) -> tuple[Any, ...] | None:
+def fields(hint: Hint) -> tuple[Hint, ...] | None:
     """The types of a tuple's items. An unannotated field is a tensor, as in TorchScript."""
     if is_named_tuple(hint):
         declared = annotations_of(hint)
@@ -97,8 +100,11 @@ def fields(hint: Any) -> tuple[Any, ...] | None:
     return typing.get_args(hint) if origin(hint) is tuple else None
 
 
-def field_position(hint: Any, name: str) -> int | None:
-    """Where a named item is. A plain tuple type stands for results of torch, such as `x.max(0)`, too."""
+def field_position(hint: Hint, name: str) -> int | None:
+    """The position of the field `name` in a tuple of this type, or None if it cannot be told.
+
+    Results such as that of `x.max(0)` are typed as plain tuples, so their fields are looked up in `torch.return_types`.
+    """
     if is_named_tuple(hint):
         return hint._fields.index(name) if name in hint._fields else None
     results = (getattr(cls, "__match_args__", ()) for cls in vars(torch.return_types).values())
@@ -106,7 +112,7 @@ def field_position(hint: Any, name: str) -> int | None:
     return found.pop() if len(found) == 1 else None
 
 
-def of_value(value: Any) -> Any:
+def of_value(value: object) -> Hint:
     """The type of a real value, or of one that stands for it under torch.export."""
     if isinstance(value, Tensor):
         return Tensor
@@ -115,7 +121,7 @@ def of_value(value: Any) -> Any:
     return of_container(value, of_value)
 
 
-def of_container(value: Any, of_part: Callable[[Any], Any]) -> Any:
+def of_container(value: object, of_part: Callable[[Any], Hint]) -> Hint:
     """The type of a literal, whose parts `of_part` knows."""
     if type(value) in _PLAIN or is_named_tuple(type(value)):
         return type(value)
@@ -136,7 +142,7 @@ _SCRIPT_KINDS = {
 }  # fmt: skip
 
 
-def of_script_type(found: Any) -> Any:
+def of_script_type(found: Any) -> Hint:
     """The annotation for a type in an operator's schema."""
     kind = found.kind()
     parts = [of_script_type(part) for part in found.containedTypes()]

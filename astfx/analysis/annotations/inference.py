@@ -10,13 +10,14 @@ from torch import Tensor, fx, nn
 
 from astfx.analysis.annotations import annotated_locals, hints
 from astfx.analysis.annotations import rules as type_rules
+from astfx.analysis.annotations.hints import Hint
 from astfx.analysis.effects import Effects
 from astfx.ir import ops
 from astfx.ir.codegen import parameter_name
 from astfx.ir.regions import Region, Transform, Try, While
 from astfx.ir.tree import MISSING
 
-_MOST_WIDENINGS = 4  # a loop's types settle in a round or two, or never
+_MOST_WIDENINGS = 4  # a loop's types settle in a pass or two, or never
 
 
 class Types:
@@ -28,23 +29,23 @@ class Types:
 
     def __init__(self, module: fx.GraphModule) -> None:
         self.effects = Effects(module)
-        self.results: dict[fx.Node, list[Any]] = {}  # of a region's call, one by one: some may be unknown
-        self._types: dict[fx.Node, Any] = {}
-        self._layers: dict[nn.Module, Any] = {}
+        self.results: dict[fx.Node, list[Hint]] = {}  # of a region's call, one by one: some may be unknown
+        self._types: dict[fx.Node, Hint] = {}
+        self._layers: dict[nn.Module, Hint] = {}
         self._made_by: dict[fx.Node, fx.Node] = {}  # the node that made an empty list or dict
-        self._filled: dict[fx.Node, Any] = {}
+        self._filled: dict[fx.Node, Hint] = {}
         arguments = _argument_types(module)
         self._walk(module.graph, arguments)
         if self._filled:  # what an empty container holds shows only where it is filled
             self._walk(module.graph, arguments)
 
-    def of(self, value: Any) -> Any:
+    def of(self, value: object) -> Hint:
         """The type of a node, or of a literal that may hold nodes."""
         if isinstance(value, fx.Node):
             return self._types.get(value)
         return Tensor if isinstance(value, Tensor) else hints.of_container(value, self.of)
 
-    def _walk(self, graph: fx.Graph, arguments: list[Any]) -> Any:
+    def _walk(self, graph: fx.Graph, arguments: list[Hint]) -> Any:
         """Returns what the graph returns, as an argument."""
         self._types.update(zip(graph.find_nodes(op="placeholder"), arguments))
         for node in graph.nodes:
@@ -55,7 +56,7 @@ class Types:
                 inferred = self._infer(node)
                 self._types[node] = hints.normal(node.type) or inferred or _recorded(node)
 
-    def _infer(self, node: fx.Node) -> Any:
+    def _infer(self, node: fx.Node) -> Hint:
         first = node.args[0] if node.args else None
         if node.op == "get_attr":
             return hints.of_value(self.effects.attribute(node))
@@ -84,7 +85,7 @@ class Types:
         if found is not None:
             self._filled.setdefault(container, found)
 
-    def _of_call(self, node: fx.Node, called: nn.Module) -> Any:
+    def _of_call(self, node: fx.Node, called: nn.Module) -> Hint:
         if isinstance(called, Region):
             self.results[node] = self._of_region(node, called)
             return hints.generic(tuple, self.results[node])
@@ -97,7 +98,7 @@ class Types:
             self._layers[called] = type_rules.of_layer(called)
         return self.of(node.args[-1]) if type(called) is nn.Identity and node.args else self._layers[called]
 
-    def _of_region(self, call: fx.Node, region: Region) -> list[Any]:
+    def _of_region(self, call: fx.Node, region: Region) -> list[Hint]:
         self.effects.enter(call, region)
         operands = call.args[region.leading :]
         arguments = [self.of(operand) for operand in operands]
@@ -113,7 +114,7 @@ class Types:
             return [None, *(hints.union([result, hints.NONE]) for result in results)]
         return [None] if isinstance(region, Transform) else results
 
-    def _of_loop(self, body: fx.Graph, arguments: list[Any], count: int) -> list[Any]:
+    def _of_loop(self, body: fx.Graph, arguments: list[Hint], count: int) -> list[Hint]:
         carried, fixed = arguments[:count], arguments[count:]
         for _ in range(_MOST_WIDENINGS):
             results = self._walk(body, carried + fixed)[1:]
@@ -121,11 +122,11 @@ class Types:
             if widened == carried:
                 return carried
             carried = widened
-        self._walk(body, [None] * count + fixed)  # a tuple that grows each round has no type
+        self._walk(body, [None] * count + fixed)  # a tuple that grows with each iteration has no type
         return [None] * count
 
 
-def _recorded(node: fx.Node) -> Any:
+def _recorded(node: fx.Node) -> Hint:
     """What the user's annotation of a local, or an earlier run that left its values in `meta`, says."""
     if node.op != "get_attr" and (declared := annotated_locals.type_of(node)):
         return declared
@@ -135,10 +136,10 @@ def _recorded(node: fx.Node) -> Any:
     return hints.normal(node.meta.get("type"))
 
 
-def _argument_types(module: fx.GraphModule) -> list[Any]:
+def _argument_types(module: fx.GraphModule) -> list[Hint]:
     example: Any = module.meta.get("example") or ((), {})
     args, kwargs = example
-    found: list[Any] = []
+    found: list[Hint] = []
     for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
         if str(node.target).startswith("*"):
             args = ()

@@ -13,63 +13,63 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.fx.node import Argument, Target
 
 from astfx.analysis.annotations import hints
-from astfx.analysis.annotations.hints import NONE, NUMBERS
+from astfx.analysis.annotations.hints import NONE, NUMBERS, Hint
 from astfx.analysis.effects import rules as effect_rules
-from astfx.analysis.operators import NO_ROW, Operator, result_types, row_of, row_of_attribute
+from astfx.analysis.operators import NO_ROW, Operator, result_types, row_of, row_of_attribute, row_of_function
 from astfx.ir import checks, ops
 from astfx.ir.nodes import is_hashable, nodes_in
 from astfx.torch_private import modules, operators
 
-TypeOf = Callable[[Any], Any]
+TypeOf = Callable[[Argument], Hint]
 
 
-def _named(module: types.ModuleType, names: str) -> list[Any]:
+def _named(module: types.ModuleType, names: str) -> list[Target]:
     return [getattr(module, name) for name in names.split()]
 
 
-def _declared_by_row(row: Operator) -> Any:
+def _declared_by_row(row: Operator) -> Hint:
     """The annotation for the type that the operator table gives, if that says enough for TorchScript."""
     return hints.normal(row.result) if row.result not in (None, set, slice, type, torch.layout) else None
 
 
-_COMPARISONS = frozenset(_named(operator, "eq ne lt le gt ge"))
 _BITWISE = frozenset(_named(operator, "and_ or_ xor iand ior ixor")) | {min, max}
 
 
-def _first(node: fx.Node, type_of: TypeOf) -> Any:
+def _first(node: fx.Node, type_of: TypeOf) -> Hint:
     return hints.required(type_of(node.args[0])) if node.args else None
 
 
-def _of_choice(node: fx.Node, type_of: TypeOf) -> Any:
+def _of_choice(node: fx.Node, type_of: TypeOf) -> Hint:
     return hints.union(map(type_of, node.args[-2:]))
 
 
-def _of_attribute(node: fx.Node, type_of: TypeOf) -> Any:
+def _of_attribute(node: fx.Node, type_of: TypeOf) -> Hint:
     return _attribute_type(_first(node, type_of), node.args[1])
 
 
-def _of_list(node: fx.Node, type_of: TypeOf) -> Any:
+def _of_list(node: fx.Node, type_of: TypeOf) -> Hint:
     return hints.generic(list, [element_type(_first(node, type_of))])
 
 
-def _of_tuple(node: fx.Node, type_of: TypeOf) -> Any:
+def _of_tuple(node: fx.Node, type_of: TypeOf) -> Hint:
     """TorchScript has no tuple of unknown length, so such a one counts as a list."""
     first = _first(node, type_of)
     return first if hints.fields(first) else _of_list(node, type_of)
 
 
-def _of_dict(node: fx.Node, type_of: TypeOf) -> Any:
+def _of_dict(node: fx.Node, type_of: TypeOf) -> Hint:
     first = _first(node, type_of)
     return first if hints.origin(first) is dict else None
 
 
-def _of_operands(node: fx.Node, type_of: TypeOf) -> Any:
+def _of_operands(node: fx.Node, type_of: TypeOf) -> Hint:
     return _of_operator(node.target, [hints.required(type_of(operand)) for operand in node.args])
 
 
-_RULES: dict[Any, Callable[[fx.Node, TypeOf], Any]] = {
+_RULES: dict[Target, Callable[[fx.Node, TypeOf], Hint]] = {
     **dict.fromkeys((min, max), _of_operands),
     **dict.fromkeys(_named(checks, "check check_not check_length guard guard_argument"), lambda *_: NONE),
     **dict.fromkeys((print, operator.setitem, ops.write_state), lambda *_: NONE),
@@ -90,8 +90,8 @@ _RULES: dict[Any, Callable[[fx.Node, TypeOf], Any]] = {
 """The functions whose result depends on their arguments."""
 
 
-def of_function(node: fx.Node, type_of: TypeOf) -> Any:
-    """For a `call_function` node. `type_of` gives the type of an argument."""
+def of_function(node: fx.Node, type_of: TypeOf) -> Hint:
+    """The type of a `call_function` node's result, or None if unknown. `type_of` gives the type of an argument."""
     target = node.target
     if not is_hashable(target):
         return None
@@ -112,16 +112,17 @@ def of_function(node: fx.Node, type_of: TypeOf) -> Any:
     return _of_python_function(target) if isinstance(target, types.FunctionType) and not own else None
 
 
-def _of_operator(target: Any, operands: list[Any]) -> Any:
+def _of_operator(target: Target, operands: list[Hint]) -> Hint:
     if target in (min, max) and len(operands) == 1:
         return element_type(operands[0])
+    compares = row_of_function(target).result_rule is result_types.comparison
     if hints.origin(operands[0]) is list or operands[0] is str:
-        return bool if target in _COMPARISONS else operands[0]
+        return bool if compares else operands[0]
     if Tensor in operands:
         return Tensor
     if None in operands:
         return None
-    if target in _COMPARISONS:
+    if compares:
         return bool
     if all(hints.origin(operand) is tuple for operand in operands):
         return hints.generic(tuple, [field for operand in operands for field in typing.get_args(operand)])
@@ -133,8 +134,8 @@ def _of_operator(target: Any, operands: list[Any]) -> Any:
     return int if widest is bool and target not in _BITWISE else widest
 
 
-def element_type(container: Any) -> Any:
-    """What iterating gives."""
+def element_type(container: Hint) -> Hint:
+    """The type of the items that iterating over a value of this type gives."""
     if container is Tensor or container is str or container is range:
         return int if container is range else container
     if hints.origin(container) in (list, dict):
@@ -142,7 +143,7 @@ def element_type(container: Any) -> Any:
     return hints.union(hints.fields(container) or ())
 
 
-def _item_type(container: Any, key: Any, type_of: TypeOf) -> Any:
+def _item_type(container: Hint, key: Argument, type_of: TypeOf) -> Hint:
     if hints.origin(container) is dict:
         return typing.get_args(container)[1]
     fields = hints.fields(container)
@@ -155,7 +156,7 @@ def _item_type(container: Any, key: Any, type_of: TypeOf) -> Any:
     return element_type(container) if container is Tensor or type_of(key) is not None else None
 
 
-def _attribute_type(owner: Any, name: Any) -> Any:
+def _attribute_type(owner: Hint, name: Any) -> Hint:
     if owner is Tensor:
         row = row_of_attribute(name)
         return {"shape": list[int], "grad": Tensor | None}.get(name) or _declared_by_row(row)
@@ -167,8 +168,8 @@ def _attribute_type(owner: Any, name: Any) -> Any:
     return hints.annotations_of(owner).get(name) if isinstance(owner, type) else None
 
 
-def of_method(node: fx.Node, type_of: TypeOf) -> Any:
-    """For a `call_method` node."""
+def of_method(node: fx.Node, type_of: TypeOf) -> Hint:
+    """The type of a `call_method` node's result, or None if unknown. `type_of` gives the type of an argument."""
     receiver, name = hints.required(type_of(node.args[0])), str(node.target)
     if receiver is Tensor:
         return _by_schema(operators.aten_overloads(name), node, type_of) or _declared_by_row(row_of(node))
@@ -184,7 +185,7 @@ def of_method(node: fx.Node, type_of: TypeOf) -> Any:
     return _by_schema(operators.aten_overloads(name), node, type_of) if receiver is str else None
 
 
-def _of_torch_function(name: str, node: fx.Node, type_of: TypeOf) -> Any:
+def _of_torch_function(name: str, node: fx.Node, type_of: TypeOf) -> Hint:
     if not isinstance(node.target, types.FunctionType):
         return _by_schema(operators.aten_overloads(name), node, type_of) or (Tensor if "tensor" in name else None)
     if "return_indices" in node.kwargs and isinstance(node.kwargs["return_indices"], bool):
@@ -194,16 +195,16 @@ def _of_torch_function(name: str, node: fx.Node, type_of: TypeOf) -> Any:
     return declared or (results.pop() if len(results) == 1 else None)
 
 
-def _result_of(schema: Any) -> Any:
+def _result_of(schema: torch.FunctionSchema) -> Hint:
     results = [hints.of_script_type(result.type) for result in schema.returns] or [NONE]
     return results[0] if len(results) == 1 else hints.generic(tuple, results)
 
 
 class _Overload(typing.NamedTuple):
-    parameters: dict[str, Any]
+    parameters: dict[str, Hint]
     positional: list[str]
     needed: frozenset[str]
-    result: Any
+    result: Hint
 
 
 @functools.cache
@@ -217,7 +218,7 @@ def _described(overload: Any) -> _Overload:
     )
 
 
-def _by_schema(overloads: list[Any], node: fx.Node, type_of: TypeOf) -> Any:
+def _by_schema(overloads: list[Any], node: fx.Node, type_of: TypeOf) -> Hint:
     """The result that all overloads which could be meant agree on."""
     described = [_described(overload) for overload in overloads]
     if len({each.result for each in described}) > 1:
@@ -244,7 +245,7 @@ def _fits(overload: _Overload, node: fx.Node, type_of: TypeOf) -> bool:
     return True
 
 
-def accepts_none(callee: Any, position: int | str) -> bool:
+def accepts_none(callee: object, position: int | str) -> bool:
     """Whether None means something as this argument of a function, or of the tensor method of this name."""
     if isinstance(callee, (types.FunctionType, types.MethodType)):
         parameters = inspect.signature(callee).parameters
@@ -262,17 +263,17 @@ def accepts_none(callee: Any, position: int | str) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _declared_result(function: Any) -> Any:
+def _declared_result(function: Callable[..., object]) -> Hint:
     return hints.annotations_of(function).get("return")
 
 
 @functools.lru_cache(maxsize=256)
-def _of_python_function(function: Any) -> Any:
+def _of_python_function(function: Callable[..., object]) -> Hint:
     return _declared_result(function) or _ask_torchscript(function)
 
 
-def of_layer(layer: nn.Module) -> Any:
-    """For any call of this layer."""
+def of_layer(layer: nn.Module) -> Hint:
+    """The type that any call of this layer returns, or None if unknown. The layer is not run."""
     if isinstance(layer, nn.RNNBase):
         return tuple[Tensor, tuple[Tensor, Tensor]] if isinstance(layer, nn.LSTM) else tuple[Tensor, Tensor]
     if effect_rules.is_stock_layer(layer) and vars(layer).get("return_indices"):
@@ -285,12 +286,12 @@ def of_layer(layer: nn.Module) -> Any:
     return Tensor if effect_rules.is_stock_layer(layer) else _ask_torchscript(modules.with_tensors(layer, lambda t: t))
 
 
-def _result_of_script(compiled: Any) -> Any:
+def _result_of_script(compiled: Any) -> Hint:
     function: Any = compiled.forward if isinstance(compiled, nn.Module) else compiled
     return _result_of(function.schema)
 
 
-def _ask_torchscript(callee: Any) -> Any:
+def _ask_torchscript(callee: object) -> Hint:
     """Compiling tells the type without running the user's code. Most code does not compile, which is no error."""
     try:
         with warnings.catch_warnings():

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator
-from typing import Any
 
 import torch
 from torch import fx, nn
@@ -44,7 +43,7 @@ class Aliases:
             if other != first:
                 self._parents[other] = first
 
-    def held(self, value: Any) -> Hashable:
+    def held(self, value: object) -> Hashable:
         """The key of an object that the module holds. A layer is one with its tensors, and a view with its base."""
         if isinstance(value, root.Root):
             return self.held(value.module)
@@ -89,7 +88,11 @@ def _may_store(node: fx.Node, effects: Effects) -> bool:
 
 
 def ordering(graph: fx.Graph, effects: Effects, ignored: Collection[fx.Node]) -> Iterator[tuple[fx.Node, fx.Node]]:
-    """Pairs `(earlier, later)` whose order matters although neither needs the other's result."""
+    """Pairs `(earlier, later)` of nodes whose order matters because of an effect. Nodes in `ignored` are in no pair.
+
+    Each node reads and writes resources: groups of aliases, the model's state, the global settings, and the sequence of
+    draws, checks and output. A read follows its resource's last write, and a write also follows the reads since.
+    """
     aliases = Aliases(graph, effects)
     last_write: dict[Hashable, fx.Node] = {}
     reads_since: dict[Hashable, list[fx.Node]] = defaultdict(list)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import typing
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -22,6 +21,7 @@ from astfx.ir.nodes import calls_operator, first_argument, nodes_in
 from astfx.ir.regions import Region
 from astfx.ir.tree import MISSING, fetch
 from astfx.torch_private import operators
+from astfx.value import Value
 
 _NUMBERS = (bool, int, float, complex)
 _BUILT_IN = (list, tuple, dict, set, frozenset, str)
@@ -51,7 +51,7 @@ class Effects:
 
     def __init__(self, module: nn.Module | None) -> None:
         self.module = module
-        self._origins: dict[fx.Node, Any] = {}  # the operand that each placeholder of a region stands for
+        self._origins: dict[fx.Node, Argument] = {}  # the operand that each placeholder of a region stands for
         self._effects: dict[fx.Node, Effect] = {}
         self._layers: dict[nn.Module, Effect] = {}
         self._foreign: dict[fx.Node, bool] = {}  # the answers of `may_be_no_tensor`
@@ -64,12 +64,12 @@ class Effects:
             self._effects[node] = self._find(node)
         return self._effects[node]
 
-    def attribute(self, node: fx.Node) -> Any:
+    def attribute(self, node: fx.Node) -> Value:
         """The target of a `get_attr` or `call_module` node, or MISSING."""
         found = fetch(node.graph.owning_module, str(node.target))
         return fetch(self.module, str(node.target)) if found is MISSING else found
 
-    def static(self, value: Any) -> Any:
+    def static(self, value: Argument) -> Value:
         """The object that an argument is on every call, or MISSING."""
         while isinstance(value, fx.Node) and value in self._origins:
             value = self._origins[value]
@@ -97,7 +97,7 @@ class Effects:
         for body in region.graphs().values():
             self._bind(body.graph, call.args[region.leading :], region.varying)
 
-    def _bind(self, graph: fx.Graph, operands: tuple[Any, ...], skipped: int = 0) -> None:
+    def _bind(self, graph: fx.Graph, operands: tuple[Argument, ...], skipped: int = 0) -> None:
         pairs = list(zip(graph.find_nodes(op="placeholder"), operands))[skipped:]
         if graph in self._inner and any(self._origins.get(inner) is not outer for inner, outer in pairs):
             for node in graph.nodes:  # a second caller of the same graph, with other operands

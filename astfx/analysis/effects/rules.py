@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import types
 from collections.abc import Iterable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import fx, nn
+from torch.fx.node import Argument
 
 from astfx.analysis.operators import NO_ROW, Does, Operator, row_of, schemas
 from astfx.ir import checks, ops
@@ -18,7 +19,7 @@ T = TypeVar("T")
 
 
 class Effect(NamedTuple):
-    """Everything that is false or empty here, the call does not do."""
+    """What a call does besides giving its result. It is false if that is nothing, and `|` combines two effects."""
 
     writes: tuple[fx.Node, ...] = ()  # values that it changes in place
     own_state: bool = False  # a layer changes its own tensors
@@ -47,7 +48,7 @@ STORES = frozenset([setattr, delattr, ops.write_state, ops.delete_state])
 _LAZY_ITERATORS = (iter, zip, enumerate, reversed, map, filter)
 _FIXED_EFFECTS = {Does.NOTHING: PURE, Does.KEEP_ORDER: ORDERED, Does.SWITCH_MODE: AMBIENT}
 
-_marked_pure: set[Any] = set()
+_marked_pure: set[object] = set()
 
 
 def mark_pure(target: T) -> T:
@@ -61,11 +62,11 @@ def mark_pure(target: T) -> T:
     return target
 
 
-def is_marked_pure(target: Any) -> bool:
+def is_marked_pure(target: object) -> bool:
     return is_hashable(target) and target in _marked_pure
 
 
-def _writing(*arguments: Any) -> Effect:
+def _writing(*arguments: Argument) -> Effect:
     return Effect(writes=nodes_in(*arguments))
 
 
@@ -75,7 +76,7 @@ def accesses_state(node: fx.Node) -> bool:
 
 
 def of_function(node: fx.Node) -> Effect:
-    """For a `call_function` node. What has no row is unknown."""
+    """The effect of a `call_function` node. A function that has no row in the operator table may do anything."""
     target, row = node.target, row_of(node)
     if is_marked_pure(target):
         return PURE
@@ -88,7 +89,7 @@ def of_function(node: fx.Node) -> Effect:
 
 
 def of_method(node: fx.Node) -> Effect:
-    """For a receiver that is a tensor, or a built-in container."""
+    """The effect of a `call_method` node whose receiver is a tensor or a built-in container."""
     return _by_row(node, row_of(node), getattr(torch.Tensor, str(node.target), None))
 
 
@@ -98,7 +99,7 @@ def _is_declared_effectful(target: object) -> bool:
     return is_hashable(target) and any(map(operators.is_declared_effectful, spellings))
 
 
-def _by_row(node: fx.Node, row: Operator, function: Any) -> Effect:
+def _by_row(node: fx.Node, row: Operator, function: object) -> Effect:
     if row.does is Does.AS_SCHEMA_SAYS:
         return _by_schemas(node, row, function)
     if row.does is Does.WRITE_FIRST:
@@ -140,7 +141,7 @@ def _by_schemas(node: fx.Node, row: Operator, function: object) -> Effect:
     return effect
 
 
-def _draws(name: str, given: dict[str, Any]) -> bool:
+def _draws(name: str, given: dict[str, Argument]) -> bool:
     """Whether a random operation is not switched off by a literal."""
     switches = ["training", "train", "dropout_p", "dropout", *(["p"] if "dropout" in name else [])]
     return not any(isinstance(given.get(switch), (bool, int, float)) and not given[switch] for switch in switches)
@@ -159,8 +160,11 @@ def is_stock_layer(layer: nn.Module) -> bool:
     return type(layer).__module__.startswith(_STOCK_LAYERS)
 
 
-def of_layer(layer: nn.Module, inputs: Iterable[Any]) -> Effect:
-    """`training` is ignored: `train()` may be called after the pass, and the graph has to hold then too."""
+def of_layer(layer: nn.Module, inputs: Iterable[Argument]) -> Effect:
+    """The effect of calling the layer on these arguments.
+
+    `training` is ignored: `train()` may be called after the pass, and the graph has to hold then too.
+    """
     effect = PURE
     for part in layer.modules():
         if is_marked_pure(part) or is_marked_pure(type(part)):

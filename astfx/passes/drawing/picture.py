@@ -199,10 +199,10 @@ class _ArgumentPrinter(Printer):
     def name_of(self, node: fx.Node) -> str:
         return "_"
 
-    def reference(self, target: Any) -> str:
+    def reference(self, target: object) -> str:
         return getattr(target, "__name__", type(target).__name__)
 
-    def value(self, value: Any) -> str:
+    def value(self, value: object) -> str:
         if isinstance(value, slice):
             parts = ("" if part is None else self.value(part) for part in (value.start, value.stop, value.step))
             return ":".join(parts).removesuffix(":")
