@@ -17,12 +17,13 @@ from torch.fx.node import Argument
 
 from astfx.analysis.abstract import NUMBERS, AbstractValue, join
 from astfx.analysis.execution import with_values
-from astfx.analysis.operators import Form, Operator, kernels, result_types, row_of
+from astfx.analysis.operators import Form, Operator, kernels, result_types, row_of, row_of_function
 from astfx.analysis.operators.kernels import MADE_UP, NoSample
 from astfx.analysis.operators.row import FormRule, MetaCall
 from astfx.analysis.values import meta_tensors
 from astfx.analysis.values.assumptions import Assumptions, aspects_of
 from astfx.analysis.values.declarations import Declarations, OneOf
+from astfx.ir import ops
 from astfx.ir.nodes import calls, nodes_in
 from astfx.torch_private import tracing
 
@@ -130,6 +131,8 @@ class Inference:
         inputs = [known for known in map(self._known.get, node.all_input_nodes) if known is not None]
         layer = self._declared.layers.get(node)
         row = row_of(node) if layer is None else _LAYER
+        if layer is None and node.target is ops.call:  # a `custom_op` has no name, so the graph holds it as a constant
+            row = row_of_function(self._declared.objects.get(node.args[0]))  # type: ignore[arg-type]
         if len(inputs) < len(node.all_input_nodes) or self._has_open_setting(node, row):
             return None
         args, kwargs = self._samples(node.args), self._samples(node.kwargs)

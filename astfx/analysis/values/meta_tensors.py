@@ -19,6 +19,7 @@ from astfx import structures
 from astfx.analysis.execution import run_node
 from astfx.analysis.operators import Operator, kernels
 from astfx.analysis.operators.kernels import META, NoSample, blank
+from astfx.ir import ops
 from astfx.quiet import warnings_ignored
 from astfx.torch_private import modules, operators
 
@@ -40,7 +41,7 @@ def _sample_of_leaf(value: Any) -> Any:
         return blank(value.shape, value.dtype)
     if isinstance(value, np.ndarray):
         return np.broadcast_to(value, value.shape)  # a view that no kernel can write to
-    if structures.is_atom(value) or isinstance(value, (torch.Size, type)):
+    if structures.is_atom(value) or isinstance(value, (torch.Size, type, torch.library.CustomOpDef)):
         return value
     raise NoSample
 
@@ -59,7 +60,7 @@ def run_operator(node: fx.Node, row: Operator, args: tuple[Any, ...], kwargs: di
     elif not any(isinstance(leaf, Tensor) for leaf in structures.leaves((args, kwargs))):
         if _is_native(node.target) and not row.is_foldable:  # without a device, a factory would allocate, or draw
             kwargs["device"] = META
-        elif operators.as_operator(node.target):
+        elif operators.as_operator(node.target) or node.target is ops.call:
             raise NoSample
         else:
             return _attempt(run, args, kwargs)

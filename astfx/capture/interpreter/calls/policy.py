@@ -15,12 +15,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from tqdm import tqdm
 
 from astfx import structures
 from astfx.capture.interpreter.calls import c_methods, libraries, stateful
 from astfx.capture.interpreter.calls.decisions import Decision, Ruling
-from astfx.capture.interpreter.calls.rules import RULES
+from astfx.capture.interpreter.calls.rules import RULES, third_party
 from astfx.capture.state import objects, wrapping
 from astfx.rewriting import is_rewritten
 from astfx.runtime.stored import stored_function
@@ -142,8 +141,8 @@ def _if_function(callee: Any, marks: Marks) -> Ruling | None:
 def _if_class(callee: Any, marks: Marks) -> Ruling | None:
     if not isinstance(callee, type):
         return None
-    if issubclass(callee, tqdm):
-        return Ruling(_D.BY_RULE, "it is a progress bar", (tqdm,))
+    if base := third_party.base_with_rule(callee):
+        return Ruling(_D.BY_RULE, "its base class has a rule", (base,))
     call = type(callee).__call__
     if type(call) is types.FunctionType and objects.package_of(call) not in _ORDINARY_METACLASSES:
         return Ruling(_D.REDIRECT, "its metaclass defines the call", (types.MethodType(call, callee),))

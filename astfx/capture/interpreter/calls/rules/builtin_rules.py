@@ -17,6 +17,7 @@ from torch import Tensor, fx, nn
 from astfx import structures
 from astfx.capture.builder import folding, lifting, queries
 from astfx.capture.interpreter.calls import opaque, recording, sourceless, stateful
+from astfx.capture.interpreter.calls.rules import third_party
 from astfx.capture.interpreter.calls.rules.registry import RULES, Rule, rule
 from astfx.capture.interpreter.control import forks, generators, iteration, iterators, loops
 from astfx.capture.interpreter.expressions import attributes, containers, items, operators, prelude
@@ -107,8 +108,8 @@ def _isinstance(trace: Trace, value: Any, wanted: Any) -> Any:
                 return native.run(isinstance, value, wanted)
         return native.run(isinstance, value, wanted)
     classes = [] if isinstance(wanted, GraphValue) else _classes(wanted)
-    if any(cls is object or (cls is fx.Proxy and trace.options.library_path == "traceable") for cls in classes):
-        return True  # a library asks for `fx.Proxy` in order to learn whether it is being traced
+    if any(cls is object or (cls is fx.Proxy and third_party.hears_of_tracing(trace)) for cls in classes):
+        return True
     if classes and all(cls is fx.Proxy for cls in classes):
         return False
     classes = [Tensor if cls is torch.autograd.Variable else cls for cls in classes]  # it has every tensor for its own

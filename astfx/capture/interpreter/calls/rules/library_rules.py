@@ -19,7 +19,6 @@ from typing import Any
 
 import numpy as np
 from torch import nn
-from tqdm import tqdm
 
 from astfx import structures
 from astfx.capture.builder import folding, lifting, queries
@@ -123,31 +122,6 @@ def _finite_tool(function: Any) -> None:
 
 for _name in "product pairwise combinations combinations_with_replacement permutations accumulate zip_longest".split():
     _finite_tool(getattr(itertools, _name))
-
-
-class _SilentBar(structures.Internal):
-    """A progress bar shows nothing in the graph, as a log message does not."""
-
-    def __init__(self, trace: Trace, iterable: Any = None, *args: Any, **kwargs: Any) -> None:
-        self._trace, self._iterable = trace, iterable
-
-    def holds(self) -> Any:
-        return (self._iterable,)
-
-    def __iter__(self) -> Iterator[Any]:
-        return iteration.iterate(self._trace, self._iterable)
-
-    def __enter__(self) -> _SilentBar:
-        return self
-
-    def _ignore(self, *args: Any, **kwargs: Any) -> None:
-        return None
-
-    __exit__ = update = close = refresh = write = _ignore
-    set_description = set_description_str = set_postfix = set_postfix_str = _ignore
-
-
-RULES[tqdm] = _SilentBar
 
 
 @rule(copy.copy, distribute=True)

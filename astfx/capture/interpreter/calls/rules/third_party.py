@@ -1,0 +1,55 @@
+"""All that the tracer does for the sake of one particular library other than torch and NumPy.
+
+- tqdm: a progress bar passes its items on and shows nothing. That is below.
+- einops: it plans each rearrangement in a function that is memoized by the tensor's rank. `plain_if_rank`
+  guards that rank, so that the plan is made while tracing. It applies to any function under `lru_cache`.
+- transformers: it asks `isinstance(x, fx.Proxy)` to learn whether it is being traced, and `hears_of_tracing` answers.
+- torchvision's `nms`, like any custom operator, needs nothing here, since its own fake kernel tells its result.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from tqdm import tqdm
+
+from astfx import structures
+from astfx.capture.interpreter.calls.rules.registry import RULES
+from astfx.capture.interpreter.control import iteration
+from astfx.capture.state.trace import Trace
+
+
+class _SilentBar(structures.Internal):
+    """A progress bar shows nothing in the graph, as a log message does not."""
+
+    def __init__(self, trace: Trace, iterable: Any = None, *args: Any, **kwargs: Any) -> None:
+        self._trace, self._iterable = trace, iterable
+
+    def holds(self) -> Any:
+        return (self._iterable,)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iteration.iterate(self._trace, self._iterable)
+
+    def __enter__(self) -> _SilentBar:
+        return self
+
+    def _ignore(self, *args: Any, **kwargs: Any) -> None:
+        return None
+
+    __exit__ = update = close = refresh = write = _ignore
+    set_description = set_description_str = set_postfix = set_postfix_str = _ignore
+
+
+RULES[tqdm] = _SilentBar
+
+
+def base_with_rule(cls: type) -> type | None:
+    """The class whose rule also stands for this subclass of it, as tqdm's does for the bars of notebooks."""
+    return tqdm if issubclass(cls, tqdm) else None
+
+
+def hears_of_tracing(trace: Trace) -> bool:
+    """Whether a graph value counts as an `fx.Proxy`. A library then takes a path that has fewer branches on values."""
+    return trace.options.library_path == "traceable"
