@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from astfx.lowering.to_source import to_source
     from astfx.passes import apply_pass, eliminate_dead_code, mark_pure, split_at_modules, split_module
     from astfx.rewriting import rewrite
+    from astfx.verification.graphs import verify
 
 # Names load on first use, so that `astfx rewrite` never imports torch and a saved graph never imports the tracer.
 _HOMES = {
@@ -31,6 +32,7 @@ _HOMES = {
     "passes": "apply_pass eliminate_dead_code mark_pure split_at_modules split_module",
     "lowering.to_source": "to_source",
     "rewriting": "rewrite",
+    "verification.graphs": "verify",
 }
 
 __all__ = [
@@ -51,6 +53,7 @@ __all__ = [
     "to_source",
     "trace",
     "trace_with_fallback",
+    "verify",
     "wrap",
 ]
 

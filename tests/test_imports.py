@@ -31,7 +31,7 @@ MAY_IMPORT = {
     "capture": BASE | {"rewriting", "runtime", "ir", "analysis"},
     "passes": BASE | {"ir", "analysis"},
     "lowering": BASE | {"ir", "analysis", "passes"},
-    "verification": BASE | {"ir", "analysis", "capture", "rewriting"},
+    "verification": BASE | {"ir", "analysis"},
     "integrations": BASE | {"rewriting", "runtime", "ir", "analysis", "capture", "passes", "lowering", "verification"},
 }
 SURFACE = {"", "__main__", "api", "cli", "decorator", "explanation", "fallbacks"}

@@ -13,9 +13,9 @@ from torch import fx, nn
 
 from astfx.capture.driver.tracer import trace_with
 from astfx.integrations import quantization
+from astfx.integrations.undoing import Undo
 from astfx.runtime import ACTIVE
-from astfx.torch_private.entry_points import TensorJournal, is_proxy_tracer
-from astfx.verification.snapshot import Snapshot
+from astfx.torch_private.entry_points import is_proxy_tracer
 
 _Leftovers = list[tuple[nn.Module, str]]
 
@@ -81,13 +81,12 @@ def _falling_back(stock_trace: Callable[..., fx.Graph]) -> Callable[..., fx.Grap
         leftovers = _leftovers.get()
         if leftovers is None or ACTIVE.get() is not None or not is_proxy_tracer(self):
             return stock_trace(self, root, concrete_args)
-        snapshot, journal = Snapshot(root, concrete_args, vars(self), vars(self.scope)), TensorJournal()
+        undo = Undo(root, concrete_args, vars(self), vars(self.scope))
         try:
-            with journal:
+            with undo.journal:
                 return stock_trace(self, root, concrete_args)
         except BaseException as error:
-            journal.undo()
-            snapshot.restore()
+            undo()
             if not isinstance(error, Exception):
                 raise
         graph = _trace_again(self, root, concrete_args, leftovers)

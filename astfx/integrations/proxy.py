@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import io
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,33 +9,35 @@ from torch import fx, nn
 
 from astfx.capture.state.options import Options
 from astfx.integrations import patching
-from astfx.torch_private.entry_points import TensorJournal
-from astfx.verification.comparison import Example, brief, find_difference
-from astfx.verification.snapshot import Snapshot
+from astfx.integrations.undoing import Undo
+from astfx.verification import process
+from astfx.verification.graphs import verify
+from astfx.verification.origins import brief
 
 
 class Attempt(NamedTuple):
-    module: fx.GraphModule | None  # None if torch.fx failed, or gave a wrong graph
-    status: str  # "fails", "wrong", "agrees", or "unchecked" if there is no example
+    module: fx.GraphModule | None  # None if torch.fx failed, or its graph did not pass the check
+    status: str  # "fails", "wrong", "agrees", or "unchecked" if the graph could not be checked
     reason: str
 
 
 def attempt(root: Callable[..., Any], concrete_args: dict[str, Any] | None, options: Options) -> Attempt:
     """Trace with torch.fx under the same leaf rules, and check its graph if there is an example."""
-    snapshot, journal = Snapshot(root, concrete_args), TensorJournal()
+    undo = Undo(root, concrete_args)
     try:
-        with patching.suspended(), journal, contextlib.redirect_stdout(io.StringIO()):  # the model would print proxies
+        with patching.suspended(), undo.journal, process.captured_output():  # the model would print proxies
             module = _proxy_trace(root, concrete_args, options)
     except Exception as error:
         return Attempt(None, "fails", f"torch.fx fails with {brief(error)}")
     finally:
-        journal.undo()
-        snapshot.restore()
+        undo()
     if not options.has_example:
         return Attempt(module, "unchecked", "torch.fx gives a graph, and there is no example to check it on")
-    example = Example(tuple(options.example_args or ()), dict(options.example_kwargs or {}))
-    if difference := find_difference(root, module, example):
-        return Attempt(None, "wrong", f"torch.fx gives a graph, but {difference}")
+    report = verify(module, root, options.example_args or (), options.example_kwargs)
+    if found := report.difference:
+        return Attempt(None, "wrong", f"torch.fx gives a graph, but {found.what} differs from eager on {found.label}")
+    if not report.ok:
+        return Attempt(None, "unchecked", f"torch.fx gives a graph that cannot be checked, because {report.obstacle}")
     return Attempt(module, "agrees", "torch.fx gives a graph that agrees with eager on the example")
 
 

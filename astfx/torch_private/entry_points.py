@@ -1,8 +1,8 @@
-"""Private names that the decorator and the fallback need."""
+"""Private names that the decorator, the fallback and the comparison with eager need."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -23,18 +23,32 @@ def is_proxy_tracer(tracer: fx.Tracer) -> bool:
     return not any(cls.__module__.startswith(_RUNS_REAL_OPERATIONS) for cls in type(tracer).__mro__)
 
 
-class TensorJournal(TorchDispatchMode):
-    """Copies each real tensor just before an operation on this thread first writes to it."""
-
+class _Mode(TorchDispatchMode):
     supports_higher_order_operators = True
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._saved: dict[int, tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = {}
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # which would import it, for seconds
+
+
+class OperatorWatch(_Mode):
+    """Calls `before(namespace, name, operator, args, kwargs)` ahead of each operation on this thread."""
+
+    def __init__(self, before: Callable[[str, str, Any, Any, Any], None]) -> None:
+        super().__init__()
+        self._before = before
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._before(func.namespace, func.__name__.partition(".")[0], func, args, kwargs or {})
+        return func(*args, **kwargs or {})
+
+
+class TensorJournal(_Mode):
+    """Copies each real tensor just before an operation on this thread first writes to it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._saved: dict[int, tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for tensor in _written(func, args, kwargs or {}):

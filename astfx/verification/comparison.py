@@ -1,194 +1,287 @@
-"""Holds a proxy-traced graph against the model on one example. Only copies of either are run."""
+"""Holds any callable against the eager model, call by call. Nothing here knows about graphs.
+
+`graph` is whatever stands in for the model: a GraphModule, an exported program's module, or a function around another
+runtime. For the last two, use `Criteria(results_only=True)`.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import copy
-import io
-import random
+import inspect
+import itertools
+import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NoReturn
 
-import numpy as np
-import torch
-from torch import fx, nn
+from torch import Tensor, nn
 
-from astfx import structures
-from astfx.ir import copying
-from astfx.ir.graph import state_of
-from astfx.torch_private import modules
-from astfx.verification.snapshot import Snapshot, attributes_of, is_foreign
+from astfx.errors import GuardError, Location
+from astfx.verification import locating, observation, origins, safety, values
+from astfx.verification.calls import Call, Trial
+from astfx.verification.report import Arm, Difference, Remark, Report
+from astfx.verification.sandbox import Outcome, Sandbox, Side, module_of
+from astfx.verification.values import Criteria, Mismatch
+from astfx.verification.variations import Variations
 
-Seen = dict[str, Any]
-
-_SEEDS = (0x5EED, 0xA57F)  # any two: a draw that was frozen under one shows under the other
-_SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic, torch.dtype, torch.device)
-_DEEPEST = 8  # how far objects are compared, which also ends a cycle
+_LARGE = 2**20  # with more elements than this in its weights and example, a model gets fewer calls
 
 
-class Example(NamedTuple):
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+class Inspector:
+    """What can be seen inside the thing that stands in for the model. This one sees nothing."""
+
+    def watch(self, twin: Any) -> None:
+        """Called with each new copy of it."""
+
+    def take_new_arms(self) -> set[str]:
+        """The arms that have run since the last time, and are not `covered` yet."""
+        return set()
+
+    def cover(self, arms: set[str]) -> None:
+        """These arms ran in a call that was compared."""
+
+    def arms(self) -> list[Arm]:
+        return []
+
+    def thresholds(self) -> list[float]:
+        """The numbers that decide about the arms that are not covered."""
+        return []
+
+    def site_of(self, error: Exception) -> locating.Site:
+        """Where in the model an error of it belongs."""
+        return locating.Site()
 
 
-class _Run(NamedTuple):
-    error: Exception | None
-    seen: Seen
+def compare(
+    graph: Callable[..., Any],
+    model: Callable[..., Any],
+    example: Call,
+    calls: Sequence[Call] = (),
+    *,
+    criteria: Criteria = values.DEFAULT,
+    inspector: Inspector | None = None,
+    is_limit: Callable[[Exception], bool] = lambda error: isinstance(error, GuardError),
+) -> Report:
+    """Compare copies of the two on the example, the `calls`, and calls made up from the example.
 
-
-def brief(error: BaseException) -> str:
-    """An error on one line."""
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line}".removesuffix(": ")
-
-
-def find_difference(root: Callable[..., Any], traced: fx.GraphModule, example: Example) -> str | None:
-    """Why the graph cannot stand in for the model, or None if the example shows no reason."""
+    `is_limit` tells the errors with which `graph` declines a made-up call that it was not built for.
+    """
+    inspector = inspector or Inspector()
+    report = Report(type(model).__name__ if isinstance(model, nn.Module) else getattr(model, "__name__", "the model"))
     try:
-        model, graph = _copy(root), _copy(traced)
-        _copy(example)
-    except Exception as error:
-        return f"it could not be checked, because copying failed with {brief(error)}"
-    shared, original = Snapshot(root, example), _state(root)
-    shared.copy_tensors_shared_with(model)
-    try:
-        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):  # fx prints a graph's errors
+        with warnings.catch_warnings(), safety.no_collectives():
             warnings.simplefilter("ignore")
-            for where, seed in _calls(model, graph):
-                expected = _run(model, example, seed)
-                if shared.changed():
-                    return "the model writes to a global, a class or a closure, which the graph may not do"
-                found = _compare(expected, _run(graph, example, seed)) or _compare_state(original, model, graph)
-                if found:
-                    return found + where
-    finally:
-        shared.restore()
-    return None
+            sandbox = Sandbox(model, graph, [example, *calls])
+            _Comparison(sandbox, graph, model, criteria, inspector, is_limit, report).run(example, calls)
+    except safety.CannotRun as error:
+        report.obstacle = str(error)
+    except _Ended:
+        pass
+    report.arms = inspector.arms()
+    return report
 
 
-def _calls(model: Any, graph: nn.Module) -> Iterator[tuple[str, int]]:
-    """Switches both to the other mode half-way."""
-    yield from zip(("", " on the second call"), _SEEDS)
-    if isinstance(model, nn.Module):
-        training = not model.training
-        model.train(training)
-        graph.train(training)
-        yield from ((f" after {'train' if training else 'eval'}()", seed + 1) for seed in _SEEDS)
+class _Ended(Exception):
+    """The report has its verdict."""
 
 
-def _copy(value: Any) -> Any:
-    holder, memo = nn.Module(), dict[Any, Any]()
-    vars(holder)["value"] = value
-    copying.prepare_memo(holder, memo)
-    return copy.deepcopy(value, memo)
+class _Comparison:
+    """The two sides make the same calls in step, so that state that goes from call to call is compared too.
 
+    After a call that only one of them finished, both start again from fresh copies.
+    """
 
-def _seed(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed_all(seed)
+    def __init__(
+        self,
+        sandbox: Sandbox,
+        graph: Callable[..., Any],
+        model: Callable[..., Any],
+        criteria: Criteria,
+        inspector: Inspector,
+        is_limit: Callable[[Exception], bool],
+        report: Report,
+    ) -> None:
+        self._sandbox, self._criteria, self._inspector, self._is_limit = sandbox, criteria, inspector, is_limit
+        self._report, self._root, self._graph_root, self._function = report, module_of(model), module_of(graph), model
+        self._model, self._graph = Side(sandbox, model), Side(sandbox, graph, inspector.watch)
+        self._history: list[tuple[Trial, int]] = []  # the calls since the last fresh start, with their seeds
+        self._seeds = itertools.count(0x5EED)
+        self._lines = 0  # the most that the model has run in a call that was asked for
+        self._suffix = ""
 
+    def run(self, example: Call, calls: Sequence[Call]) -> None:
+        tensors = [*example.tensors(), *(self._root.parameters() if self._root is not None else ())]
+        if any(tensor.is_meta for tensor in tensors):
+            self._report.notes.append("Tensors on the meta device have no values; their shapes and dtypes count.")
+        is_large = sum(each.numel() for each in tensors if not nn.parameter.is_lazy(each)) > _LARGE
+        variations = Variations(example, self._sandbox.copy)
+        self._try(Trial("the example", example, made_up=False))
+        for index, call in enumerate(calls):
+            self._try(Trial(f"calls[{index}]", call, made_up=False))
+        self._try(Trial("the example once more", example))
+        self._try_some(variations.of_values(), 3 if is_large else 8)
+        self._try_some(variations.of_sizes(), 3 if is_large else 12)
+        self._try_some(itertools.chain(variations.of_numbers(), variations.of_grad_modes()), 4)
+        self._search(variations, 12 if is_large else 100)
+        if self._switch_mode() and self._try(Trial("the example", example)):
+            self._try_some(variations.of_values(), 1 if is_large else 4)
+            self._try_some(variations.of_sizes(), 0 if is_large else 2)
+            self._search(variations, 0 if is_large else 100)
 
-def _run(function: Any, example: Example, seed: int) -> _Run:
-    example, printed = _copy(example), io.StringIO()
-    _seed(seed)
-    with torch.inference_mode(False), torch.enable_grad(), contextlib.redirect_stdout(printed):
-        inputs = {path: value for path, value in _arguments(example) if torch.is_tensor(value) and value.requires_grad}
+    def _try_some(self, trials: Iterable[Trial], wanted: int) -> None:
+        """Go on until so many were compared, or three times as many were tried."""
+        compared = filter(self._try, itertools.islice(trials, 3 * wanted))
+        for _ in itertools.islice(compared, wanted):
+            pass
+
+    def _search(self, variations: Variations, most: int) -> None:
+        """Try calls on the graph alone, which is cheap, and compare those that reach a new arm."""
+        for trial in itertools.islice(variations.far_afield(self._inspector.thresholds()), most):
+            if all(arm.ran for arm in self._inspector.arms()):
+                return
+            self._start_again()
+            with contextlib.suppress(safety.CannotRun):
+                self._graph.run(trial, 0, False, self._limited(trial, safety.LineBudget(self._budget(trial))))
+            self._start_again()
+            if self._inspector.take_new_arms():
+                self._try(trial)
+
+    def _switch_mode(self) -> bool:
+        if self._root is None or self._graph_root is None or self._criteria.results_only:
+            return False
+        training = not self._root.training
+        self._suffix, self._history = f" after {'train' if training else 'eval'}()", []
         try:
-            result = function(*example.args, **example.kwargs)
-        except Exception as error:
-            return _Run(error, {})
-        outputs = dict(_leaves(result, "the result"))
-        seen = {**outputs, **dict(_arguments(example)), "what is printed": printed.getvalue()}
-        seen["the use of random numbers"] = (random.random(), np.random.random(), torch.rand(()).item())
-        if isinstance(function, nn.Module):
-            inputs.update(function.named_parameters())
-        return _Run(None, seen | _gradients(outputs, inputs))
+            self._model.train(training)
+            self._graph.train(training)
+        except NotImplementedError:  # an exported program has one mode
+            return False
+        return True
 
+    def _start_again(self) -> None:
+        self._history = []
+        self._model.reset()
+        self._graph.reset()
 
-def _arguments(example: Example) -> Iterator[tuple[str, Any]]:
-    for name, value in (*enumerate(example.args), *example.kwargs.items()):
-        yield from _leaves(value, f"argument {name}")
+    def _budget(self, trial: Trial) -> float:
+        return 20 * self._lines + 30_000 if trial.made_up else math.inf
 
+    @contextlib.contextmanager
+    def _limited(self, trial: Trial, *others: AbstractContextManager[Any]) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for manager in (*([safety.no_device_assertions()] if trial.made_up else []), *others):
+                stack.enter_context(manager)
+            yield
 
-def _gradients(outputs: Seen, inputs: dict[str, torch.Tensor]) -> Seen:
-    roots = {path: value for path, value in outputs.items() if torch.is_tensor(value) and value.requires_grad}
-    inputs = {name: tensor for name, tensor in inputs.items() if tensor.requires_grad}
-    seen: Seen = {"which results need gradients": list(roots)}
-    if not roots or not inputs:
-        return seen
-    try:
-        # A plain sum would hide a difference behind a softmax or a normalisation.
-        weights = [torch.rand_like(root) for root in roots.values()]
-        gradients = torch.autograd.grad(list(roots.values()), list(inputs.values()), weights, allow_unused=True)
-    except RuntimeError:
-        return seen | {"whether backward works": False}
-    return seen | {f"the gradient of {name}": each for name, each in zip(inputs, gradients) if each is not None}
+    def _run(self, side: Side, trial: Trial, seed: int, *during: AbstractContextManager[Any]) -> Outcome:
+        return side.run(trial, seed, not self._criteria.results_only, self._limited(trial, *during))
 
+    def _try(self, trial: Trial) -> bool:
+        """Whether the call could be compared. A difference ends the whole comparison."""
+        trial, seed = trial._replace(label=trial.label + self._suffix), next(self._seeds)
+        self._inspector.take_new_arms()
+        budget = safety.LineBudget(self._budget(trial))
+        try:
+            expected = self._run(self._model, trial, seed, budget)
+        except safety.CannotRun as error:
+            return self._skip(trial, f"the model was stopped: {error}")
+        self._lines = self._lines if trial.made_up else max(self._lines, budget.lines)
+        error = expected.observed.error
+        is_accident = error is not None and not origins.is_deliberate(error)
+        if error is not None and is_accident and trial.made_up:
+            return self._skip(trial, f"the model fails with {origins.brief(error)}")
+        try:
+            found = self._run(self._graph, trial, seed, safety.LineBudget(100 * budget.lines + 500_000))
+        except safety.CannotRun as stopped:
+            self._end(
+                trial, Mismatch("the call", f"the model ends, but the graph was stopped: {stopped}"), locating.Site()
+            )
+        if trial.made_up and found.observed.error is not None and self._is_limit(found.observed.error):
+            self._report.limits.append(Remark(f"{trial.label} {trial.call}", origins.brief(found.observed.error)))
+            self._start_again()
+            return False
+        if self._mismatch(found, expected) and (reason := self._confirm(trial, seed, expected)):
+            return self._skip(trial, reason)
+        if error is not None and is_accident and not self._report.compared:
+            return self._skip(trial, f"the model itself fails with {origins.brief(error)}")
+        self._report.compared.append(f"{trial.label} {trial.call}")
+        self._inspector.cover(self._inspector.take_new_arms())
+        self._history.append((trial, seed))
+        if is_accident:  # how far either had come by then is no part of the promise
+            self._start_again()
+        return True
 
-def _leaves(value: Any, path: str, depth: int = 0) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, (torch.Tensor, *_SCALARS)):
-        yield path, value
-        return
-    if isinstance(value, np.ndarray):
-        yield path, value.tolist()
-        return
-    yield f"the type of {path}", type(value).__qualname__
-    if depth == _DEEPEST or callable(value):
-        return
-    if isinstance(value, (Mapping, list, tuple)):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _leaves(item, f"{path}[{key!r}]", depth + 1)
-    elif not is_foreign(type(value).__module__) or type(value).__name__ == "SimpleNamespace":
-        for name, item in attributes_of(value).items():
-            yield from _leaves(item, f"{path}.{name}", depth + 1)
-    elif structures.container_base(type(value)):
-        yield f"the size of {path}", len(value)
-
-
-def _state(root: Any) -> Seen:
-    seen: Seen = {}
-    for prefix, module in root.named_modules(prefix="self") if isinstance(root, nn.Module) else ():
-        own = {name: value for name, value in state_of(module).items() if name not in modules.BOOKKEEPING}
-        for name, value in {**own, **modules.parameters(module), **modules.buffers(module)}.items():
-            if not name.startswith("_astfx"):
-                seen.update(_leaves(value, f"{prefix}.{name}"))
-    return seen
-
-
-def _compare_state(original: Seen, model: Any, graph: nn.Module) -> str | None:
-    """What the graph lacks, the model must not change. It may have constants of its own."""
-    expected, found = _state(model), original | _state(graph)
-    return _first_difference(expected, {key: found[key] for key in found if key in expected or key in original})
-
-
-def _compare(expected: _Run, found: _Run) -> str | None:
-    if type(found.error) is type(expected.error):
-        return _first_difference(expected.seen, found.seen)
-    if found.error:
-        return f"the graph raises {brief(found.error)}"
-    return f"the graph does not raise {type(expected.error).__name__} as the model does"
-
-
-def _first_difference(expected: Seen, found: Seen) -> str | None:
-    for key in {**expected, **found}:
-        if key not in expected or key not in found or not _same(expected[key], found[key]):
-            return f"{key} differs from eager"
-    return None
-
-
-def _is_nan(value: Any) -> bool:
-    return bool(value != value)
-
-
-def _same(expected: Any, found: Any) -> bool:
-    if not (torch.is_tensor(expected) and torch.is_tensor(found)):
-        return type(expected) is type(found) and bool(expected == found or (_is_nan(expected) and _is_nan(found)))
-    try:
-        torch.testing.assert_close(found, expected, equal_nan=True)
-    except (AssertionError, RuntimeError, TypeError):
+    def _skip(self, trial: Trial, reason: str) -> bool:
+        if not trial.made_up:
+            self._report.obstacle = f"on {trial.label} {reason}"
+            raise _Ended
+        self._report.skipped.append(Remark(f"{trial.label} {trial.call}", reason))
+        self._start_again()
         return False
-    return True
+
+    def _mismatch(self, found: Outcome, expected: Outcome) -> Mismatch | None:
+        error, criteria = expected.observed.error, self._criteria
+        if error is not None and (criteria.results_only or not origins.is_deliberate(error)):
+            return observation.error_mismatch(found.observed.error, error, criteria)
+        if (wrong := observation.mismatch(found.observed, expected.observed, criteria)) or criteria.results_only:
+            return wrong
+        # The graph need not have what the model leaves alone, and it may have attributes of its own.
+        names = [*expected.changed, *(name for name in found.changed if name in expected.state)]
+        return observation.state_mismatch(found.state, expected.state, names, criteria) or observation.state_mismatch(
+            found.outside, expected.outside, list(expected.outside | found.outside), criteria
+        )
+
+    def _replay(self, side: Side, trial: Trial, seed: int, recorded: bool) -> tuple[Outcome, locating.Recording]:
+        """The call once more, from fresh copies that have made the same calls before it."""
+        side.reset()
+        for earlier, its_seed in self._history:
+            self._run(side, earlier, its_seed)
+        recording = locating.Recording(module_of(side.twin))
+        return self._run(side, trial, seed, *[recording] * recorded), recording
+
+    def _confirm(self, trial: Trial, seed: int, first: Outcome) -> str:
+        """End with the difference, if it is the graph's fault. Otherwise say why the call proves nothing.
+
+        A model may read the clock, or another thread may have drawn from the generators meanwhile.
+        """
+        expected, found = (self._replay(side, trial, seed, False)[0] for side in (self._model, self._graph))
+        unsteady = self._mismatch(first, expected)
+        if unsteady and unsteady.what in expected.observed.draws:
+            found = found._replace(observed=found.observed._replace(draws=expected.observed.draws))
+        elif unsteady:
+            return f"the model does not repeat itself under one seed ({unsteady.what} changes)"
+        if wrong := self._mismatch(found, expected):
+            self._end(trial, wrong, self._locate(trial, seed, wrong, found, expected))
+        return ""
+
+    def _locate(self, trial: Trial, seed: int, wrong: Mismatch, found: Outcome, expected: Outcome) -> locating.Site:
+        ours, theirs = found.observed.error, expected.observed.error
+        if theirs is not None and wrong.what == observation.EXCEPTION:
+            model = self._replay(self._model, trial, seed, False)[0].observed.error or theirs
+            return locating.site_of(origins.frames_of(model), module_of(self._model.twin))
+        if ours is not None and wrong.what == observation.EXCEPTION and any(site := self._inspector.site_of(ours)):
+            return site
+        model, graph = (self._replay(side, trial, seed, True)[1] for side in (self._model, self._graph))
+        tables = (expected.observed.result, *expected.state.values(), *expected.outside.values())
+        leaves = [table[wrong.what] for table in tables if wrong.what in table]
+        if wrong.what in expected.observed.gradients | found.observed.gradients or wrong.what.endswith("requires_grad"):
+            leaves = list(expected.observed.result.values())
+        site = locating.parting(model, graph, [leaf for leaf in leaves if isinstance(leaf, Tensor)])
+        return site if any(site) else self._definition(wrong.what)
+
+    def _definition(self, what: str) -> locating.Site:
+        """Where no tensor tells more: the start of `forward`, in the module that owns the attribute if it is one."""
+        path, function = None, self._function
+        if self._root is not None:
+            owners = (each for each in self._root.named_modules() if f"self.{each[0]}.".replace("..", ".") in what)
+            path, module = max(owners, key=lambda each: len(each[0]), default=("", self._root))
+            function = module.forward if path or isinstance(function, nn.Module) else function
+        code = getattr(inspect.unwrap(function), "__code__", None)
+        return locating.Site(path, code and Location(code.co_filename, code.co_firstlineno, code.co_name))
+
+    def _end(self, trial: Trial, wrong: Mismatch, site: locating.Site) -> NoReturn:
+        self._report.difference = Difference(wrong.what, wrong.detail, trial.label, trial.call, *site)
+        if self._root is not None and self._graph_root is not None and self._root.training != self._graph_root.training:
+            self._report.notes.append("One of the two is in training mode, and the other is not.")
+        raise _Ended

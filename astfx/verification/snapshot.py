@@ -1,206 +1,256 @@
-"""Takes back what running a model's Python did to it."""
+"""Finds out, and takes back, what running a model's Python did to the objects that it can reach."""
 
 from __future__ import annotations
 
+import copy
 import dis
 import functools
 import operator
-import sys
+import pickle
+import random
 import types
-from collections import deque
-from collections.abc import Iterable, Iterator
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from astfx import structures
 from astfx.ir import ops
-from astfx.randomness import Generators
-from astfx.rewriting.compiling import all_codes
+from astfx.ir.regions import Region
+from astfx.verification import values
+from astfx.verification.origins import is_foreign, is_installed
 
 _Slot = types.MemberDescriptorType | types.GetSetDescriptorType
 
 _EMPTY = object()  # what a slot, a cell or a variable without a value holds
 _CELL_CONTENTS = vars(types.CellType)["cell_contents"]  # a cell is an object with this one slot
-_STORE_GLOBAL = dis.opmap["STORE_GLOBAL"]
-_PLAIN = frozenset([type(None), bool, int, float, str])
+_USES_OF_GLOBALS = {dis.opmap[name] for name in ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL")}
+_CODE = (type, types.FunctionType)
 
 
-def is_foreign(module_name: str | None) -> bool:
-    """Whether this is a module whose loggers, registries and caches are no part of a model."""
-    package = (module_name or "").partition(".")[0]
-    return package in ("torch", "numpy", "astfx") or package in sys.stdlib_module_names
+class Place(NamedTuple):
+    """Something that can change: a variable, an attribute, or the contents of an object."""
+
+    name: str
+    owner: Any
+    is_unchanged: Callable[[], bool]
+    read: Callable[[], Any]
+    restore: Callable[[], Any]
 
 
-def attributes_of(owner: Any) -> dict[str, Any]:
-    """What an object has in its `__dict__` and in its slots."""
-    in_slots = {slot.__name__: _read(slot, owner) for slot in _slots_of(type(owner))}
-    return {**getattr(owner, "__dict__", {}), **{name: held for name, held in in_slots.items() if held is not _EMPTY}}
+class _Named(NamedTuple):
+    """A value that is held by a variable, whose name then stands for all that is inside it."""
+
+    name: str
+    value: Any
 
 
 class Snapshot:
     """The containers, objects, classes and variables that some roots reach, through their code too.
 
-    The values of tensors are copied only by `copy_tensors_shared_with`.
+    The numbers in tensors and arrays are saved only `with_numbers`.
     """
 
-    def __init__(self, *roots: Any) -> None:
-        self._containers: list[tuple[Any, list[Any]]] = []
-        self._tensors: list[tuple[torch.Tensor, torch.Tensor, bool]] = []
-        self._values: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self._slots: list[tuple[_Slot, Any, Any]] = []
-        self._classes: list[tuple[type, dict[str, Any]]] = []
-        self._globals: list[tuple[dict[str, Any], str, Any]] = []
-        self._generators, self._grad_enabled = Generators(), torch.is_grad_enabled()
-        pending, seen = list(roots), {}
+    def __init__(self, *roots: Any, with_numbers: bool = False) -> None:
+        self.objects: dict[int, Any] = {}
+        """All that was reached, by id."""
+        self.names: dict[int, str] = {}
+        self.numbers: dict[int, Tensor] = {}
+        """The saved copy of each tensor, by the tensor's id."""
+        self._places: list[Place] = []
+        self._with_numbers = with_numbers
+        self._name = "an object outside the model"
+        # Variables come first, so that an object that is both a root and in a variable goes by the variable's name.
+        pending = [_Named(self._name, root) for root in sorted(roots, key=lambda root: isinstance(root, _CODE))]
         while pending:
-            value = pending.pop()
-            if type(value) not in _PLAIN and id(value) not in seen:
-                seen[id(value)] = value
-                pending += self._note(value)
+            self._name, value = pending.pop()
+            if id(value) not in self.objects and not structures.is_atom(value) and value is not _EMPTY:
+                self.objects[id(value)], self.names[id(value)] = value, self._name
+                pending += [each if type(each) is _Named else _Named(self._name, each) for each in self._note(value)]
 
-    def copy_tensors_shared_with(self, twin: Any) -> None:
-        """A deep copy of a model still writes to the real tensors of its classes, globals and closures."""
-        shared = {id(tensor) for tensor, _, _ in Snapshot(twin)._tensors}
-        self._values = [(data, data.clone()) for tensor, data, _ in self._tensors if id(tensor) in shared]
+    def changes(self) -> dict[int, Place]:
+        """The places that hold something else now, by a number that stays the same."""
+        return {number: place for number, place in enumerate(self._places) if not place.is_unchanged()}
+
+    def restore(self) -> None:
+        for place in self._places:
+            if not place.is_unchanged():
+                place.restore()
 
     def _note(self, value: Any) -> Iterable[Any]:
         """Remember what the value holds, and give the values that it leads to."""
-        if base := structures.container_base(type(value)):
-            contents = _contents(value, base)
-            self._containers.append((value, contents))
-            return contents if is_foreign(type(value).__module__) else [*contents, *self._note_attributes(value)]
-        if isinstance(value, torch.Tensor):
-            if not nn.parameter.is_lazy(value):
-                self._tensors.append((value, value.data, value.requires_grad))
+        cls = type(value)
+        if structures.is_container(value):
+            contents = self._note_contents(value)
+            return contents if is_foreign(cls.__module__) else [*contents, *self._note_attributes(value)]
+        if issubclass(cls, (Tensor, np.ndarray)):
+            self._note_tensor(value) if issubclass(cls, Tensor) else self._note_array(value)
             return ()
-        if isinstance(value, tuple):
-            return value
-        if isinstance(value, types.FunctionType):
+        if issubclass(cls, (tuple, frozenset)):
+            return structures.parts(value)
+        if cls is types.FunctionType:
             return self._note_variables(value)
-        if isinstance(value, types.MethodType):
-            return value.__func__, value.__self__
-        if isinstance(value, functools.partial):
+        if cls in (types.MethodType, staticmethod, classmethod):
+            return value.__func__, getattr(value, "__self__", None)
+        if cls is types.BuiltinMethodType:  # such as the `append` of a list
+            return () if isinstance(value.__self__, types.ModuleType) else (value.__self__,)
+        if cls is property:
+            return value.fget, value.fset
+        if cls is weakref.ref:
+            return (value(),)
+        if issubclass(cls, functools.partial):
             return value.func, value.args, value.keywords
-        if isinstance(value, type):
+        if issubclass(cls, type):
             return () if is_foreign(value.__module__) else self._note_class(value)
-        if isinstance(value, (nn.Module, types.SimpleNamespace)) or not is_foreign(type(value).__module__):
-            return () if isinstance(value, types.ModuleType) else self._note_attributes(value)
+        if issubclass(cls, (types.ModuleType, Region)):
+            return ()
+        if issubclass(cls, (nn.Module, types.SimpleNamespace, torch.optim.Optimizer)) or not is_foreign(cls.__module__):
+            return self._note_attributes(value)
+        self._note_generator(value)
         return ()
 
+    def _add(self, owner: Any, is_unchanged: Callable[[], bool], restore: Callable[[], Any]) -> None:
+        self._places.append(Place(self._name, owner, is_unchanged, lambda: owner, restore))
+
+    def _note_contents(self, container: Any) -> list[Any]:
+        before = _contents(container)
+
+        def is_unchanged() -> bool:
+            now = _contents(container)
+            return len(now) == len(before) and all(map(operator.is_, now, before))
+
+        def restore() -> None:
+            ops.refill(container, zip(before[::2], before[1::2]) if isinstance(container, dict) else before)
+
+        self._add(container, is_unchanged, restore)
+        return before
+
+    def _note_tensor(self, tensor: Tensor) -> None:
+        if nn.parameter.is_lazy(tensor):
+            return
+        data = tensor.data
+        if tensor.is_leaf:
+            self._note_slot(vars(torch.Tensor.__base__)["requires_grad"], tensor, f"requires_grad in {self._name}")
+            self._note_slot(vars(torch.Tensor.__base__)["grad"], tensor, f"a gradient in {self._name}")
+        if type(data) is Tensor and data.layout is torch.strided and not (data.is_meta or data.is_nested):
+            self._add(tensor, lambda: _is_same_view(tensor, data), lambda: setattr(tensor, "data", data))
+        if self._with_numbers:
+            numbers = self.numbers[id(tensor)] = data.clone()
+            self._add(tensor, lambda: values.is_identical(data, numbers), lambda: _overwrite(data, numbers))
+
+    def _note_array(self, array: Any) -> None:
+        if self._with_numbers and array.flags.writeable:
+            before = array.copy()
+            self._add(array, lambda: array.tobytes() == before.tobytes(), lambda: np.copyto(array, before))
+
+    def _note_generator(self, generator: Any) -> None:
+        """Python's own generator is reached through `from random import random`, and is no business of a snapshot."""
+        before = values.generator_state(generator)
+        if before is None or any(generator is each for each in _GLOBAL_GENERATORS):
+            return
+
+        def is_unchanged() -> bool:
+            now = values.generator_state(generator)
+            return torch.equal(now, before) if isinstance(now, Tensor) else pickle.dumps(now) == pickle.dumps(before)
+
+        def restore() -> None:
+            if isinstance(generator, np.random.Generator):
+                generator.bit_generator.state = copy.deepcopy(before)
+            else:
+                generator.setstate(before) if isinstance(generator, random.Random) else generator.set_state(before)
+
+        self._add(generator, is_unchanged, restore)
+
     def _note_class(self, cls: type) -> list[Any]:
-        members = _members(cls)
-        self._classes.append((cls, members))
-        return [*members.values(), *cls.__bases__]
+        before = _members(cls)
+
+        def changed() -> dict[str, Any]:
+            now = _members(cls)
+            return {
+                name: now.get(name) for name in before | now if before.get(name, _EMPTY) is not now.get(name, _EMPTY)
+            }
+
+        def restore() -> None:
+            for name in changed():
+                type.__setattr__(cls, name, before[name]) if name in before else type.__delattr__(cls, name)
+
+        self._places.append(Place(f"the class {cls.__name__}", cls, lambda: not changed(), changed, restore))
+        members = [_Named(f"{cls.__name__}.{name}", member) for name, member in before.items()]
+        return [*members, vars(cls).get("__call__"), *cls.__bases__]
 
     def _note_attributes(self, owner: Any) -> list[Any]:
-        in_slots = [self._note_slot(slot, owner) for slot in _slots_of(type(owner))]
-        return [getattr(owner, "__dict__", None), type(owner), *in_slots]
+        slotted = (
+            base for base in type(owner).__mro__ if "__slots__" in vars(base) and not is_foreign(base.__module__)
+        )
+        slots = (slot for base in slotted for slot in vars(base).values() if type(slot) is types.MemberDescriptorType)
+        held = [self._note_slot(slot, owner, self._name) for slot in slots]
+        return [structures.own_dict(owner), type(owner), *held]
 
-    def _note_slot(self, slot: _Slot, owner: Any) -> Any:
-        value = _read(slot, owner)
-        self._slots.append((slot, owner, value))
-        return value
+    def _note_slot(self, slot: _Slot, owner: Any, name: str) -> _Named:
+        def read() -> Any:
+            try:
+                return slot.__get__(owner)
+            except (AttributeError, ValueError):  # an empty cell raises the second
+                return _EMPTY
+
+        def restore() -> None:
+            slot.__delete__(owner) if before is _EMPTY else slot.__set__(owner, before)
+
+        before = read()
+        self._places.append(Place(name, owner, lambda: read() is before, read, restore))
+        return _Named(name, before)
+
+    def _note_global(self, scope: dict[str, Any], variable: str) -> _Named:
+        def read() -> Any:
+            return scope.get(variable, _EMPTY)
+
+        def restore() -> None:
+            scope.pop(variable) if before is _EMPTY else scope.update({variable: before})
+
+        before, name = read(), f"the global {variable}"
+        self.objects[id(scope)] = scope  # a graph may hold the table itself, but most of it is not the model's
+        self._places.append(Place(name, scope, lambda: read() is before, read, restore))
+        return _Named(name, before)
 
     def _note_variables(self, function: types.FunctionType) -> Iterator[Any]:
         yield function.__dict__.get("__wrapped__")
-        if is_foreign(function.__globals__.get("__name__")):
+        home = function.__globals__.get("__name__")
+        if is_foreign(home):
             return
-        for cell in function.__closure__ or ():
-            yield self._note_slot(_CELL_CONTENTS, cell)
-        for name in _global_names(function):
-            value = function.__globals__.get(name, _EMPTY)
-            self._globals.append((function.__globals__, name, value))
-            # Following imported code would lead through whole libraries.
-            is_code = isinstance(value, (type, types.FunctionType))
-            if not is_code or value.__module__ == function.__module__:
-                yield value
-
-    def changed(self) -> bool:
-        """Whether a container, an attribute, a variable or a copied tensor holds something else now."""
-        return (
-            any(not _holds(container, contents) for container, contents in self._containers)
-            or any(_read(slot, owner) is not value for slot, owner, value in self._slots)
-            or any(_changed_members(cls, members) for cls, members in self._classes)
-            or any(not _equal(data, values) for data, values in self._values)
-            or any(scope.get(name, _EMPTY) is not value for scope, name, value in self._globals)
-        )
-
-    def restore(self) -> None:
-        """Put everything back, and the random generators and the grad mode too."""
-        for container, contents in self._containers:
-            if not _holds(container, contents):
-                _refill(container, contents)
-        for tensor, data, requires_grad in self._tensors:
-            if tensor.layout is torch.strided and not tensor.is_meta and not tensor.is_set_to(data):
-                tensor.data = data
-            if tensor.requires_grad != requires_grad and tensor.is_leaf:
-                tensor.requires_grad_(requires_grad)
-        with torch.inference_mode():
-            for data, values in self._values:
-                if not _equal(data, values):
-                    data.copy_(values)
-        self._restore_variables()
-        self._generators.restore()
-        torch.set_grad_enabled(self._grad_enabled)
-
-    def _restore_variables(self) -> None:
-        for slot, owner, value in self._slots:
-            if _read(slot, owner) is value:
-                continue
-            if value is _EMPTY:
-                slot.__delete__(owner)
-            else:
-                slot.__set__(owner, value)
-        for cls, members in self._classes:
-            for name in _changed_members(cls, members):
-                if name in members:
-                    type.__setattr__(cls, name, members[name])
-                else:
-                    type.__delattr__(cls, name)
-        for scope, name, value in self._globals:
-            if value is _EMPTY:
-                scope.pop(name, None)
-            else:
-                scope[name] = value
+        yield from (function.__defaults__, function.__kwdefaults__, function.__dict__)
+        for variable, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+            self.objects[id(cell)] = cell
+            yield self._note_slot(_CELL_CONTENTS, cell, f"the variable {variable}")
+        variables, attributes = _names_in(function.__code__)
+        for variable in variables:
+            named = self._note_global(function.__globals__, variable)
+            value = named.value
+            if type(value) is types.ModuleType and not is_installed(value.__name__):
+                yield from (self._note_global(vars(value), name) for name in attributes & vars(value).keys())
+            # Following all imported code would lead through whole libraries.
+            if not issubclass(type(value), _CODE) or value.__module__ == home or not is_installed(value.__module__):
+                yield named
 
 
-def _contents(container: Any, base: Any) -> list[Any]:
-    """The items, or keys and values in turn, read without running a subclass's code."""
-    if issubclass(base, dict):
-        return [part for pair in base.items(container) for part in pair]
-    return list(base.__iter__(container))
+_GLOBAL_GENERATORS = (random.random.__self__, np.random.random.__self__, torch.default_generator)  # type: ignore[attr-defined]
 
 
-def _holds(container: Any, contents: list[Any]) -> bool:
-    now = _contents(container, structures.container_base(type(container)))
-    return len(now) == len(contents) and all(map(operator.is_, now, contents))
+def _contents(container: Any) -> list[Any]:
+    """The items, or keys and values in turn."""
+    items = structures.contents(container) or ()
+    return [part for pair in items for part in pair] if isinstance(container, dict) else list(items)
 
 
-def _refill(container: dict[Any, Any] | list[Any] | set[Any] | deque[Any], contents: list[Any]) -> None:
-    ops.refill(container, zip(contents[::2], contents[1::2]) if isinstance(container, dict) else contents)
+def _is_same_view(tensor: Tensor, data: Tensor) -> bool:
+    return (tensor.dtype, tensor.device) == (data.dtype, data.device) and tensor.is_set_to(data)
 
 
-def _equal(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Unlike `torch.equal`, this takes NaNs, and sparse and meta tensors."""
-    try:
-        torch.testing.assert_close(first, second, rtol=0, atol=0, equal_nan=True)
-    except AssertionError:
-        return False
-    return True
-
-
-def _slots_of(cls: type) -> list[_Slot]:
-    slotted = (base for base in cls.__mro__ if "__slots__" in vars(base) and not is_foreign(base.__module__))
-    return [slot for base in slotted for slot in vars(base).values() if isinstance(slot, types.MemberDescriptorType)]
-
-
-def _read(slot: _Slot, owner: Any) -> Any:
-    try:
-        return slot.__get__(owner)
-    except (AttributeError, ValueError):  # an empty cell raises the second
-        return _EMPTY
+def _overwrite(data: Tensor, numbers: Tensor) -> None:
+    with torch.inference_mode():  # the only mode in which every tensor may be written
+        data.copy_(numbers)
 
 
 def _members(cls: type) -> dict[str, Any]:
@@ -208,16 +258,10 @@ def _members(cls: type) -> dict[str, Any]:
     return {name: member for name, member in vars(cls).items() if not name.startswith("__")}
 
 
-def _changed_members(cls: type, before: dict[str, Any]) -> list[str]:
-    now = _members(cls)
-    return [name for name in before | now if before.get(name, _EMPTY) is not now.get(name, _EMPTY)]
-
-
-def _global_names(function: types.FunctionType) -> set[str]:
-    """The globals that the function may read, and those that it may create."""
-    names: set[str] = set()
-    for code in all_codes(function.__code__):
-        names |= function.__globals__.keys() & code.co_names
-        if _STORE_GLOBAL in code.co_code[::2]:  # decoding instructions is slow, and few functions need it
-            names.update(step.argval for step in dis.get_instructions(code) if step.opcode == _STORE_GLOBAL)
-    return names
+@functools.lru_cache(maxsize=4096)
+def _names_in(code: types.CodeType) -> tuple[list[str], set[str]]:
+    """The globals that the code and the functions in it use, and all their names, those of attributes included."""
+    codes = list(structures.walk(code, lambda each: [c for c in each.co_consts if isinstance(c, types.CodeType)]))
+    steps = (step for each in codes for step in dis.get_instructions(each))
+    variables = {step.argval for step in steps if step.opcode in _USES_OF_GLOBALS}
+    return sorted(variables), {name for each in codes for name in each.co_names}

@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 import torch
 
 import astfx
-from benchmarks.coverage.comparing import difference
+from astfx.verification.values import Criteria, difference
 from benchmarks.isolation import describe
 from benchmarks.recipes import Call, build
 from benchmarks.tracers import TRACERS
+
+_TOLERANCE = 1e-3  # one for all tracers, some of which decompose operators and so round differently
 
 VERDICTS = {
     "whole": "every call agrees with eager",
@@ -54,7 +56,7 @@ def judge(entry: str, tracer: str) -> Verdict:
             raised.append(f"call {index + 1}: {describe(error)}")
         else:
             # Only astfx promises eager's containers; the others may give a dict for a dataclass.
-            if found := difference(result, wanted, types=tracer == "astfx"):
+            if found := difference(result, wanted, Criteria(_TOLERANCE, results_only=tracer != "astfx")):
                 return Verdict("wrong", f"call {index + 1}: {found}")
     if raised:
         return Verdict("narrow", raised[0])

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import astfx
-from benchmarks.coverage.comparing import difference
+from astfx.verification.values import difference
 from benchmarks.recipes import build, text_call, tiny_config
 from benchmarks.tracers import with_astfx
 

@@ -5,7 +5,7 @@ import torch
 
 import astfx
 from astfx.ir.regions import If, Switch, While
-from benchmarks.coverage.comparing import difference
+from astfx.verification.values import difference
 from benchmarks.recipes import build
 from benchmarks.tracers import with_astfx
 

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from benchmarks.coverage.comparing import difference
+from astfx.verification.values import difference
 from benchmarks.recipes import build, call, text_call, tiny_config
 from benchmarks.tracers import with_astfx
 
@@ -15,7 +15,7 @@ def training_step(model, made, losses_of):
     torch.manual_seed(1)  # dropout and the sampling of proposals must draw what eager draws
     losses = losses_of(copy.deepcopy(made).on(model))
     sum(losses.values()).backward()
-    return losses, {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    return losses, {name: p.grad for name, p in sorted(model.named_parameters()) if p.grad is not None}
 
 
 def assert_trains_like_eager(model, calls, losses_of):
@@ -26,8 +26,8 @@ def assert_trains_like_eager(model, calls, losses_of):
         expected_losses, expected_gradients = training_step(eager, made, losses_of)
         assert all(loss.isfinite() and loss > 0 for loss in expected_losses.values())
         assert not difference(losses, expected_losses)
-        torch.testing.assert_close(gradients, expected_gradients)
-        torch.testing.assert_close(model.state_dict(), eager.state_dict())
+        assert not difference(gradients, expected_gradients)
+        assert not difference(model.state_dict(), eager.state_dict())
 
 
 def test_bert():

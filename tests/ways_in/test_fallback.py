@@ -120,7 +120,7 @@ def writes_global(self, x):
         (steps, "self.steps differs"),
         (writes_argument, "argument 0 differs"),
         (no_gradient, "the gradient of linear.weight differs"),
-        (writes_global, "writes to a global"),
+        (writes_global, "the global SEEN differs"),
     ],
 )
 def test_an_example_exposes_a_wrong_proxy_graph(body, reason):

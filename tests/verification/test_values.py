@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from benchmarks.coverage.comparing import difference
+from astfx.verification.values import Criteria, difference
 
 X = torch.tensor([1.0, 2.0])
 
@@ -24,11 +24,11 @@ X = torch.tensor([1.0, 2.0])
 )
 @pytest.mark.parametrize("types", [True, False])
 def test_tensors_that_differ(result, expected, types):
-    assert difference(result, expected, types=types)
-    assert not difference(expected, expected, types=types)
+    assert difference(result, expected, Criteria(results_only=not types))
+    assert not difference(expected, expected, Criteria(results_only=not types))
 
 
 @pytest.mark.parametrize("result, expected", [([X], (X,)), ({"a": X}, {"b": X}), ((X, 1), (X, 2))])
 def test_containers_and_plain_values_count_only_with_types(result, expected):
     assert difference(result, expected)
-    assert not difference(result, expected, types=False)
+    assert not difference(result, expected, Criteria(results_only=True))

@@ -1,0 +1,249 @@
+"""Runs copies of a model and a graph, so that neither they nor anything around them is changed.
+
+A deep copy is not enough, since its code still reaches the real globals, classes and closures. What a copy shares with
+its original in that way is saved once. After each call it is put back, and each side gets its own changes to it again
+before its next call.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import io
+import queue
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx, nn
+
+from astfx import structures
+from astfx.ir import copying
+from astfx.ir.root import ROOT_ATTRIBUTE
+from astfx.torch_private import modules
+from astfx.verification import observation, values
+from astfx.verification.calls import Call, Trial
+from astfx.verification.observation import Observation, State
+from astfx.verification.safety import CannotRun
+from astfx.verification.snapshot import Snapshot
+
+
+def module_of(function: Any) -> nn.Module | None:
+    """The module whose state a callable works on: itself, or the owner of a bound method."""
+    if isinstance(function, functools.partial):
+        return module_of(function.func)
+    owner = function if isinstance(function, nn.Module) else getattr(function, "__self__", None)
+    return modules.without_compilation(owner) if isinstance(owner, nn.Module) else None
+
+
+def _data(value: Any) -> Sequence[Any]:
+    """What a deep copy looks into."""
+    if isinstance(value, nn.Module):
+        return (vars(value), *observation.attributes_by_name(value).values()) if _is_script(value) else (vars(value),)
+    if isinstance(value, functools.partial):
+        return value.func, value.args, value.keywords
+    if isinstance(value, fx.Graph):
+        return ()
+    return (owner,) if (owner := module_of(value)) is not None else structures.parts(value)
+
+
+def _is_script(value: Any) -> bool:
+    return isinstance(value, torch.jit.ScriptModule)
+
+
+def _deep_copy(value: Any, memo: dict[Any, Any]) -> Any:
+    holder = nn.Module()
+    vars(holder).update(value=value, owner=module_of(value))
+    with torch.inference_mode(False):
+        copying.prepare_memo(holder, memo)
+        return copy.deepcopy(value, memo)
+
+
+def _can_be_copied(value: Any) -> bool:
+    try:
+        copy.deepcopy(value)
+    except Exception:
+        return False
+    return True
+
+
+def _shared_with_copies(original: Any) -> dict[int, Any]:
+    """What a deep copy has in common with the original. That is everything, if there can be no copy."""
+    reached = Snapshot(original).objects
+    native = (each for each in structures.walk(original, _data) if not isinstance(each, (Tensor, nn.Module, tuple)))
+    native = (each for each in native if not structures.is_atom(each) and not structures.is_record(each))
+    memo = {id(each): each for each in native if module_of(each) is None and not _can_be_copied(each)}
+    try:
+        twin = _deep_copy(original, dict(memo))
+    except Exception:
+        return reached
+    return memo | {key: reached[key] for key in reached.keys() & Snapshot(twin).objects.keys()}
+
+
+def _is_consumed_by_use(value: Any) -> bool:
+    return issubclass(type(value), (Iterator, queue.Queue, queue.SimpleQueue)) and not isinstance(value, io.IOBase)
+
+
+class Outcome(NamedTuple):
+    observed: Observation
+    state: State
+    changed: list[str]
+    """The attributes in `state` that are no longer as they were at the start."""
+    outside: State
+    """The globals, class attributes and closure variables that are no longer as they were."""
+
+
+class Sandbox:
+    def __init__(self, model: Callable[..., Any], graph: Callable[..., Any], calls: Sequence[Call]) -> None:
+        self._model = model
+        self._shared = _shared_with_copies(model)
+        for each in (graph, *calls):
+            self._shared |= _shared_with_copies(each)
+        self.world = self.snapshot()
+        for key, value in self._shared.items():
+            if _is_consumed_by_use(value):
+                kind, place = type(value).__name__, self.world.names.get(key)
+                raise CannotRun(f"running the model might use up a {kind} that cannot be copied ({place})")
+        # The state of the two module trees is compared by name, even where it is shared with the originals.
+        trees = [module_of(model), module_of(graph)]
+        self.inside = {id(each) for each in structures.walk(trees, _data)} - {id(trees)}
+        self.outside_weights = {
+            f"a tensor in {self.world.names[key]} (#{number})": value
+            for number, (key, value) in enumerate(self.world.objects.items())
+            if key in self.world.numbers and key not in self.inside and value.requires_grad and value.is_leaf
+        }
+
+    def snapshot(self) -> Snapshot:
+        roots = (each for each in self._shared.values() if not _is_table_of_globals(each))
+        with torch.inference_mode(False):
+            return Snapshot(*roots, with_numbers=True)
+
+    def copy(self, value: Any, memo: dict[Any, Any] | None = None) -> Any:
+        """A deep copy. `memo` may hold stand-ins for some of its parts, and gets the copy of each."""
+        memo = {} if memo is None else memo
+        memo.update(self._shared | memo)
+        return _deep_copy(value, memo)
+
+    def names_in_model(self, graph: Callable[..., Any]) -> dict[str, str]:
+        """The model's names for the graph's attributes, where they differ, as they do in a graph that was split."""
+        ours, theirs = _attributes(graph), _attributes(self._model)
+        tensors = {name: value for name, value in theirs.items() if isinstance(value, Tensor)}
+        known, names = {id(value): name for name, value in reversed(tensors.items())}, {}
+        missing = {name: value for name, value in tensors.items() if name not in ours}
+        for name, value in ours.items():
+            if isinstance(value, Tensor) and name not in theirs:
+                alike = (each for each in missing if _is_twin(name, value, each, missing[each]))
+                if (found := known.get(id(value)) or next(alike, None)) in missing:
+                    names[name] = found
+                    del missing[found]
+        return names
+
+
+def _is_twin(name: str, tensor: Tensor, other_name: str, other: Tensor) -> bool:
+    return name.endswith(other_name.rpartition(".")[2]) and values.is_identical(tensor, other)
+
+
+def _is_table_of_globals(value: Any) -> bool:
+    return type(value) is dict and "__name__" in value and ("__builtins__" in value or "__spec__" in value)
+
+
+def _attributes(function: Any) -> dict[str, Any]:
+    module = module_of(function)
+    if module is None:
+        return {}
+    # A graph that was made from another leaves the root's attributes with that one.
+    handle = vars(module).get(ROOT_ATTRIBUTE)
+    of_root = observation.attributes_by_name(handle.module) if handle and handle.module is not module else {}
+    own = observation.attributes_by_name(module)
+    return own | {name: item for name, item in of_root.items() if name not in own or name.count(".") == 1}
+
+
+class Side:
+    """The model or the graph, as a copy that goes from call to call."""
+
+    def __init__(
+        self, sandbox: Sandbox, original: Callable[..., Any], on_copy: Callable[[Any], None] | None = None
+    ) -> None:
+        self._sandbox, self._original, self._on_copy = sandbox, original, on_copy
+        self._names = sandbox.names_in_model(original)
+        self._training: bool | None = None
+        self._is_fresh = False
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget all calls so far. The mode that `train` has set stays."""
+        if self._is_fresh:
+            return
+        self.twin: Any = None  # so that the old copy and the new are never both in memory
+        self._world: Snapshot | None = None
+        memo: dict[Any, Any] = {}
+        self.twin = self._sandbox.copy(self._original, memo)
+        tensors = (each for each in _attributes(self._original).values() if isinstance(each, Tensor))
+        numbers = self._sandbox.world.numbers
+        self._first = {id(memo[id(each)]): numbers.get(id(each), each) for each in tensors if id(each) in memo}
+        if self._on_copy is not None:
+            self._on_copy(self.twin)
+        with self._own_world():
+            if self._training is not None and (module := module_of(self.twin)) is not None:
+                module.train(self._training)
+            self._start = self._state()
+        self._is_fresh = True
+
+    def train(self, mode: bool) -> None:
+        """Start again in this mode."""
+        self._training, self._is_fresh = mode, False
+        self.reset()
+
+    def run(self, trial: Trial, seed: int, gradients: bool, during: AbstractContextManager[Any]) -> Outcome:
+        call, self._is_fresh, was_fresh = self._sandbox.copy(trial.call), False, self._is_fresh
+        with self._own_world(), _grad_mode(trial.grad_mode):
+            weights = {
+                name.removeprefix("self."): each for name, each in self._attributes().items() if _is_weight(each)
+            }
+            weights |= self._sandbox.outside_weights
+            observed = observation.observe(self.twin, call, seed, weights if gradients else None, during)
+            state, changes = self._state(), self._sandbox.world.changes()
+            outside = {
+                str(number): values.flatten({place.name: place.read()})
+                for number, place in changes.items()
+                if id(place.owner) not in self._sandbox.inside
+            }
+        changed = observation.changed(self._start, state)
+        self._is_fresh = was_fresh and not changed and not changes
+        return Outcome(observed, state, changed, outside)
+
+    @contextlib.contextmanager
+    def _own_world(self) -> Iterator[None]:
+        try:
+            if self._world is not None:
+                self._world.restore()
+            yield
+            self._world = self._sandbox.snapshot() if self._sandbox.world.changes() else None
+        finally:
+            self._sandbox.world.restore()
+
+    def _attributes(self) -> dict[str, Any]:
+        return {self._names.get(name, name): item for name, item in _attributes(self.twin).items()}
+
+    def _state(self) -> State:
+        def keep(tensor: Tensor) -> Tensor:
+            """The original stands for a tensor that has not changed, so the weights are not copied once more."""
+            first = self._first.get(id(tensor))
+            return first if first is not None and values.is_identical(tensor, first) else values.frozen(tensor)
+
+        return observation.state(self._attributes(), keep)
+
+
+def _is_weight(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_leaf and not nn.parameter.is_lazy(value)
+
+
+@contextlib.contextmanager
+def _grad_mode(enabled: bool | None) -> Iterator[None]:
+    if enabled is None:
+        yield
+        return
+    with torch.inference_mode(False), torch.set_grad_enabled(enabled):
+        yield
