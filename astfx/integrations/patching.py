@@ -12,7 +12,7 @@ from typing import Any
 from torch import fx, nn
 
 from astfx.capture.driver.tracer import trace_with
-from astfx.integrations import quantization
+from astfx.integrations import handover, quantization
 from astfx.integrations.undoing import Undo
 from astfx.runtime import ACTIVE
 from astfx.torch_private.entry_points import is_proxy_tracer
@@ -91,6 +91,7 @@ def _falling_back(stock_trace: Callable[..., fx.Graph]) -> Callable[..., fx.Grap
                 raise
         graph = _trace_again(self, root, concrete_args, leftovers)
         quantization.adapt(graph, self)
+        handover.hand_over(graph, self.root)
         return graph
 
     return trace

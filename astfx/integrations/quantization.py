@@ -7,8 +7,8 @@ from typing import Any
 from torch import fx, nn
 
 from astfx.analysis.effects import Effects
-from astfx.ir import checks
-from astfx.ir.regions import region_of
+from astfx.ir import checks, ops
+from astfx.ir.nodes import calls
 from astfx.ir.tree import fetch
 from astfx.passes.binding import OUT_OF_PLACE, is_private
 
@@ -47,7 +47,7 @@ def _name_children_of_operands(graph: fx.Graph, tracer: fx.Tracer) -> None:
         path
         for node in graph.find_nodes(op="get_attr")
         if isinstance(operand := fetch(tracer.root, str(node.target)), nn.Module)
-        and any(region_of(user, tracer.root) for user in node.users)
+        and any(map(_may_call_layers, node.users))
         for path, module in operand.named_modules(prefix=str(node.target), remove_duplicate=False)
         if module is not operand
     ]
@@ -56,6 +56,11 @@ def _name_children_of_operands(graph: fx.Graph, tracer: fx.Tracer) -> None:
             named = [tracer.create_node("get_attr", path, (), {}) for path in dict.fromkeys(paths)]
             # A check that always holds, since dead code elimination would remove any other use.
             tracer.create_node("call_function", checks.check, (named, "AssertionError"), {})
+
+
+def _may_call_layers(user: fx.Node) -> bool:
+    """A region or an opaque call may. A read or a write of one attribute, such as `training`, does not."""
+    return not calls(user, getattr, ops.read_state, ops.has_state, ops.write_state, ops.delete_state)
 
 
 def _twin(node: fx.Node, target: Any, tracer: fx.Tracer) -> fx.Node:

@@ -1,4 +1,5 @@
 import copy
+import pickle
 import random
 import threading
 
@@ -335,3 +336,78 @@ def test_quantization_keeps_what_regions_and_sizes_need():
     assert quantized.graph.find_nodes(op="call_function", target=torch.ops.quantized.conv2d)
     for x in inputs:
         assert_close(quantized(x), model(x), atol=0.05, rtol=0)
+
+
+def halve(module, x):
+    return halve(module, x / 2) if x.max() > 1 else module.linear(x)
+
+
+class Halving(Branch):
+    """Its recursion stays opaque, so the graph names the whole module."""
+
+    def forward(self, x):
+        return halve(self, x)
+
+
+def layout(model):
+    return [(name, module) for name, module in model.named_modules()], list(model.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_quantizing_leaves_the_users_layers():
+    from torch.ao import quantization
+    from torch.ao.quantization import quantize_fx
+
+    model = nn.Sequential(nn.Linear(3, 3), Halving()).eval()
+    before, wanted = layout(model), model(UP)
+    with astfx.fallback():
+        prepared = quantize_fx.prepare_fx(model, quantization.get_default_qconfig_mapping(), (UP,))
+    prepared(UP)
+    quantized = quantize_fx.convert_fx(prepared)
+    assert layout(model) == before and torch.equal(model(UP), wanted)
+    assert_close(quantized(UP), wanted, atol=0.1, rtol=0.1)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_quantizing_leaves_a_librarys_model_whole():
+    from torch.ao import quantization
+    from torch.ao.quantization import quantize_fx
+
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 99, "hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4}
+    model, ids = (
+        transformers.BertModel(transformers.BertConfig(num_hidden_layers=1, **sizes)).eval(),
+        torch.eye(7).long(),
+    )
+    before, wanted = layout(model), model(ids).last_hidden_state
+    mapping = quantization.QConfigMapping().set_object_type(nn.Linear, quantization.default_qconfig)
+    with astfx.fallback():
+        prepared = quantize_fx.prepare_fx(model, mapping, (ids,))
+    prepared(ids)
+    quantized = quantize_fx.convert_fx(prepared)
+    assert layout(model) == before and torch.equal(model(ids).last_hidden_state, wanted)
+    assert_close(quantized(ids).last_hidden_state, wanted, atol=0.2, rtol=0.2)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("of_graph", [lambda graph: graph, copy.deepcopy])
+def test_a_tool_may_swap_any_layer_of_its_graph(of_graph):
+    model, tracer = nn.Sequential(Branch(), Halving()), fx.Tracer()
+    before = layout(model)
+    with astfx.fallback():
+        traced = fx.GraphModule(model, of_graph(tracer.trace(model)))
+    traced.add_submodule("1.linear", nn.Identity())
+    traced.delete_submodule("0.linear")
+    assert layout(model) == before and isinstance(traced.get_submodule("1.linear"), nn.Identity)
+
+
+def test_a_graph_from_the_block_can_be_pickled():
+    class Noisy(Branch):
+        def forward(self, x):
+            return super().forward(x[: len(x)]) + torch.rand(3)
+
+    model = Noisy()
+    with astfx.fallback():
+        traced = fx.symbolic_trace(model)
+    for twin in (pickle.loads(pickle.dumps(traced)), copy.deepcopy(traced)):
+        assert astfx.verify(twin, model, (UP,))
