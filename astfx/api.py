@@ -7,8 +7,9 @@ from typing import Any
 
 from torch import fx, nn
 
-from astfx.capture.driver.tracer import ConcreteArgs, capture
+from astfx.capture.driver.tracer import ConcreteArgs
 from astfx.capture.state.options import MAX_NODES, Options
+from astfx.integrations import checking
 
 
 def symbolic_trace(
@@ -23,6 +24,7 @@ def symbolic_trace(
     leaf_modules: Sequence[type[nn.Module] | nn.Module | str] = (),
     leaf_functions: Sequence[Callable[..., Any]] = (),
     max_nodes: int = MAX_NODES,
+    check: bool = False,
 ) -> fx.GraphModule:
     """A GraphModule that computes what `root` computes, or a `TraceError` that says why there is none.
 
@@ -37,8 +39,9 @@ def symbolic_trace(
         leaf_modules: module classes, modules or qualified names whose calls stay one node.
         leaf_functions: functions whose calls stay one node.
         max_nodes: the size of graph, and the number of rounds of a plain loop, at which to give up.
+        check: hold the graph against eager with `verify`, and raise `TraceError` if they differ. Needs an example.
     """
     options = Options(
         example_args, example_kwargs, control_flow, training, strict, leaf_modules, leaf_functions, max_nodes
     )
-    return capture(root, concrete_args, options=options).module
+    return checking.accepted(checking.capture_and_verify(root, concrete_args, options, check))

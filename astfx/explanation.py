@@ -13,12 +13,12 @@ from typing import Any
 
 from torch import fx, nn
 
-from astfx.capture.driver.tracer import capture
 from astfx.capture.state.options import Options
 from astfx.capture.state.signals import TraceError
 from astfx.errors import TraceWarning
-from astfx.integrations import proxy
+from astfx.integrations import checking, proxy
 from astfx.ir.regions import all_graphs, region_of
+from astfx.verification.report import Report
 
 Note = dict[str, Any]
 Paint = Callable[[str, str], str]
@@ -38,6 +38,8 @@ class Explanation:
     fx_status: str
     """What torch.fx does: "fails", "wrong", "agrees", or "unchecked" if it gives a graph and there is no example."""
     fx_reason: str
+    verification: Report | None = None
+    """With `check=True`, what `verify` says of the graph. The text and the dict show it unless the graph passed."""
 
     def to_dict(self) -> dict[str, Any]:
         """The report as plain data."""
@@ -51,6 +53,7 @@ class Explanation:
             "notes": [dict(note) for note in self.notes if note["kind"] != "guarded"],
             "guards": [dict(note) for note in self.notes if note["kind"] == "guarded"],
             "torch_fx": {"status": self.fx_status, "reason": self.fx_reason},
+            **({} if self._failed_check is None else {"verification": self._failed_check.to_dict()}),
         }
 
     def text(self, paint: Paint = lambda role, text: text) -> str:
@@ -60,6 +63,9 @@ class Explanation:
         else:
             nodes, regions = self._sizes()
             parts = [f"{self.name}: traced, {_counted(nodes, 'node')}, {_counted(regions, 'region')}"]
+        if (failed := self._failed_check) is not None:
+            verdict = paint("error", "wrong") if failed.difference else paint("warning", "unchecked")
+            parts.append(f"{verdict}: {str(failed).removeprefix(f'{failed.name}: ')}")
         for (file, line), group in itertools.groupby(self.notes, lambda note: (note["file"], note["line"])):
             notes = list(group)
             lines = [paint("place", "arguments and modes")]
@@ -78,29 +84,36 @@ class Explanation:
     def __repr__(self) -> str:
         return self.text()
 
+    @property
+    def _failed_check(self) -> Report | None:
+        return None if self.verification else self.verification
+
     def _sizes(self) -> tuple[int, int]:
         graphs = [] if self.module is None else list(all_graphs(self.module))
         calls = [region_of(node, each) for each in graphs for node in each.graph.nodes]
         return len(calls), sum(region is not None for region in calls)
 
 
-def explain(root: Callable[..., Any], concrete_args: dict[str, Any] | None = None, **options: Any) -> Explanation:
+def explain(
+    root: Callable[..., Any], concrete_args: dict[str, Any] | None = None, *, check: bool = False, **options: Any
+) -> Explanation:
     """Trace as `symbolic_trace` would, and report by source line what became of the model, and why.
 
     A refusal is part of the report, and is not raised. With an example, torch.fx's graph is checked against eager.
+    With `check`, so is astfx's, and a difference is part of the report too.
     """
     settings = Options(**options)
-    module = refusal = None
+    module = refusal = verification = None
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", TraceWarning)  # the report says the same
         try:
-            module = capture(root, concrete_args, options=settings).module
+            module, verification = checking.capture_and_verify(root, concrete_args, settings, check)
         except TraceError as error:
             refusal = error
         attempt = proxy.attempt(root, concrete_args, settings)
     name = type(root).__name__ if isinstance(root, nn.Module) else getattr(root, "__name__", type(root).__name__)
     notes = [] if module is None else _by_line(module.meta["notes"])
-    return Explanation(name, module, refusal, notes, attempt.status, attempt.reason)
+    return Explanation(name, module, refusal, notes, attempt.status, attempt.reason, verification)
 
 
 def _by_line(notes: list[Note]) -> list[Note]:

@@ -22,7 +22,7 @@ examples:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.description = "Draw the graph of a model, with regions and modules as nested boxes. SVG needs Graphviz."
     parser.epilog = _EXAMPLES + model.EPILOG
-    model.add_arguments(parser)
+    model.add_arguments(parser, checks=False)
     add = parser.add_argument_group("output").add_argument
     add("-o", "--output", type=Path, metavar="FILE", help="a .svg or .dot file (default: print)")
     add("--format", choices=["svg", "dot"], help="default: by the file's name, and dot when printing")

@@ -13,7 +13,7 @@ from astfx.cli.terminal import painter
 _EXAMPLES = """\
 examples:
   astfx explain model.py:Net
-  astfx explain model.py:Net --input 2x16      also checks torch.fx's graph against eager
+  astfx explain model.py:Net --input 2x16      also checks the graph, and torch.fx's, against eager
   astfx explain model.py:Net --json
 
 """
@@ -22,11 +22,12 @@ examples:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.description = "Show what was staged, checked, guarded, specialized or kept opaque, and how torch.fx fares."
     parser.epilog = _EXAMPLES + model.EPILOG
-    model.add_arguments(parser)
+    model.add_arguments(parser, checks=True)
     parser.add_argument_group("output").add_argument("--json", action="store_true", help="print the report as JSON")
 
 
 def run(args: argparse.Namespace) -> int:
     report = model.apply(astfx.explain, args)
     print(json.dumps(report.to_dict(), indent=2) if args.json else report.text(painter(sys.stdout)))
-    return int(report.module is None)
+    differs = report.verification is not None and report.verification.status == "differs"
+    return int(report.module is None or differs)

@@ -22,10 +22,11 @@ values:
   2x3, 1x16:int64, 5:float32, :bool    a tensor of this shape and dtype (--input only)
   name=VALUE                           a keyword argument
 
-exit status: 0 on success, 1 if the model cannot be traced, 2 after a mistake in the command"""
+exit status: 0 on success, 1 if the model cannot be traced or fails its check, 2 after a mistake in the command"""
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser, *, checks: bool) -> None:
+    """`checks` says whether the command holds the graph against eager when it has an example."""
     parser.add_argument(
         "target",
         metavar="TARGET",
@@ -42,6 +43,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--strict", action="store_true", help="refuse rather than specialize or keep a call opaque")
     add("--leaf", metavar="TARGET", help="a module class or function to keep as one call; may be repeated", **repeated)
     add("--max-nodes", type=whole_number, metavar="N", help="give up when the graph grows past this")
+    parser.set_defaults(check=checks)
+    if checks:
+        add("--no-check", dest="check", action="store_false", help="do not run the graph beside the model on --input")
     add("--traceback", action="store_true", help="show the traceback of an error")
 
 
@@ -91,7 +95,7 @@ def _prepare(args: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
             inspect.signature(root.forward if is_module else root).bind(*example_args, **example_kwargs)
         except TypeError as error:
             raise CommandError(f"--input does not fit the model's parameters: {error}") from error
-        options.update(example_args=example_args, example_kwargs=example_kwargs)
+        options.update(example_args=example_args, example_kwargs=example_kwargs, check=args.check)
     return root, options
 
 

@@ -40,7 +40,7 @@ _FORMATS: dict[str, Callable[[Any], str]] = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.description = "Trace a model, and print or save its graph."
     parser.epilog = _EXAMPLES + model.EPILOG
-    model.add_arguments(parser)
+    model.add_arguments(parser, checks=True)
     output = parser.add_argument_group("output").add_mutually_exclusive_group()
     output.add_argument(
         "--format",

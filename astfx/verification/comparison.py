@@ -184,8 +184,8 @@ class _Comparison:
         budget = safety.LineBudget(self._budget(trial))
         try:
             expected = self._run(self._model, trial, seed, budget)
-        except safety.CannotRun as error:
-            return self._skip(trial, f"the model was stopped: {error}")
+        except safety.CannotRun as stopped:
+            return self._skip(trial, f"the model was stopped: {stopped}")
         self._lines = self._lines if trial.made_up else max(self._lines, budget.lines)
         error = expected.observed.error
         is_accident = error is not None and not origins.is_deliberate(error)
@@ -258,8 +258,7 @@ class _Comparison:
     def _locate(self, trial: Trial, seed: int, wrong: Mismatch, found: Outcome, expected: Outcome) -> locating.Site:
         ours, theirs = found.observed.error, expected.observed.error
         if theirs is not None and wrong.what == observation.EXCEPTION:
-            model = self._replay(self._model, trial, seed, False)[0].observed.error or theirs
-            return locating.site_of(origins.frames_of(model), module_of(self._model.twin))
+            return locating.site_of(origins.frames_of(theirs), module_of(self._model.twin))
         if ours is not None and wrong.what == observation.EXCEPTION and any(site := self._inspector.site_of(ours)):
             return site
         model, graph = (self._replay(side, trial, seed, True)[1] for side in (self._model, self._graph))

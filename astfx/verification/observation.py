@@ -162,7 +162,8 @@ def _same_message(found: Exception, expected: Exception, criteria: Criteria) -> 
 
 def attributes_by_name(root: nn.Module) -> dict[str, Any]:
     """The parameters, buffers and plain attributes of all modules in the tree, by qualified name."""
-    found, pending, entered = {}, [("self", root)], set()
+    found: dict[str, Any] = {}
+    pending, entered = [("self", root)], set()
     for prefix, module in pending:
         if id(module) in entered or isinstance(module, Region):
             continue

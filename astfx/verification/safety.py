@@ -16,7 +16,7 @@ from astfx.torch_private.entry_points import OperatorWatch
 from astfx.verification import origins
 
 # The work that these do once is not the model's, and to stop it half-way would damage the process.
-_ONE_OFF = ("importlib", "torch._dynamo.convert_frame", "torch._inductor", "astfx.capture")
+_ONE_OFF = ("importlib", "torch._dynamo.convert_frame", "torch._inductor", "astfx.decorator.")
 # On a GPU these kernels answer a bad index or probability with an assertion, after which CUDA is of no more use.
 _ASSERTING = frozenset(
     """embedding _embedding_bag _embedding_bag_forward_only index _unsafe_index index_select index_put _index_put_impl
@@ -63,7 +63,7 @@ class LineBudget:
 
 
 def _is_one_off(frame: FrameType | None) -> bool:
-    """Whether the frame, or one between it and the comparison, belongs to an import or a compiler."""
+    """Whether the frame, or one between it and the comparison, belongs to an import, a compiler or a tracer."""
     while frame is not None and not (home := str(frame.f_globals.get("__name__"))).startswith(str(__package__)):
         if home.startswith(_ONE_OFF):
             return True

@@ -159,8 +159,10 @@ def generator_state(value: Any) -> Any:
 
 def difference(found: Any, expected: Any, criteria: Criteria = DEFAULT) -> str:
     """The first way in which a result differs from eager's, or ""."""
-    leaves = [flatten({"the result": each}) for each in (found, expected)]
-    return str(first_mismatch(*(map(tensors_in_order, leaves) if criteria.results_only else leaves), criteria) or "")
+    ours, theirs = (flatten({"the result": each}) for each in (found, expected))
+    if criteria.results_only:
+        ours, theirs = tensors_in_order(ours), tensors_in_order(theirs)
+    return str(first_mismatch(ours, theirs, criteria) or "")
 
 
 def tensors_in_order(leaves: Leaves) -> Leaves:

@@ -111,7 +111,8 @@ class Variations:
             yield Trial(label, call)
 
     def _normal(self, like: Tensor) -> Tensor:
-        return torch.randn(like.shape, generator=self._noise, device="cpu").to(like.device)
+        noise = torch.randn(like.shape, generator=self._noise, device="cpu")
+        return noise.to(like.device)
 
     def _resampled(self, tensor: Tensor) -> Tensor:
         """Values from the tensor's own range, which for integers may be all that is valid: tokens, labels, indices."""
@@ -122,7 +123,7 @@ class Variations:
         wide = tensor.cpu().double()
         share = torch.rand(tensor.shape, generator=self._noise, dtype=torch.float64, device="cpu")
         if not tensor.is_floating_point():
-            low, high = wide.min(), wide.max()
+            low, high = wide.min().item(), wide.max().item()
             drawn = (low + share * (high - low + 1)).floor().clamp(low, high).to(tensor)
             return drawn if max(-low, high) < 2**53 else tensor  # larger integers would be rounded
         finite = wide[~_gaps(tensor).cpu()]
