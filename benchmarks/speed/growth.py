@@ -1,20 +1,26 @@
-"""What a model ten times as deep costs in time and memory, in tracing and in each pass."""
+"""What a model ten times as big costs in time and memory: in tracing, in each pass, and in a decorated call."""
 
 from __future__ import annotations
 
 import copy
 import gc
 import pickle
+import tempfile
 import tracemalloc
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 
+import numpy as np
+import torch
 from torch import Tensor, fx, nn
 
 import astfx
 from benchmarks.recipes import text_call, tiny_config
+from benchmarks.speed.constructs import PROGRAMS, model_class
 from benchmarks.speed.rows import Effort, Measure, Row, duration
-from benchmarks.speed.timing import Work, race
+from benchmarks.speed.timing import Work, race, sprint
 from benchmarks.tracers import with_astfx
 
 _LIMIT = 12
@@ -85,7 +91,53 @@ def _growth(name: str, effort: Effort) -> Iterator[Row]:
     for step in small:
         yield _row(f"{step}, time", *race(rounds, small[step], large[step]), depth, duration)
         peaks = _peak_bytes(small[step]), _peak_bytes(large[step])
-        yield _row(f"{step}, memory", *peaks, depth, lambda size: f"{size / 1e6:.2f} MB")
+        yield _row(f"{step}, memory", *peaks, depth, _megabytes)
 
 
-MEASURES = {"growth": Measure("ten times the depth", ("branching blocks", "llama layers"), _growth)}
+def _repeats(construct: str, effort: Effort) -> Iterator[Row]:
+    count = 2 if "nested" in construct else 100 if "numbers" in construct else 20
+    if effort.quick:
+        count = max(1, count // 4)
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        warnings.simplefilter("ignore", astfx.TraceWarning)
+        small, large = (
+            partial(
+                astfx.symbolic_trace, model_class(construct, size, Path(folder))(), example_args=(torch.ones(3, 4),)
+            )
+            for size in (count, 10 * count)
+        )
+        rows = [
+            _row("time", *race(effort.rounds, small, large), count, duration),
+            _row("memory", _peak_bytes(small), _peak_bytes(large), count, _megabytes),
+        ]
+    yield from rows
+
+
+def _megabytes(size: float) -> str:
+    return f"{size / 1e6:.2f} MB"
+
+
+class _Lookup(nn.Module):
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.by_key, self.members = {index: index for index in range(size)}, set(range(size))
+        self.by_index, self.array = list(range(size)), np.arange(size)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * (
+            self.by_key[3] + self.by_key.get(4, 0) + self.by_index[5] + int(self.array[6]) + (7 in self.members)
+        )
+
+
+def _tables(name: str, effort: Effort) -> Iterator[Row]:
+    size = 1_000 if effort.quick else 10_000
+    small, large = (partial(astfx.trace(_Lookup(each)), torch.ones(2)) for each in (size, 10 * size))
+    yield _row("time", *sprint(effort.rounds, small, large), size, duration)
+    yield _row("memory", _peak_bytes(small), _peak_bytes(large), size, lambda size: f"{size:.0f} B")
+
+
+MEASURES = {
+    "growth": Measure("ten times the depth", ("branching blocks", "llama layers"), _growth),
+    "repeats": Measure("tracing ten times as many", tuple(PROGRAMS), _repeats),
+    "tables": Measure("a decorated call with ten times the entries", ("dict, list, set and array",), _tables),
+}

@@ -87,7 +87,7 @@ def _in_example(trace: Trace, value: GraphValue, reason: str) -> Any:
         if not around:
             trace.unsupported(reason or "this cannot be specialized inside a region", value)
         trace.plan.specialized.update(dict.fromkeys(around, reason))
-        trace.signal(Retrace())
+        trace.signal(Retrace(f"{trace.site()} is specialized, and so is the control flow around it", around))
     try:
         return trace.example_run.value_of(value.node)
     except Exception as error:
@@ -108,8 +108,9 @@ def _in_example(trace: Trace, value: GraphValue, reason: str) -> Any:
 def require(trace: Trace, value: Any, purpose: str) -> Any:
     """The plain value, which `purpose` cannot do without."""
     value = decide(trace, value)
-    if isinstance(value, (GraphValue, Tensor)):
-        trace.unsupported(f"{purpose} must be known while tracing", value, sites=[trace.site()])
+    while isinstance(value, (GraphValue, Tensor)):
+        trace.specialize_line(f"{purpose} must be known while tracing", value)
+        value = decide(trace, value)
     return value
 
 

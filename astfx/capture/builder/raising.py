@@ -11,7 +11,6 @@ from astfx import structures
 from astfx.capture.builder import lifting, node_effects
 from astfx.capture.state.blocks import Block, inputs_of
 from astfx.capture.state.call_stack import PACKAGE, traceback_frames
-from astfx.capture.state.journal import START, Attribute
 from astfx.capture.state.signals import RunTimeError
 from astfx.capture.state.trace import Trace
 from astfx.errors import Location
@@ -27,8 +26,7 @@ class _NotDeferrable(Exception):
 def record_raise(trace: Trace, error: BaseException) -> None:
     """End the current block with a node that raises what the model has just raised."""
     if trace.python.written and not trace.errors.protections:  # nothing will undo them on this path
-        changes = trace.journal.touched_since(START)
-        trace.errors.abandoned.append({key: each for key, each in changes.items() if type(each.slot) is Attribute})
+        trace.errors.abandoned.append(trace.journal.attributes_to_report())
     if isinstance(error, RunTimeError):
         if error.value is not None:
             lifting.record(trace, "call_function", checks.throw, (error.value,))

@@ -27,17 +27,15 @@ class Recovery:
     def __init__(self, plan: Plan, options: Options, root_function: Any) -> None:
         self._plan, self._options, self._root = plan, options, root_function
 
-    def apply(self, signal: Unsupported, lacked_facts: bool) -> None:
-        """Take the first step that applies, or refuse."""
-        is_mended = (
+    def apply(self, signal: Unsupported, lacked_facts: bool) -> bool:
+        """Take the first step that applies, and say whether there was one."""
+        return (
             self._assume_no_extra_arguments()
             or self._keep_planning_opaque(signal)
             or (lacked_facts and self._observe_facts(signal))
             or self._specialize(signal)
             or self._keep_opaque(signal)
         )
-        if not is_mended:
-            raise signal.error from signal.__cause__
 
     def specialize_all(self, regions: Sequence[StagedRegion]) -> bool:
         """For `control_flow="specialize"`. Says whether there were branches or loops left."""

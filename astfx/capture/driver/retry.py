@@ -1,8 +1,15 @@
-"""Tracing again and again, each time with a plan that knows more, until an attempt gives a whole graph."""
+"""Tracing again and again, each time with a plan that knows more, until an attempt gives a whole graph.
+
+Most findings, such as an attribute that outlives a call, let the attempt run on and collect the rest. A line to
+specialize or a callee to keep opaque ends it. After a few of those the next attempt is a scout, which goes on past them
+(see `calls/resuming.py`). `progress.py` decides when to give up.
+"""
 
 from __future__ import annotations
 
 import copy
+import functools
+import logging
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -16,20 +23,23 @@ from astfx.capture.builder.raising import record_raise
 from astfx.capture.builder.side_effects import discovery
 from astfx.capture.driver import outputs, reporting
 from astfx.capture.driver.inputs import BadExample
+from astfx.capture.driver.progress import Progress
 from astfx.capture.driver.recovery import Recovery
 from astfx.capture.interpreter.calls import hooks
 from astfx.capture.interpreter.control import generators
 from astfx.capture.interpreter.stager import Stager
+from astfx.capture.state import call_stack
 from astfx.capture.state.blame import is_bug, is_models_own
 from astfx.capture.state.journal import START
 from astfx.capture.state.options import Options
 from astfx.capture.state.plan import Plan
 from astfx.capture.state.reads import Reads
-from astfx.capture.state.signals import RunTimeError, Signal, TraceError, Unsupported
+from astfx.capture.state.signals import Callee, Retrace, RunTimeError, Signal, Unsupported
 from astfx.capture.state.trace import Trace
 from astfx.runtime.active import ACTIVE
 
-_MOST_ATTEMPTS = 200
+_log = logging.getLogger("astfx")
+_RESTARTS_BEFORE_SCOUTING = 3  # a scout costs a whole attempt, which a model with one or two limits is spared
 
 
 class RetryLoop:
@@ -52,24 +62,33 @@ class RetryLoop:
     def run(self) -> tuple[Trace, Assembly]:
         tracer = self._tracer
         before = {name: copy.copy(value) for name, value in vars(tracer).items() if isinstance(value, (dict, list))}
-        for _ in range(_MOST_ATTEMPTS):
+        progress, restarts, scouts = Progress(), 0, False
+        while True:
             if self._new_graph is not None:
                 tracer.graph = self._new_graph()
             trace = Trace(tracer, self._root, self._options, self.plan)
             trace.example_run = concrete = ExampleRun(trace)
             trace.values.inference.observe = concrete.observe if self.plan.observes_facts else None
             trace.reads = Reads() if self.notes_reads else None
+            trace.recover = functools.partial(self._recover, trace) if scouts else None
+            places, reason = self.plan.count_places(), "it ran to its end"
             try:
                 assembly = self._attempt(trace)
             except Unsupported as signal:
-                if not trace.is_outdated:
-                    self._recovery.apply(signal, trace.values.inference.has_failed)
-            except Signal:
-                pass
+                reason = str(signal.error)
+                if not self._recover(trace, signal) and not trace.is_outdated and not scouts:
+                    raise signal.error from signal.__cause__
+            except Retrace as signal:
+                reason = signal.reason
             else:
                 if assembly is not None:
                     reporting.warn(assembly.notes(), self._options)
                     return trace, assembly
+            added = progress.review(trace)
+            _log.debug("tracing starts again, with %s in the plan. The last attempt ended so: %s", added, reason)
+            has_new_place = self.plan.count_places() > places
+            restarts += has_new_place
+            scouts = has_new_place and restarts >= _RESTARTS_BEFORE_SCOUTING and not trace.has_ended
             if self._new_graph is None:
                 trace.discard()
             for name, value in before.items():  # a tracer's subclass may keep tables of the nodes it has seen
@@ -79,15 +98,28 @@ class RetryLoop:
                     table.update(value)
                 else:
                     table.extend(value)
-        raise TraceError(
-            f"tracing did not settle after {_MOST_ATTEMPTS} attempts",
-            fix="look for state that the model creates anew on each call",
-        )
+
+    def _recover(self, trace: Trace, limit: BaseException) -> Retrace | None:
+        """Add to the plan what gets round a limit, if anything does. One that an outdated plan caused is left alone."""
+        if trace.is_outdated or isinstance(limit, RecursionError) or is_bug(limit):
+            return None  # a scout's own frames may be the cause, so these two are left to an ordinary attempt
+        if isinstance(limit, Exception):
+            limit = reporting.as_unsupported(limit)
+            limit.callees = [*limit.callees, *map(Callee.running_in, call_stack.user_frames())]
+        if not isinstance(limit, Unsupported):
+            return None
+        sites = [site for site in limit.sites if site not in self.plan.specialized]
+        if not self._recovery.apply(limit, trace.values.inference.has_failed):
+            return None
+        return Retrace(str(limit.error), [site for site in sites if site in self.plan.specialized])
 
     def _attempt(self, trace: Trace) -> Assembly | None:
         try:
             hooks.start(trace)
             result = _run_attempt(trace, self._body)
+            trace.has_ended = True
+            if trace.recover is not None:
+                return None
             if hooks.finish(trace):
                 return None
             discovery.plan_lasting_writes(trace)
@@ -96,6 +128,9 @@ class RetryLoop:
                 raise trace.failure from None
             if not isinstance(error, Exception) or isinstance(error, BadExample):
                 raise
+            if trace.recover is not None:
+                trace.has_ended = True
+                return None
             if not is_models_own(error):
                 raise reporting.as_unsupported(error) from error
             discovery.plan_lasting_writes(trace)

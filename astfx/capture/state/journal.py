@@ -69,6 +69,9 @@ class Register(Slot):
 class Flag(Register):
     """True until an exit or a taken arm makes it False. Where a merged flag is True, the path is known again."""
 
+    is_retired = False
+    """Whether its statement has ended, so that nothing will read it again."""
+
 
 class Entry(Slot):
     """One key of a dict."""
@@ -219,6 +222,9 @@ class Journal:
         self.clock = 0
         self._trail: list[tuple[Slot, Any]] = []
         self._saved: set[Hashable] = set()
+        self._firsts: dict[str, dict[Hashable, int]] = {}  # where each slot first stands in the trail, by its name
+        self._indexed = 0  # how much of the trail `_firsts` covers
+        self._unreported: dict[Hashable, Slot] = {}
 
     def touch(self, slot: Slot) -> None:
         """Call before a slot may change. One that is younger than every mark has nothing to go back to."""
@@ -229,6 +235,8 @@ class Journal:
     def store(self, slot: Slot, value: Any) -> None:
         self.touch(slot)
         slot.write(value)
+        if type(slot) is Attribute:
+            self._unreported[slot.key] = slot
 
     def mark(self) -> Mark:
         self.clock += 1
@@ -242,12 +250,41 @@ class Journal:
                 found[slot.key] = Change(slot, before, slot.read())
         return found
 
+    def touched_under(self, names: Iterable[str]) -> Changes:
+        """The part of `touched_since(START)` whose slots have these names, at the cost of that part alone."""
+        firsts = self._index()
+        return self._changes_at(sorted(position for name in names for position in firsts.get(name, {}).values()))
+
+    def attributes_to_report(self) -> Changes:
+        """The attributes in `touched_since(START)` that may have changed since this was last asked."""
+        firsts, slots, self._unreported = self._index(), self._unreported.values(), {}
+        positions = [firsts.get(slot.name, {}).get(slot.key) for slot in slots]
+        return self._changes_at(sorted(position for position in positions if position is not None))
+
+    def _index(self) -> dict[str, dict[Hashable, int]]:
+        for position in range(self._indexed, len(self._trail)):
+            slot = self._trail[position][0]
+            self._firsts.setdefault(slot.name, {}).setdefault(slot.key, position)
+        self._indexed = len(self._trail)
+        return self._firsts
+
+    def _changes_at(self, positions: Iterable[int]) -> Changes:
+        entries = (self._trail[position] for position in positions)
+        return {slot.key: Change(slot, before, slot.read()) for slot, before in entries}
+
     def rewind(self, mark: Mark) -> Changes:
         """Undo all that changed since the mark, and say what that was."""
         touched = self.touched_since(mark)
         changes = {key: change for key, change in touched.items() if not change.is_void}
         for change in changes.values():
             change.slot.write(change.before)
+            if type(change.slot) is Attribute:
+                self._unreported[change.slot.key] = change.slot
+        for position in range(mark.position, self._indexed):
+            slot = self._trail[position][0]
+            if self._firsts[slot.name].get(slot.key) == position:
+                del self._firsts[slot.name][slot.key]
+        self._indexed = min(self._indexed, mark.position)
         del self._trail[mark.position :]
         self.mark()
         return changes

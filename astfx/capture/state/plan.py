@@ -39,3 +39,7 @@ class Plan:
     """Whether facts that stand-ins cannot give are taken from a run of the example."""
     ranks_change: bool = False
     """Whether the model changes a tensor's rank or sizes in place, or its `data`."""
+
+    def count_places(self) -> int:
+        """How many entries it has of the kinds that end the attempt that finds them."""
+        return len(self.specialized) + len(self.opaque) + len(self.watched) + len(self.objects_watched)

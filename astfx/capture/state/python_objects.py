@@ -5,6 +5,8 @@ from __future__ import annotations
 import types
 from typing import Any
 
+from astfx.capture.state.loop_hints import LoopHints
+
 
 class PythonObjects:
     """What the model has done with plain Python objects. The integers are their ids."""
@@ -18,6 +20,8 @@ class PythonObjects:
         """The hooks that this call has registered on each module."""
         self.activations: dict[Any, None] = {}
         """The calls of functions with control flow that have begun and not ended, suspended generators included."""
+        self.loop_hints = LoopHints()
+        """Those of the innermost running loop that may be staged."""
         self.cursors: dict[int, Any] = {}
         """The one walk of each iterator."""
         self.closures: list[tuple[types.CellType, Any, str]] = []

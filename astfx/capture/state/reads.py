@@ -2,14 +2,59 @@
 
 from __future__ import annotations
 
+import collections
+import sys
+import types
 from collections.abc import Callable, Hashable
 from typing import Any
+
+import numpy as np
+
+from astfx import structures
+from astfx.rewriting import is_rewritten
+from astfx.runtime import v1
+
+KEYED = (dict, collections.OrderedDict, collections.defaultdict, set)
+INDEXED = (list, np.ndarray)
+
+Reader = tuple[str, int] | None
+"""The file and line that spell `owner.name`. None stands for any other way to read it, such as `getattr`."""
 
 
 class Reads:
     """What the trace has read from Python, for a caller that wants to know when the graph goes stale."""
 
     def __init__(self) -> None:
-        self.attributes: dict[Hashable, tuple[Any, str]] = {}
+        self.attributes: dict[Hashable, tuple[Any, str, set[Reader]]] = {}
         self.settings: list[tuple[Callable[[], Any], Any]] = []
         """For each setting of the thread, how to ask for it and what it was."""
+        self.keys: dict[int, dict[Any, None]] = {}
+        """The keys that were looked up in each container, by its id."""
+        self.whole: set[int] = set()
+        """The containers in which a lookup depended on all the items."""
+
+    def note_attribute(self, owner: Any, name: str) -> None:
+        self.attributes.setdefault((id(owner), name), (owner, name, set()))[2].add(_reader(name))
+
+    def note_item(self, container: Any, key: Any, is_search: bool = False) -> None:
+        """Call for `container[key]` and `container.get(key)`, and with `is_search` for `key in container`."""
+        cls = type(container)
+        if cls not in KEYED and cls not in INDEXED:
+            return
+        parts = key if type(key) is tuple else (key,)
+        if cls in KEYED:
+            is_one_item = all(map(structures.is_atom, parts))
+        else:
+            is_one_item = not is_search and all(type(part) is int or isinstance(part, np.integer) for part in parts)
+        if is_one_item:
+            self.keys.setdefault(id(container), {})[key] = None
+        else:
+            self.whole.add(id(container))
+
+
+def _reader(name: str) -> Reader:
+    inner: types.FrameType = sys._getframe()
+    while (frame := inner.f_back) is not None and not is_rewritten(frame.f_code):
+        inner = frame
+    is_spelled = inner.f_code is v1.attr.__code__ and inner.f_locals["name"] == name
+    return (frame.f_code.co_filename, frame.f_lineno) if frame is not None and is_spelled else None

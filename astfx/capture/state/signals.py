@@ -37,8 +37,12 @@ class Signal(BaseException):
     """Ends an attempt. It is no `Exception`, so the model's own handlers let it pass."""
 
 
+@dataclass(eq=False)
 class Retrace(Signal):
-    """The plan has changed, and the trace starts again."""
+    """The plan has changed, and the trace starts again. `sites` are the lines that it now specializes."""
+
+    reason: str = "it found something that changes what came before"
+    sites: Sequence[Location] = ()
 
 
 class Callee(NamedTuple):

@@ -7,7 +7,7 @@ import enum
 import gc
 import sys
 import weakref
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NoReturn, Protocol
 
 import numpy as np
@@ -82,6 +82,10 @@ class Trace(Recorder):
         self.failure: Signal | None = None
         self.is_outdated = False
         """Whether the plan has grown, so that this attempt is only good for finding more."""
+        self.has_ended = False
+        """Whether the model's code has run to its end."""
+        self.recover: Callable[[BaseException], signals.Retrace | None] | None = None
+        """Only a scout has this. It adds to the plan what gets round a limit, or gives None if nothing does."""
         self.notes: dict[fx.Node | Note, Note] = {}
         """What `explain` will list. A note under a node counts only if the node stays."""
 
@@ -247,10 +251,22 @@ class Trace(Recorder):
         self, reason: str, value: Any = None, fix: str = "", sites: Sequence[Location | None] = ()
     ) -> NoReturn:
         """Give up on the running code. Specializing `sites`, or else keeping a callee opaque, may get further."""
+        self.signal(self._limit(reason, value, fix, sites))
+
+    def specialize_line(self, reason: str, value: Any) -> None:
+        """The running line needs the example's value. Only a scout comes back, and finds the line specialized."""
+        limit, site = self._limit(reason, value, "", [self.site()]), self.site()
+        is_new = site not in self.plan.specialized
+        if self.recover is None or self.errors.trials or self.failure or not is_new or not self.recover(limit):
+            self.signal(limit)
+        if site not in self.plan.specialized:  # the plan has taken another way round
+            self.signal(signals.Retrace(reason))
+
+    def _limit(self, reason: str, value: Any, fix: str, sites: Sequence[Location | None]) -> Unsupported:
         fix = fix or "move this into a function and mark that with @astfx.wrap"
         error = TraceError(reason, self.site(), self.cause(value), fix)
         callees = [signals.Callee.running_in(frame) for frame in call_stack.user_frames()]
-        self.signal(Unsupported(error, [site for site in sites if site], callees))
+        return Unsupported(error, [site for site in sites if site], callees)
 
     def refuse(self, reason: str, fix: str = "") -> NoReturn:
         """Give up on the whole trace."""

@@ -4,26 +4,30 @@ from __future__ import annotations
 
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from torch import nn
 
 from astfx import structures
+from astfx.capture.builder.finishing.lookups import Lookups
 from astfx.capture.state import objects
 from astfx.capture.state.model import qualified
 from astfx.capture.state.provenance import global_names
-from astfx.capture.state.reads import Reads
+from astfx.capture.state.reads import INDEXED, KEYED, Reads
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import UNBOUND
 from astfx.torch_private import modules
 
-_DEEPEST_CONTAINER = 4
+_SMALL = 32  # comparing this many items costs less than reading the source to see which of them matter
 
 
 class Assumptions:
-    """Make it once the trace's changes are undone. It refers to the model's objects, but not to the trace."""
+    """Make it once the trace's changes are undone. It refers to the model's objects, but not to the trace.
+
+    A container is compared whole, unless every read of it only looked items up. Then just those items are compared.
+    """
 
     def __init__(self, trace: Trace) -> None:
         reads = trace.reads or Reads()
@@ -33,69 +37,89 @@ class Assumptions:
             (query, value, "a mode of torch") for query, value in reads.settings
         ]
         self._assigned = set(trace.plan.state_names)
-        seen: set[Any] = {*trace.plan.state, *trace.plan.variables, *trace.plan.shared}
-        for owner, name in reads.attributes.values():
+        self._live: set[Any] = {*trace.plan.state, *trace.plan.variables, *trace.plan.shared}  # the graph reads these
+        self._seen: set[Any] = set()
+        lookups = Lookups(trace.provenance.entered)
+        for owner, name, readers in reads.attributes.values():
             is_definition = isinstance(owner, (type, types.ModuleType))
-            if (id(owner), name) not in seen and (is_definition or trace.provenance.is_outside(owner)):
+            if (id(owner), name) not in self._live and (is_definition or trace.provenance.is_outside(owner)):
                 described = getattr(owner, "__name__", "") if is_definition else type(owner).__name__
-                prefix = trace.model.paths.get(id(owner), described)
-                self._attribute(owner, name, f"`{qualified(prefix or 'self', name)}`", seen)
-        for function in trace.provenance.entered:
-            for name in global_names(function):
-                self._entry(function.__globals__, name, f"the global `{name}`", seen)
-            for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-                if name != "__class__":
-                    self._cell(cell, f"the closure variable `{name}`", seen)
+                label = f"`{qualified(trace.model.paths.get(id(owner), described) or 'self', name)}`"
+                for value in self._attribute(owner, name, label):
+                    by_key = _is_table(value, reads) and all(each and lookups.on_line(*each, name) for each in readers)
+                    self._inside(value, label, reads if by_key else None)
+        for function in dict.fromkeys(trace.provenance.entered):
+            for name, value, label in self._variables(function):
+                by_key = _is_table(value, reads) and lookups.in_function(function, name)
+                self._inside(value, label, reads if by_key else None)
         self._tensors = []
         if trace.tensors.are_guarded:
             tensors = (*trace.model.root.parameters(), *trace.model.root.buffers())
             self._tensors = [(tensor, tensor.dtype, tensor.device, tensor.shape) for tensor in tensors]
 
-    def _attribute(self, owner: Any, name: str, label: str, seen: set[Any]) -> None:
+    def _attribute(self, owner: Any, name: str, label: str) -> Iterator[Any]:
+        """Watch the places where the attribute is looked for, and give what they hold."""
         if name == "__dict__":
             if structures.is_record(owner) and id(owner) not in self._assigned:
-                self._inside(structures.own_dict(owner), label, seen, _DEEPEST_CONTAINER)
+                self._inside(structures.own_dict(owner), label)
             return
         if isinstance(owner, nn.Module):
-            self._entry(modules.table_holding(owner, name), name, label, seen)
+            yield self._entry(modules.table_holding(owner, name), name, label)
         elif not isinstance(owner, type):
-            self._entry(structures.own_dict(owner), name, label, seen)
+            yield self._entry(structures.own_dict(owner), name, label)
         member = objects.class_attribute(type(owner), name)
         if isinstance(member, types.MemberDescriptorType):
             self._queries.append((lambda: getattr(owner, name, UNBOUND), getattr(owner, name, UNBOUND), label))
+            yield getattr(owner, name, UNBOUND)
         for base in (owner if isinstance(owner, type) else type(owner)).__mro__:
             if name in vars(base):
-                if (id(base), name) not in seen:
-                    seen.add((id(base), name))
-                    self._entries.append((vars(base), name, vars(base)[name], label))
-                    self._inside(vars(base)[name], label, seen, _DEEPEST_CONTAINER)
+                yield self._entry(vars(base), name, label, base)
                 break
 
-    def _cell(self, cell: types.CellType, label: str, seen: set[Any]) -> None:
-        if id(cell) not in seen:
-            seen.add(id(cell))
-            held = objects.cell_contents(cell)
-            self._queries.append((functools.partial(objects.cell_contents, cell), held, label))
-            self._inside(held, label, seen, _DEEPEST_CONTAINER)
+    def _variables(self, function: types.FunctionType) -> Iterator[tuple[str, Any, str]]:
+        """Watch the global and closure variables that the function names. Gives their names, values and labels."""
+        for name in global_names(function):
+            label = f"the global `{name}`"
+            yield name, self._entry(function.__globals__, name, label), label
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+            if name != "__class__" and id(cell) not in self._live:
+                held, label = objects.cell_contents(cell), f"the closure variable `{name}`"
+                if self._is_new(id(cell)):
+                    self._queries.append((functools.partial(objects.cell_contents, cell), held, label))
+                yield from ((name, value, label) for value in held)
 
-    def _entry(self, table: dict[str, Any], name: str, label: str, seen: set[Any]) -> None:
-        if (id(table), name) not in seen:
-            seen.add((id(table), name))
-            value = table.get(name, UNBOUND)
-            self._entries.append((table, name, value, label))
-            self._inside(value, label, seen, _DEEPEST_CONTAINER)
+    def _is_new(self, key: Any) -> bool:
+        is_new = key not in self._seen and key not in self._live
+        self._seen.add(key)
+        return is_new
 
-    def _inside(self, value: Any, label: str, seen: set[Any], depth: int) -> None:
-        if isinstance(value, np.ndarray) and id(value) not in seen:
-            seen.add(id(value))
+    def _entry(self, table: Mapping[str, Any], name: str, label: str, owner: type | None = None) -> Any:
+        key = id(table if owner is None else owner), name  # a class gives a new view of its table each time
+        if self._is_new(key):
+            self._entries.append((table, name, table.get(name, UNBOUND), label))
+        return UNBOUND if key in self._live else table.get(name, UNBOUND)
+
+    def _inside(self, value: Any, label: str, reads: Reads | None = None) -> None:
+        """Watch the containers and arrays in the value. With `reads`, only the items that were looked up in it."""
+        if reads is None:
+            for _ in structures.walk(value, functools.partial(self._watch_contents, label)):
+                pass
+        elif id(value) not in self._live and self._is_new((id(value), None)):
+            for key in reads.keys.get(id(value), ()):
+                item = _item(value, key)
+                self._queries.append((functools.partial(_item, value, key), item, f"the contents of {label}"))
+                self._inside(item, label)
+
+    def _watch_contents(self, label: str, value: Any) -> Sequence[Any]:
+        """Gives the items to go on with. The attributes of other objects are noted one by one as they are read."""
+        if isinstance(value, tuple):
+            return structures.contents(value) or ()
+        if isinstance(value, np.ndarray) and self._is_new(id(value)):
             self._queries.append((value.tobytes, value.tobytes(), label))
-        elif depth and (isinstance(value, tuple) or structures.is_container(value) and id(value) not in seen):
-            contents = structures.contents(value) or ()
-            if not isinstance(value, tuple):
-                seen.add(id(value))
-                self._containers.append((value, contents, label))
-            for part in contents:
-                self._inside(part, label, seen, depth - 1)
+        elif structures.is_container(value) and self._is_new(id(value)):
+            self._containers.append((value, structures.contents(value) or (), label))
+            return self._containers[-1][1]
+        return ()
 
     def changed(self) -> str | None:
         """A description of one thing that is no longer as the trace found it, or None."""
@@ -112,3 +136,25 @@ class Assumptions:
             if tensor.dtype is not dtype or tensor.shape != shape or tensor.device != device:
                 return "the dtype, device or size of a parameter or buffer"
         return None
+
+
+def _is_table(value: Any, reads: Reads) -> bool:
+    """Whether it is a big container whose lookups, if any, each depended on one item."""
+    if type(value) is np.ndarray:
+        is_big = value.size > _SMALL and not value.dtype.hasobject
+    else:
+        is_big = type(value) in (*KEYED, *INDEXED) and len(value) > _SMALL
+    return is_big and id(value) not in reads.whole
+
+
+def _item(table: Any, key: Any) -> Any:
+    """What a lookup finds, in a form that `objects.same` can compare."""
+    if isinstance(table, set):
+        return key in table
+    if isinstance(table, dict):
+        return table.get(key, UNBOUND)
+    try:
+        found = table[key]
+    except (IndexError, TypeError):
+        return UNBOUND
+    return (found.dtype, found.shape, found.tobytes()) if isinstance(table, np.ndarray) else found

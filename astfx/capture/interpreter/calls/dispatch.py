@@ -19,6 +19,7 @@ from astfx.capture.interpreter.calls import (
     opaque,
     policy,
     recording,
+    resuming,
     sourceless,
     stateful,
     varargs,
@@ -36,6 +37,7 @@ from astfx.torch_private import tracing
 
 _log = logging.getLogger(__name__)
 _DEFINITIONS = (type, types.FunctionType, types.BuiltinFunctionType)
+_RESUMABLE = (Decision.ENTER, Decision.ENTER_IF_NEEDED, Decision.MEMOIZED)
 
 
 class Calls:
@@ -56,10 +58,20 @@ class Calls:
         function = self._trace.resolve(function)
         decision, reason, operands = policy.decide(function, self._marks)
         found = self._stand_in(decision, *(operands or (function,)))
+        if self._trace.recover is not None and decision in _RESUMABLE and (code := _code_of(function)) is not None:
+            return functools.partial(_resumable, self._trace, code, functools.partial(self._as_planned, function))
         if found is not function and isinstance(function, _DEFINITIONS) and not policy.is_method(function):
             _log.debug("%s: %s, since %s", function.__qualname__, decision.value, reason)
             self._known[id(function)] = (function, found)
         return found
+
+    def _as_planned(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Make the call in the way that the plan says now, which for a scout may differ from a moment ago."""
+        decision, _, operands = policy.decide(function, self._marks)
+        found = self._stand_in(decision, *(operands or (function,)))
+        if recording.has_varargs(args, kwargs):
+            return self._with_varargs(function, found, args, kwargs)
+        return native.run(found, *args, **kwargs)
 
     def _stand_in(self, decision: Decision, subject: Any, *operands: Any) -> Callable[..., Any]:
         match decision:
@@ -118,6 +130,16 @@ def _entered(trace: Trace, function: types.FunctionType) -> Callable[..., Any]:
     return found
 
 
+def _code_of(function: Any) -> types.CodeType | None:
+    """The code by which the plan knows a function, or the function under a cache."""
+    inner = function if type(function) is types.FunctionType else getattr(function, "__wrapped__", None)
+    return getattr(inner, "__code__", None)
+
+
+def _resumable(trace: Trace, code: types.CodeType, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return resuming.call(trace, code, lambda: call(args, kwargs))
+
+
 def _enter_if_needed(trace: Trace, function: types.FunctionType, /, *args: Any, **kwargs: Any) -> Any:
     if trace.depends_on_graph((args, kwargs)):
         return _entered(trace, function)(*args, **kwargs)
@@ -168,7 +190,7 @@ def _call_value(trace: Trace, value: Any, /, *args: Any, **kwargs: Any) -> Any:
         and not trace.plan.observes_facts
     ):
         trace.plan.observes_facts = True  # the choice may only hang on a type that stand-ins could not give
-        trace.signal(Retrace())
+        trace.signal(Retrace("a callee is only known once the example has run"))
     return opaque.call(trace, value, args, kwargs, "" if is_expected else "it is chosen when the graph runs")
 
 
@@ -198,4 +220,4 @@ _HANDLERS: dict[Decision, Callable[..., Any]] = {
     Decision.CONTEXT_VARIABLE: stateful.context_variable,
     Decision.C_METHOD: c_methods.call,
 }
-_TAKE_VARARGS = (*_WITH_VARARGS.values(), RULES[print])
+_TAKE_VARARGS = (*_WITH_VARARGS.values(), RULES[print], _resumable)

@@ -19,7 +19,7 @@ from astfx.capture.builder import lifting
 from astfx.capture.builder.side_effects import attribute_state, discovery, write_through
 from astfx.capture.interpreter.calls import bytecode, recording
 from astfx.capture.state import objects
-from astfx.capture.state.journal import START, Attribute, Global
+from astfx.capture.state.journal import Attribute, Global
 from astfx.capture.state.provenance import global_names
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import GraphValue, VarArgs
@@ -110,8 +110,8 @@ def _prepare_for(trace: Trace, callee: Any, arguments: Iterable[Any]) -> None:
         _prepare_object(trace, owner, assigned, named if changes_contents else None)
     for function, writes in zip(functions, found):
         _prepare_globals(trace, function, writes)
-    for change in trace.journal.touched_since(START).values() if named else ():
-        if isinstance(change.slot, (Global, Attribute)) and change.slot.name in named:
+    for change in trace.journal.touched_under(named).values():
+        if isinstance(change.slot, (Global, Attribute)):
             discovery.plan_write(trace, change)  # even if the model undoes it later
 
 

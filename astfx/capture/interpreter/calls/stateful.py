@@ -17,7 +17,7 @@ from astfx.capture.builder import folding, lifting
 from astfx.capture.interpreter.calls import recording
 from astfx.capture.interpreter.expressions import items
 from astfx.capture.state import native
-from astfx.capture.state.journal import START, ContextVariable, Global
+from astfx.capture.state.journal import ContextVariable, Global
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import UNBOUND, GraphValue
 from astfx.ir import ops
@@ -54,14 +54,8 @@ def _draw_positions(trace: Trace, generator: Any, name: str, population: Any, ar
         if name == "shuffle"
         else folding.require(trace, (*args, *kwargs.values())[0], "the size of a sample")
     )
-    picked = [
-        items.get(
-            trace,
-            options,
-            lifting.removable_call(trace, operator.getitem, positions if name == "shuffle" else drawn, index),
-        )
-        for index in range(count)
-    ]
+    order, pick = positions if name == "shuffle" else drawn, items.picker(trace, options)
+    picked = [pick(lifting.removable_call(trace, operator.getitem, order, index)) for index in range(count)]
     return items.assign(trace, population, slice(None), picked) if name == "shuffle" else picked
 
 
@@ -73,7 +67,7 @@ def standard_stream(trace: Trace, stream: Any) -> GraphValue | None:
     """The graph value for what was `sys.stdout` or `sys.stderr` when tracing began; None for any other object."""
     if stream is None:
         return None
-    changes = trace.journal.touched_since(START) if id(sys) in trace.python.written else {}
+    changes = trace.journal.touched_under(("stdout", "stderr")) if id(sys) in trace.python.written else {}
     for name in ("stdout", "stderr"):
         slot = Global(vars(sys), name)
         change = changes.get(slot.key)

@@ -46,7 +46,6 @@ class Activation(structures.Internal):
         self.open: list[Any] = []
         self.loops: list[Any] = []
         """The loops whose body is running. Each has the flags `going` and `unbroken`."""
-        self.hints: dict[Any, Any] = {}
         self._thunk, self._code = variables, code
         self._variables: list[Slot] | None = None
         if code is not None and (

@@ -75,7 +75,7 @@ class Branch(Construct):
         return self.test(True)
 
     def end(self) -> None:
-        activation = self._activation
+        activation, self._undecided.is_retired = self._activation, True
         if not self._forks:
             activation.close(self)
             return

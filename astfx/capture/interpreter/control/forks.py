@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, fx
 
 from astfx.capture.builder import folding, lifting, raising
 from astfx.capture.builder.side_effects import discovery, write_through
@@ -13,16 +13,18 @@ from astfx.capture.interpreter.control.merging import Arm, Merger
 from astfx.capture.state import objects
 from astfx.capture.state.blame import is_models_own
 from astfx.capture.state.blocks import StagedRegion
-from astfx.capture.state.journal import Escaped, Flag, LastStore, Mark, Slot
+from astfx.capture.state.journal import Escaped, Flag, LastStore, Mark, PathFact, Slot
 from astfx.capture.state.objects import same
 from astfx.capture.state.signals import RunTimeError
-from astfx.capture.state.trace import Trace
+from astfx.capture.state.trace import Known, Trace
 from astfx.capture.state.values import UNBOUND, UNSET, Choice, GraphValue
 from astfx.structures import LITERALS
 
 RESULT = "the result"
 _DEEPEST_RECURSION = 12
 _DEEPEST_NESTING = 80
+_MOST_IMPLIED_FACTS = 16
+_OUTCOMES = (Known.TRUTH, Known.IS_NONE)
 
 Implied = dict[Hashable, tuple[Slot, Any, Any]]
 """For each slot, its merged value, and the value that it has on the one path where some flag is still True."""
@@ -187,9 +189,8 @@ class Fork:
             arm = live[0]
             implied = {key: (slot, after, arm.value_in(slot)) for key, (slot, after) in merged.items()}
             own = arm.value_in(flag)
-            for key, (slot, inner, precise) in (
-                self._trace.implied.get(own.node, {}).items() if type(own) is GraphValue else ()
-            ):
+            inherited = self._trace.implied.get(own.node, {}) if type(own) is GraphValue else {}
+            for key, (slot, inner, precise) in _worth_carrying(inherited).items():
                 if same(arm.value_in(slot), inner):
                     implied[key] = (slot, merged[key][1] if key in merged else inner, precise)
             found[value.node] = {
@@ -200,6 +201,26 @@ class Fork:
                 and not same(entry[1], entry[2])
             }
         return found
+
+
+def _worth_carrying(implied: Implied) -> Implied:
+    """What a flag passes on to the next one in a row of exits. The newest entries come first.
+
+    Each exit leaves a flag of its `if` and the outcome of its test behind. Passing all of those on would make N exits
+    cost N * N. Forgetting an old outcome is safe: at worst the same test is staged again.
+    """
+    outcomes = [key for key, (slot, _, _) in implied.items() if _is_outcome(slot)]
+    dropped = set(outcomes[_MOST_IMPLIED_FACTS:])
+    return {
+        key: entry
+        for key, entry in implied.items()
+        if key not in dropped and not (isinstance(entry[0], Flag) and entry[0].is_retired)
+    }
+
+
+def _is_outcome(slot: Slot) -> bool:
+    key = slot.entry if type(slot) is PathFact else None
+    return isinstance(key, fx.Node) or (type(key) is tuple and key[0] in _OUTCOMES)
 
 
 def _staged_value(trace: Trace, selector: GraphValue, actions: list[Callable[[], Any]], order: Any) -> Any:

@@ -96,7 +96,7 @@ class HandlerState:
         trace = self._trace
         if may_retry and self._site not in trace.plan.objects_watched:
             trace.plan.objects_watched.add(self._site)
-            trace.signal(Retrace())
+            trace.signal(Retrace(f"a handler of {self._site} reads an object that the body changes"))
         trace.unsupported(
             "a handler reads an object that the body may have changed before it failed", fix="assign it in the handler"
         )

@@ -135,7 +135,9 @@ class Protection(Construct):
     def passes(self) -> Iterator[None]:
         activation, trace = self._activation, self._trace
         activation.open.append(self)
+        loops, met = trace.python.loop_hints, trace.python.loop_hints.met
         while True:
+            loops.met = met
             yield
             if not self._body:
                 activation.close(self)
@@ -151,6 +153,10 @@ class Protection(Construct):
                     "a generator yields inside a `try` or `with` that reacts to errors", fix="make a list first"
                 )
             if not clauses or self._handler_state.is_watched:
+                break
+            if not self._can_repeat and trace.recover is not None:  # a scout goes on along the normal path
+                trace.plan.watched.add(self._site)
+                clauses = {}
                 break
             self._start_again()
         activation.touch()
@@ -184,7 +190,7 @@ class Protection(Construct):
         trace = self._trace
         if not self._can_repeat:
             trace.plan.watched.add(self._site)
-            trace.signal(Retrace())
+            trace.signal(Retrace(f"the handlers of {self._site} show, and its body cannot run again by itself"))
         del trace.block.nodes[self._start :]
         self._handler_state.watch_what_changed(trace.past(self._mark))
         self._start_body()

@@ -17,6 +17,7 @@ from astfx.capture.interpreter.control.staged_loops import StagedLoop
 from astfx.capture.state import objects
 from astfx.capture.state.blame import is_models_own
 from astfx.capture.state.journal import Flag, Mark
+from astfx.capture.state.loop_hints import LoopHints
 from astfx.capture.state.signals import raise_in_generator
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import GraphValue
@@ -45,6 +46,7 @@ class Loop(Construct, structures.Internal):
         self.may_end = False
         """Whether any path leaves the loop other than by `return`."""
         self.error: BaseException | None = None
+        self.hints, self._has_hints = LoopHints(), False
 
     def holds(self) -> Iterable[Any]:
         return (self.source,)
@@ -60,6 +62,19 @@ class Loop(Construct, structures.Internal):
         return True
 
     def iterations(self) -> Iterator[Any]:
+        return self._rounds() if self.source.bounded else self._with_hints(self._rounds)
+
+    def _with_hints(self, rounds: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+        trace, self._has_hints = self.activation.trace, True
+        outer = trace.python.loop_hints
+        self.hints = trace.python.loop_hints = outer.next_inner(trace.site())
+        self.hints.met = 0
+        try:
+            yield from rounds()
+        finally:
+            trace.python.loop_hints = outer
+
+    def _rounds(self) -> Iterator[Any]:
         activation, trace, source = self.activation, self.activation.trace, self.source
         activation.open.append(self)
         activation.loops.append(self)
@@ -75,7 +90,8 @@ class Loop(Construct, structures.Internal):
                 activation.set(self.going, False)
                 activation.join_deferred()
                 break
-            if (test is not True or activation.open[-1] is not self) and not source.bounded:
+            will_exit = self.hints.is_staged_at_once and not folding.is_specialized(trace)
+            if (test is not True or activation.open[-1] is not self or will_exit) and not source.bounded:
                 yield from self._staged(test)
                 break
             if test is not True:
@@ -89,6 +105,7 @@ class Loop(Construct, structures.Internal):
                 trace.journal.rewind(first[0])  # the first round would only repeat the region's body
                 del trace.block.nodes[first[1] :]
                 activation.touch()
+                self.hints.is_staged_at_once = True
                 yield from self._staged(self.test())
                 break
             count, staged_iterations = count + 1, staged_iterations + (self.going.value is not True)
@@ -140,7 +157,12 @@ class Loop(Construct, structures.Internal):
         if test is not False:
             self.is_staged = True
             self.activation.open.append(self)  # so that a round does not join a branch that is open around the region
-            yield from StagedLoop(self, test).passes()
+
+            def passes() -> Iterator[Any]:
+                return StagedLoop(self, test).passes()
+
+            # A generator seems to be bounded until it gets to a loop of its own.
+            yield from passes() if self._has_hints else self._with_hints(passes)
             self.activation.open.pop()
             self.is_staged = False
         self.activation.set(self.going, False)

@@ -6,13 +6,16 @@ result of the region, and other objects a Choice. A container whose size differs
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import itertools
+import operator
+import types
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from astfx import structures
 from astfx.capture.state import objects
@@ -28,6 +31,7 @@ from astfx.structures import LITERALS
 
 _MOST_OPTIONS = 256
 _MOST_DATA_OPTIONS = 4
+_MOST_TRANSLATED = 4
 
 
 @dataclass(eq=False)
@@ -181,10 +185,17 @@ class Merger:
         return self._results[key]
 
     def _choice(self, values: list[Any], name: str) -> Any:
-        options: list[Any] = []
-        for value in values:
+        """One of all the arms' options.
+
+        A long list of options stays in front as it is, so that its selector needs no translating. Otherwise each of N
+        branches that adds one option would list all the earlier ones in the graph.
+        """
+        choices = [value for value in values if type(value) is Choice and len(value.options) > _MOST_TRANSLATED]
+        longest = max(choices, key=lambda choice: len(choice.options), default=None)
+        options: list[Any] = [] if longest is None else list(longest.options)
+        for value in [value for value in values if longest is None or value is not longest]:
             for option in value.options if type(value) is Choice else (value,):
-                if option is not UNSET and not any(same(option, known) for known in options):
+                if option is not UNSET and _position(option, options) is None:
                     options.append(option)
         are_data = all(objects.is_data(option) and not isinstance(option, str) for option in options)
         if are_data and len(options) > _MOST_DATA_OPTIONS:
@@ -196,11 +207,13 @@ class Merger:
         labels = (False, True) if len(options) == 2 else range(len(options))
 
         def label(option: Any) -> Any:
-            return next(each for each, known in zip(labels, options) if same(option, known))
+            return labels[_position(option, options) or 0]
 
         selectors: list[Any] = []
         for arm, value in zip(self._arms, values):
-            if type(value) is Choice:
+            if longest is not None and value is longest:
+                selectors.append(longest.selector)
+            elif type(value) is Choice:
                 with self._trace.inside(arm.block):
                     selector = self._trace.compute(ops.pick, tuple(map(label, value.options)), value.selector.node)
                 self._trace.values.declare_type(selector.node, type(labels[0]))
@@ -208,7 +221,15 @@ class Merger:
             else:
                 selectors.append(value if value is UNSET else label(value))
         sites = [site for value in values if type(value) is Choice for site in value.sites]
-        return Choice(self._result(selectors), options, [*sites, self._staged.site])
+        return Choice(self._result(selectors), options, list(dict.fromkeys([*sites, self._staged.site])))
+
+
+def _position(option: Any, options: list[Any]) -> int | None:
+    if isinstance(option, (nn.Module, types.FunctionType)):  # only identity counts, which is quick to search for
+        found: Iterable[bool] = map(operator.is_, options, itertools.repeat(option))
+    else:
+        found = map(same, options, itertools.repeat(option))
+    return next(itertools.compress(itertools.count(), found), None)
 
 
 def _is_scalar(value: Any) -> bool:

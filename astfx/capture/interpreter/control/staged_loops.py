@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Protocol
 
+from astfx import structures
 from astfx.analysis.abstract import InferredType
 from astfx.capture.builder import lifting, raising
 from astfx.capture.builder.side_effects import discovery, write_through
@@ -15,7 +16,8 @@ from astfx.capture.interpreter.control.iterators import TracedIterator
 from astfx.capture.interpreter.control.loop_carry import Carried, Fixed, Items, Template
 from astfx.capture.state.blame import is_models_own
 from astfx.capture.state.blocks import Block, StagedRegion
-from astfx.capture.state.journal import Changes, Contents, Escaped, Flag, LastVariableStore, PathFact, Slot
+from astfx.capture.state.journal import Attribute, Changes, Contents, Escaped, Flag, LastVariableStore, PathFact, Slot
+from astfx.capture.state.loop_hints import LoopHints
 from astfx.capture.state.values import UNBOUND, UNSET, GraphValue
 
 _MOST_PASSES = 24
@@ -27,6 +29,7 @@ class RunningLoop(Protocol):
     activation: Activation
     source: TracedIterator
     going: Flag
+    hints: LoopHints
     error: BaseException | None
 
     def test(self) -> Any: ...
@@ -45,14 +48,39 @@ class StagedLoop:
         self._templates: dict[Hashable, tuple[Slot, Template]] = {}
         for position in loop.source.positions():
             self._templates[position.key] = position, loop_carry.carried_like(self._trace, position.value)
-        hints = self._activation.hints.get(self._site, {})
-        for slot in self._activation.variables:
-            if slot.key in hints:
-                self._templates[slot.key] = slot, loop_carry.widen(self._trace, hints[slot.key], slot.read())
+        self._follow_hints()
+
+    def _follow_hints(self) -> None:
+        """Start from what the last visit of this loop ended with."""
+        trace, hints, variables = self._trace, self._loop.hints, self._activation.variables
+        known = [(slot, hints.variables[slot.name]) for slot in variables if slot.name in hints.variables]
+        if hints.attributes:  # an object that the last visit's caller made is gone
+            alive = trace.provenance.reachable_now(trace.homes)
+            known += [
+                (slot, hint)
+                for slot, hint in hints.attributes
+                if id(slot.owner) not in trace.homes
+                and (id(slot.owner) in alive or trace.provenance.is_outside(slot.owner))
+            ]
+        for slot in variables:
+            if slot.name in hints.moved and structures.is_container(slot.read()):
+                self._move(slot.read())
+        for slot in hints.forgotten.values():
+            trace.journal.store(slot, UNBOUND)
+        for slot, hint in known:
+            self._templates[slot.key] = slot, loop_carry.widen(trace, hint, slot.read())
+
+    def _move(self, container: Any) -> None:
+        trace, contents = self._trace, self._trace.contents(container)
+        lifting.move(trace, container)
+        if not isinstance(contents.read(), Escaped):
+            trace.journal.store(contents, Escaped(trace.constant(container)))
 
     def passes(self) -> Iterator[Any]:
         trace, activation, loop = self._trace, self._activation, self._loop
+        met = 0 if loop.hints.is_staged_at_once else loop.hints.met  # earlier rounds may have run as Python
         for _ in range(_MOST_PASSES):
+            loop.hints.met = met
             initial = self._flattened()
             staged = StagedRegion("while", [Block()], self._site, self._test, [argument for _, argument in initial])
             parent, outer = trace.block, activation.mark()
@@ -137,14 +165,15 @@ class StagedLoop:
             if isinstance(slot, PathFact):
                 if slot.read() is not UNBOUND:  # it was known before the loop, and does not hold for every round
                     trace.journal.store(slot, UNBOUND)
-                    grew = True
+                    self._loop.hints.forgotten[key], grew = slot, True
                 continue
             known = self._templates[key][1] if key in self._templates else Fixed(slot.read())
             if isinstance(slot, Contents) and not merging.same_layout(slot.owner, [before, after]):
                 self._templates.pop(key, None)
-                lifting.move(trace, slot.owner)
-                if not isinstance(slot.read(), Escaped):
-                    trace.journal.store(slot, Escaped(trace.constant(slot.owner)))
+                self._move(slot.owner)
+                self._loop.hints.moved.update(
+                    each.name for each in self._activation.variables if each.read() is slot.owner
+                )
                 grew = True
                 continue
             wider = loop_carry.widen(trace, known, after)
@@ -182,9 +211,13 @@ class StagedLoop:
                 with trace.inside(Block()):
                     body.parameters.append(trace.compute(_carried, name=slot.name).node)
                 trace.journal.store(slot, trace.add_result(staged, [lifting.operand(trace, after)]))
-        self._activation.hints[self._site] = {
-            key: loop_carry.as_hint(template) for key, (_, template) in self._templates.items()
-        }
+        self._leave_hints()
+
+    def _leave_hints(self) -> None:
+        hints, own = self._loop.hints, {slot.key for slot in self._activation.variables}
+        carried = [(slot, loop_carry.as_hint(template)) for slot, template in self._templates.values()]
+        hints.variables = {slot.name: hint for slot, hint in carried if slot.key in own}
+        hints.attributes = [(slot, hint) for slot, hint in carried if type(slot) is Attribute]
 
 
 def _carried() -> None:

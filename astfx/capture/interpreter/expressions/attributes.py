@@ -22,7 +22,6 @@ from astfx.capture.state.journal import Attribute, Global
 from astfx.capture.state.model import qualified
 from astfx.capture.state.objects import class_attribute
 from astfx.capture.state.recorder import overrides
-from astfx.capture.state.signals import Retrace
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import UNBOUND, Choice, GraphValue, MaybeUnbound
 from astfx.structures import LITERALS
@@ -92,7 +91,7 @@ def _lookup_methods(cls: type) -> tuple[Any, Any]:
 
 def _noted(trace: Trace, owner: Any, name: str, value: Any) -> Any:
     if trace.reads is not None:
-        trace.reads.attributes.setdefault((id(owner), name), (owner, name))
+        trace.reads.note_attribute(owner, name)
     return value
 
 
@@ -168,7 +167,8 @@ def _cached(trace: Trace, function: Any, owner: Any, name: str) -> Any:
         trace.unsupported(f"the cached property {name!r} holds a tensor", fix="run the model once before tracing it")
     elif structures.is_container(value) and objects.is_data(value):  # the model may go on to change it
         trace.plan.cached[key] = copy.deepcopy(value)
-        trace.signal(Retrace())
+        trace.is_outdated = True
+        return _cached(trace, function, owner, name)
     return value
 
 

@@ -75,6 +75,8 @@ def _handler_for(owner: Any, name: str) -> Callable[..., Any]:
 def _by_key(method: _Method, key: Any, *rest: Any) -> Any:
     """A method whose first argument is a key or a position."""
     trace, owner = method.trace, method.owner
+    if trace.reads is not None:
+        trace.reads.note_item(owner, key)
     key = items.plain_key(trace, key)
     if type(key) is Choice:
         return forks.over_options(trace, key, lambda each: call_method(*method[:4], (each, *rest), method.keywords))

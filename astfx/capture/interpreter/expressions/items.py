@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from astfx.ir import checks
 from astfx.runtime.protocol import Shape
 from astfx.structures import LITERALS
 
+_MOST_REPEATED = 16
 _MODULE_LISTS = (nn.ModuleList, nn.Sequential, nn.ParameterList)
 _MODULE_DICTS = (nn.ModuleDict, nn.ParameterDict)
 _TORCH_GETTERS = frozenset(cls.__getitem__ for cls in (*_MODULE_LISTS, *_MODULE_DICTS))
@@ -47,6 +48,8 @@ def get(trace: Trace, container: Any, key: Any) -> Any:
     """`container[key]`"""
     container = trace.resolve(container)
     cls = type(container)
+    if trace.reads is not None:
+        trace.reads.note_item(container, key)
     if cls is Choice:
         return forks.over_options(trace, container, lambda option: get(trace, option, key))
     if isinstance(container, structures.DYNAMIC):
@@ -103,11 +106,10 @@ def _by_graph_index(trace: Trace, container: Any, index: Any) -> Any:
     items = list(container)
     if type(index) is slice:
         if isinstance(container, nn.Module) or not objects.is_data(items):
-            trace.unsupported(
-                "a slice of modules or other objects has bounds that depend on the inputs",
-                index.stop,
-                sites=[trace.site()],
+            trace.specialize_line(
+                "a slice of modules or other objects has bounds that depend on the inputs", index.stop
             )
+            return get_natively(trace, container, index, operator.getitem)
         return lifting.record(
             trace,
             "call_function",
@@ -117,11 +119,35 @@ def _by_graph_index(trace: Trace, container: Any, index: Any) -> Any:
         )
     if not items:
         native.throw(IndexError("index out of range"))
-    if all(type(item) is GraphValue or isinstance(item, (Tensor, int, float)) for item in items):
+    if _are_numeric(items):
         found = lifting.call(trace, operator.getitem, tuple(items), index)
         trace.values.declare_one_of(found.node, found.node.args[0])  # type: ignore[arg-type]
         return found
     return _one_of(trace, lifting.call(trace, checks.check_index, index, len(items)), items)
+
+
+def _are_numeric(items: Sequence[Any]) -> bool:
+    return all(type(item) is GraphValue or isinstance(item, (Tensor, int, float)) for item in items)
+
+
+def picker(trace: Trace, options: tuple[Any, ...]) -> Callable[[Any], Any]:
+    """A function that gives `options[index]`, for many indices. A long tuple is listed in the graph only once."""
+    if len(options) <= _MOST_REPEATED:
+        return lambda index: get(trace, options, index)
+    if not _are_numeric(options):
+        return lambda index: _one_of(trace, lifting.call(trace, checks.check_index, index, len(options)), options)
+    table = lifting.removable_call(trace, tuple, options)
+    kinds = set(map(type, options))
+
+    def pick(index: Any) -> GraphValue:
+        found = trace.compute(operator.getitem, table.node, lifting.operand(trace, index))
+        if kinds <= {bool, int, float}:
+            trace.values.declare_type(found.node, next(iter(kinds)) if len(kinds) == 1 else None)
+        else:
+            trace.values.declare_one_of(found.node, table.node.args[0])  # type: ignore[arg-type]
+        return found
+
+    return pick
 
 
 def _refuse_registry(trace: Trace, container: Any, key: Any) -> None:

@@ -212,6 +212,8 @@ def _identity_of_objects(trace: Trace, left: Any, right: Any, wanted: bool) -> A
 
 
 def _contains(trace: Trace, container: Any, item: Any) -> Any:
+    if trace.reads is not None:
+        trace.reads.note_item(container, item, is_search=True)
     if type(container) is GraphValue and type(item) is int and item < 0:
         if is_shape(container.node) and trace.values.is_a_without_guard(container.node, torch.Size):
             return False
