@@ -52,7 +52,7 @@ _UNTRACEABLE = "    return x + len(re.sub('a', lambda found: 'b' * random.randin
 
 
 def _opaque_layers(count: int) -> str:
-    layer = "class Layer#(nn.Module):\n    def forward(self, x):\n    " + _UNTRACEABLE
+    layer = "class Layer#(nn.Module):\n    def forward(self, x):\n        self.last = x\n    " + _UNTRACEABLE
     members = f"self.layers = nn.Sequential({_repeated(count, 'Layer#(),')})"
     return _model("x = self.layers(x)", members, _repeated(count, layer))
 

@@ -91,6 +91,8 @@ def _in_example(trace: Trace, value: GraphValue, reason: str) -> Any:
     try:
         return trace.example_run.value_of(value.node)
     except Exception as error:
+        if trace.is_outdated and trace.recover is not None:
+            trace.signal(Retrace("the example fails on a graph that lacks some of the model's state"))
         may_be_caught = trace.block is not trace.root_block or trace.errors.protections
         if not may_be_caught or isinstance(error, fx.proxy.TraceError):  # untraced code has met a graph value
             trace.unsupported(

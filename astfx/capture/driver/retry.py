@@ -76,7 +76,8 @@ class RetryLoop:
                 assembly = self._attempt(trace)
             except Unsupported as signal:
                 reason = str(signal.error)
-                if not self._recover(trace, signal) and not trace.is_outdated and not scouts:
+                # An outdated plan may be the cause, and the next attempt will show. What ends a scout is met again too.
+                if not trace.is_outdated and not self._recover(trace, signal) and not scouts:
                     raise signal.error from signal.__cause__
             except Retrace as signal:
                 reason = signal.reason
@@ -100,8 +101,8 @@ class RetryLoop:
                     table.extend(value)
 
     def _recover(self, trace: Trace, limit: BaseException) -> Retrace | None:
-        """Add to the plan what gets round a limit, if anything does. One that an outdated plan caused is left alone."""
-        if trace.is_outdated or isinstance(limit, RecursionError) or is_bug(limit):
+        """Add to the plan what gets round a limit, if anything does."""
+        if isinstance(limit, RecursionError) or is_bug(limit):
             return None  # a scout's own frames may be the cause, so these two are left to an ordinary attempt
         if isinstance(limit, Exception):
             limit = reporting.as_unsupported(limit)

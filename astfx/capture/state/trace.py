@@ -264,7 +264,8 @@ class Trace(Recorder):
 
     def _limit(self, reason: str, value: Any, fix: str, sites: Sequence[Location | None]) -> Unsupported:
         fix = fix or "move this into a function and mark that with @astfx.wrap"
-        error = TraceError(reason, self.site(), self.cause(value), fix)
+        cause = self.cause(value) if self.recover is None else ""  # it searches the graph, and no user sees a scout's
+        error = TraceError(reason, self.site(), cause, fix)
         callees = [signals.Callee.running_in(frame) for frame in call_stack.user_frames()]
         return Unsupported(error, [site for site in sites if site], callees)
 

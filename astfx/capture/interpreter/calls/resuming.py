@@ -34,7 +34,7 @@ def call(trace: Trace, code: types.CodeType, action: Callable[[], Any]) -> Any:
             return action()
         except (Signal, Exception) as error:
             cause = trace.failure or error
-            if trace.is_outdated or is_models_own(cause):
+            if is_models_own(cause):
                 raise
             retrace = cause if isinstance(cause, Retrace) else trace.recover(cause)
             if retrace is None:
