@@ -59,7 +59,7 @@ def observe(
         settings = process.settings()
         leaves = values.flatten({"the result": result, **call.named()})
         gradients = {} if weights is None else _gradients(result, inputs | dict(weights))
-        output = {"what is printed": values.without_addresses(printed.getvalue()), **settings}
+        output = {"what is printed": values.normalized(printed.getvalue()), **settings}
         return Observation(error, leaves, gradients, output, process.next_draws())
 
 
@@ -85,6 +85,8 @@ def _loss(output: Tensor, index: int) -> Tensor:
     """A weighted sum. A plain one would hide a difference behind a softmax or a normalisation."""
     flat = torch.cat([part.flatten() for part in output.unbind()]) if output.is_nested else output.to_dense().flatten()
     flat = torch.view_as_real(flat.resolve_conj()).flatten() if flat.is_complex() else flat
+    if flat.is_meta:
+        return flat.sum()
     weights = torch.rand(len(flat), generator=torch.Generator().manual_seed(index), device="cpu") * 2 - 0.5
     return (flat * weights.to(flat)).sum()
 
@@ -151,7 +153,7 @@ def error_mismatch(found: Exception | None, expected: Exception | None, criteria
 
 
 def _same_message(found: Exception, expected: Exception, criteria: Criteria) -> bool:
-    ours, theirs = (values.without_addresses(str(error)) for error in (found, expected))
+    ours, theirs = (values.normalized(str(error)) for error in (found, expected))
     if criteria.exact:
         return ours == theirs
     if isinstance(expected, AssertionError):  # pytest adds to the messages of the asserts in the files that it runs

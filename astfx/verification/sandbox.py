@@ -97,7 +97,7 @@ class Outcome(NamedTuple):
 
 class Sandbox:
     def __init__(self, model: Callable[..., Any], graph: Callable[..., Any], calls: Sequence[Call]) -> None:
-        self._model = model
+        self.model_attributes = _attributes(model)
         self._shared = _shared_with_copies(model)
         for each in (graph, *calls):
             self._shared |= _shared_with_copies(each)
@@ -128,7 +128,7 @@ class Sandbox:
 
     def names_in_model(self, graph: Callable[..., Any]) -> dict[str, str]:
         """The model's names for the graph's attributes, where they differ, as they do in a graph that was split."""
-        ours, theirs = _attributes(graph), _attributes(self._model)
+        ours, theirs = _attributes(graph), self.model_attributes
         tensors = {name: value for name, value in theirs.items() if isinstance(value, Tensor)}
         known, names = {id(value): name for name, value in reversed(tensors.items())}, {}
         missing = {name: value for name, value in tensors.items() if name not in ours}
@@ -177,12 +177,17 @@ class Side:
         if self._is_fresh:
             return
         self.twin: Any = None  # so that the old copy and the new are never both in memory
+        self._held: dict[str, Any] = {}
         self._world: Snapshot | None = None
         memo: dict[Any, Any] = {}
         self.twin = self._sandbox.copy(self._original, memo)
-        tensors = (each for each in _attributes(self._original).values() if isinstance(each, Tensor))
+        own = _attributes(self._original)
+        tensors = (each for each in own.values() if isinstance(each, Tensor))
         numbers = self._sandbox.world.numbers
         self._first = {id(memo[id(each)]): numbers.get(id(each), each) for each in tensors if id(each) in memo}
+        # A graph may hold one of the model's objects, such as a generator, as a constant under another name.
+        held = [item for item in self._sandbox.model_attributes.items() if item[0] not in own]
+        self._held = {name: memo[id(each)] for name, each in held if id(each) in memo and not structures.is_atom(each)}
         if self._on_copy is not None:
             self._on_copy(self.twin)
         with self._own_world():
@@ -225,7 +230,7 @@ class Side:
             self._sandbox.world.restore()
 
     def _attributes(self) -> dict[str, Any]:
-        return {self._names.get(name, name): item for name, item in _attributes(self.twin).items()}
+        return self._held | {self._names.get(name, name): item for name, item in _attributes(self.twin).items()}
 
     def _state(self) -> State:
         def keep(tensor: Tensor) -> Tensor:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dis
 import functools
 import operator
 import pickle
 import random
+import threading
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -28,6 +30,7 @@ _Slot = types.MemberDescriptorType | types.GetSetDescriptorType
 _EMPTY = object()  # what a slot, a cell or a variable without a value holds
 _CELL_CONTENTS = vars(types.CellType)["cell_contents"]  # a cell is an object with this one slot
 _USES_OF_GLOBALS = {dis.opmap[name] for name in ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL")}
+_HOLDERS = (nn.Module, types.SimpleNamespace, threading.local, torch.optim.Optimizer)  # foreign, but with user state
 _CODE = (type, types.FunctionType)
 
 
@@ -99,15 +102,19 @@ class Snapshot:
             return () if isinstance(value.__self__, types.ModuleType) else (value.__self__,)
         if cls is property:
             return value.fget, value.fset
-        if cls is weakref.ref:
+        if issubclass(cls, weakref.ref):
             return (value(),)
+        if cls in weakref.ProxyTypes:
+            with contextlib.suppress(ReferenceError):  # its object may be gone
+                return (value.__repr__.__self__,)  # a bound method is the only way to the object behind a proxy
+            return ()
         if issubclass(cls, functools.partial):
             return value.func, value.args, value.keywords
         if issubclass(cls, type):
             return () if is_foreign(value.__module__) else self._note_class(value)
         if issubclass(cls, (types.ModuleType, Region)):
             return ()
-        if issubclass(cls, (nn.Module, types.SimpleNamespace, torch.optim.Optimizer)) or not is_foreign(cls.__module__):
+        if issubclass(cls, _HOLDERS) or not is_foreign(cls.__module__):
             return self._note_attributes(value)
         self._note_generator(value)
         return ()
@@ -221,12 +228,12 @@ class Snapshot:
         if is_foreign(home):
             return
         yield from (function.__defaults__, function.__kwdefaults__, function.__dict__)
-        for variable, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-            self.objects[id(cell)] = cell
-            yield self._note_slot(_CELL_CONTENTS, cell, f"the variable {variable}")
         variables, attributes = _names_in(function.__code__)
-        for variable in variables:
-            named = self._note_global(function.__globals__, variable)
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
+        self.objects |= {id(cell): cell for cell in cells.values()}
+        enclosed = [self._note_slot(_CELL_CONTENTS, cell, f"the variable {name}") for name, cell in cells.items()]
+        yield from enclosed
+        for named in (*enclosed, *(self._note_global(function.__globals__, name) for name in variables)):
             value = named.value
             if type(value) is types.ModuleType and not is_installed(value.__name__):
                 yield from (self._note_global(vars(value), name) for name in attributes & vars(value).keys())

@@ -119,7 +119,7 @@ def _children(value: Any) -> Iterator[tuple[str, Any]]:
     elif parts := structures.parts(value):
         yield from ((f"[{index}]", item) for index, item in enumerate(parts))
     else:
-        yield "", _Text(_without_address(value))
+        yield "", _Text(_text_of(value))
         yield from ((f".{name}", item) for name, item in structures.own_dict(value).items())
 
 
@@ -128,24 +128,24 @@ def _items(value: Any) -> Iterator[tuple[str, Any]]:
     if items is None:
         return
     if isinstance(value, dict):
-        keys = [_without_address(key) for key, _ in items]
+        keys = [_text_of(key) for key, _ in items]
         yield ".keys()", _Text(f"[{', '.join(keys)}]")
         # Different keys may read alike, as objects without a `repr` of their own do.
         steps = keys if len(set(keys)) == len(keys) else [f"{key} #{index}" for index, key in enumerate(keys)]
         yield from ((f"[{step}]", item) for step, (_, item) in zip(steps, items))
         return
     yield ".__len__()", len(items)
-    ordered = sorted(items, key=_without_address) if isinstance(value, (set, frozenset)) else items
+    ordered = sorted(items, key=_text_of) if isinstance(value, (set, frozenset)) else items
     yield from ((f"[{index}]", item) for index, item in enumerate(ordered))
 
 
-def _without_address(value: Any) -> str:
-    return without_addresses(repr(value))
+def _text_of(value: Any) -> str:
+    return normalized(repr(value))
 
 
-def without_addresses(text: str) -> str:
-    """A copy of an object is at another address, which its `repr` may show."""
-    return re.sub(r" at 0x\w+", "", text)
+def normalized(text: str) -> str:
+    """Without what a `repr` tells beyond the value: an object's address, and the name of a tensor's `grad_fn`."""
+    return re.sub(r" at 0x\w+|(?<=grad_fn=<)\w+", "", text)
 
 
 def generator_state(value: Any) -> Any:
