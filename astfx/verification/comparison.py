@@ -201,7 +201,9 @@ class _Comparison:
             self._report.limits.append(Remark(f"{trial.label} {trial.call}", origins.brief(found.observed.error)))
             self._start_again()
             return False
-        if self._mismatch(found, expected) and (reason := self._confirm(trial, seed, expected)):
+        differs = self._mismatch(found, expected) is not None
+        del found  # its gradients are as large as the model
+        if differs and (reason := self._confirm(trial, seed, expected)):
             return self._skip(trial, reason)
         if error is not None and is_accident and not self._report.compared:
             return self._skip(trial, f"the model itself fails with {origins.brief(error)}")
@@ -238,7 +240,9 @@ class _Comparison:
         for earlier, its_seed in self._history:
             self._run(side, earlier, its_seed)
         recording = locating.Recording(module_of(side.twin))
-        return self._run(side, trial, seed, *[recording] * recorded), recording
+        if recorded:
+            return side.run(trial, seed, False, self._limited(trial, recording)), recording
+        return self._run(side, trial, seed), recording
 
     def _confirm(self, trial: Trial, seed: int, first: Outcome) -> str:
         """End with the difference, if it is the graph's fault. Otherwise say why the call proves nothing.

@@ -47,7 +47,9 @@ def observe(
 
     Gradients are taken for the arguments and the `weights`, unless those are None.
     """
-    inputs = {path: leaf for path, leaf in values.flatten(call.named(), _itself).items() if isinstance(leaf, Tensor)}
+    inputs = {
+        path: leaf for path, leaf in values.flatten(call.named(), values.itself).items() if isinstance(leaf, Tensor)
+    }
     result = error = None
     with generators_restored(), process.settings_restored(), process.captured_output() as printed:
         process.seed(seed)
@@ -61,10 +63,6 @@ def observe(
         gradients = {} if weights is None else _gradients(result, inputs | dict(weights))
         output = {"what is printed": values.normalized(printed.getvalue()), **settings}
         return Observation(error, leaves, gradients, output, process.next_draws())
-
-
-def _itself(tensor: Tensor) -> Tensor:
-    return tensor
 
 
 def _gradients(result: Any, inputs: dict[str, Tensor]) -> Leaves:

@@ -10,8 +10,10 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import gc
 import io
 import queue
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -29,6 +31,9 @@ from astfx.verification.observation import Observation, State
 from astfx.verification.safety import CannotRun
 from astfx.verification.snapshot import Snapshot
 
+_HEAVY = 2**24  # with more elements than this in the weights, freeing a copy is worth a garbage collection
+_NOT_CONSUMED: tuple[type, ...] = (io.IOBase, *weakref.ProxyTypes)
+
 
 def module_of(function: Any) -> nn.Module | None:
     """The module whose state a callable works on: itself, or the owner of a bound method."""
@@ -41,16 +46,12 @@ def module_of(function: Any) -> nn.Module | None:
 def _data(value: Any) -> Sequence[Any]:
     """What a deep copy looks into."""
     if isinstance(value, nn.Module):
-        return (vars(value), *observation.attributes_by_name(value).values()) if _is_script(value) else (vars(value),)
+        return (vars(value),)
     if isinstance(value, functools.partial):
         return value.func, value.args, value.keywords
     if isinstance(value, fx.Graph):
         return ()
     return (owner,) if (owner := module_of(value)) is not None else structures.parts(value)
-
-
-def _is_script(value: Any) -> bool:
-    return isinstance(value, torch.jit.ScriptModule)
 
 
 def _deep_copy(value: Any, memo: dict[Any, Any]) -> Any:
@@ -61,20 +62,25 @@ def _deep_copy(value: Any, memo: dict[Any, Any]) -> Any:
         return copy.deepcopy(value, memo)
 
 
-def _can_be_copied(value: Any) -> bool:
+def _must_be_shared(value: Any) -> bool:
+    """Whether this is a leaf that has no copy, such as a lock. A weak proxy would be copied into a second object."""
+    if type(value) in weakref.ProxyTypes:
+        return True
+    if isinstance(value, (Tensor, tuple)) or module_of(value) is not None:
+        return False
+    if structures.is_atom(value) or structures.is_record(value):
+        return False
     try:
         copy.deepcopy(value)
     except Exception:
-        return False
-    return True
+        return True
+    return False
 
 
 def _shared_with_copies(original: Any) -> dict[int, Any]:
     """What a deep copy has in common with the original. That is everything, if there can be no copy."""
     reached = Snapshot(original).objects
-    native = (each for each in structures.walk(original, _data) if not isinstance(each, (Tensor, nn.Module, tuple)))
-    native = (each for each in native if not structures.is_atom(each) and not structures.is_record(each))
-    memo = {id(each): each for each in native if module_of(each) is None and not _can_be_copied(each)}
+    memo = {id(each): each for each in structures.walk(original, _data) if _must_be_shared(each)}
     try:
         twin = _deep_copy(original, dict(memo))
     except Exception:
@@ -83,7 +89,8 @@ def _shared_with_copies(original: Any) -> dict[int, Any]:
 
 
 def _is_consumed_by_use(value: Any) -> bool:
-    return issubclass(type(value), (Iterator, queue.Queue, queue.SimpleQueue)) and not isinstance(value, io.IOBase)
+    cls = type(value)  # a weak proxy has every special method, `__next__` among them
+    return issubclass(cls, (Iterator, queue.Queue, queue.SimpleQueue)) and not issubclass(cls, _NOT_CONSUMED)
 
 
 class Outcome(NamedTuple):
@@ -98,6 +105,8 @@ class Outcome(NamedTuple):
 class Sandbox:
     def __init__(self, model: Callable[..., Any], graph: Callable[..., Any], calls: Sequence[Call]) -> None:
         self.model_attributes = _attributes(model)
+        tensors = (each for each in self.model_attributes.values() if isinstance(each, Tensor))
+        self.is_heavy = sum(each.numel() for each in tensors if not nn.parameter.is_lazy(each)) > _HEAVY
         self._shared = _shared_with_copies(model)
         for each in (graph, *calls):
             self._shared |= _shared_with_copies(each)
@@ -128,21 +137,23 @@ class Sandbox:
 
     def names_in_model(self, graph: Callable[..., Any]) -> dict[str, str]:
         """The model's names for the graph's attributes, where they differ, as they do in a graph that was split."""
-        ours, theirs = _attributes(graph), self.model_attributes
-        tensors = {name: value for name, value in theirs.items() if isinstance(value, Tensor)}
-        known, names = {id(value): name for name, value in reversed(tensors.items())}, {}
-        missing = {name: value for name, value in tensors.items() if name not in ours}
+        ours = _attributes(graph)
+        missing = {name: value for name, value in self.model_attributes.items() if name not in ours}
+        by_identity = {id(value): name for name, value in missing.items() if isinstance(value, Tensor)}
+        names = {}
         for name, value in ours.items():
-            if isinstance(value, Tensor) and name not in theirs:
+            if name not in self.model_attributes and not name.endswith(".training"):
                 alike = (each for each in missing if _is_twin(name, value, each, missing[each]))
-                if (found := known.get(id(value)) or next(alike, None)) in missing:
+                if (found := by_identity.get(id(value)) or next(alike, "")) in missing:
                     names[name] = found
                     del missing[found]
         return names
 
 
-def _is_twin(name: str, tensor: Tensor, other_name: str, other: Tensor) -> bool:
-    return name.endswith(other_name.rpartition(".")[2]) and values.is_identical(tensor, other)
+def _is_twin(name: str, value: Any, other_name: str, other: Any) -> bool:
+    if not name.endswith(other_name.rpartition(".")[2]):
+        return False
+    return values.are_identical(*(values.flatten({"": each}, values.itself) for each in (value, other)))
 
 
 def _is_table_of_globals(value: Any) -> bool:
@@ -153,11 +164,13 @@ def _attributes(function: Any) -> dict[str, Any]:
     module = module_of(function)
     if module is None:
         return {}
-    # A graph that was made from another leaves the root's attributes with that one.
-    handle = vars(module).get(ROOT_ATTRIBUTE)
-    of_root = observation.attributes_by_name(handle.module) if handle and handle.module is not module else {}
-    own = observation.attributes_by_name(module)
-    return own | {name: item for name, item in of_root.items() if name not in own or name.count(".") == 1}
+    found = observation.attributes_by_name(module)
+    # A graph that was made from another, and each piece of it, leaves the root's attributes with that one.
+    handle = next(filter(None, (vars(each).get(ROOT_ATTRIBUTE) for each in module.modules())), None)
+    if handle is not None and all(each is not handle.module for each in module.modules()):
+        own = observation.attributes_by_name(handle.module).items()
+        found |= {name: item for name, item in own if name.count(".") == 1 and name != "self.training"}
+    return found
 
 
 class Side:
@@ -178,7 +191,10 @@ class Side:
             return
         self.twin: Any = None  # so that the old copy and the new are never both in memory
         self._held: dict[str, Any] = {}
+        self._pristine = Snapshot()
         self._world: Snapshot | None = None
+        if self._sandbox.is_heavy:
+            gc.collect()  # a GraphModule is a cycle, and so is the traceback that leads to a copy
         memo: dict[Any, Any] = {}
         self.twin = self._sandbox.copy(self._original, memo)
         own = _attributes(self._original)
@@ -194,7 +210,7 @@ class Side:
             if self._training is not None and (module := module_of(self.twin)) is not None:
                 module.train(self._training)
             self._start = self._state()
-        self._is_fresh = True
+        self._pristine, self._is_fresh = Snapshot(self.twin), True
 
     def train(self, mode: bool) -> None:
         """Start again in this mode."""
@@ -204,10 +220,7 @@ class Side:
     def run(self, trial: Trial, seed: int, gradients: bool, during: AbstractContextManager[Any]) -> Outcome:
         call, self._is_fresh, was_fresh = self._sandbox.copy(trial.call), False, self._is_fresh
         with self._own_world(), _grad_mode(trial.grad_mode):
-            weights = {
-                name.removeprefix("self."): each for name, each in self._attributes().items() if _is_weight(each)
-            }
-            weights |= self._sandbox.outside_weights
+            weights = self._weights() | self._sandbox.outside_weights
             observed = observation.observe(self.twin, call, seed, weights if gradients else None, during)
             state, changes = self._state(), self._sandbox.world.changes()
             outside = {
@@ -216,7 +229,7 @@ class Side:
                 if id(place.owner) not in self._sandbox.inside
             }
         changed = observation.changed(self._start, state)
-        self._is_fresh = was_fresh and not changed and not changes
+        self._is_fresh = was_fresh and not (changed or changes or self._pristine.changes())
         return Outcome(observed, state, changed, outside)
 
     @contextlib.contextmanager
@@ -232,6 +245,17 @@ class Side:
     def _attributes(self) -> dict[str, Any]:
         return self._held | {self._names.get(name, name): item for name, item in _attributes(self.twin).items()}
 
+    def _weights(self) -> dict[str, Tensor]:
+        """The tensors that gradients are taken for. The parameters of a copied TorchScript module are no leaves."""
+        module = module_of(self.twin)
+        parameters = {id(each): each for each in (() if module is None else module.parameters())}
+        tensors = {name: each for name, each in self._attributes().items() if isinstance(each, Tensor)}
+        return {
+            name.removeprefix("self."): each
+            for name, each in tensors.items()
+            if (each.is_leaf or id(each) in parameters) and not nn.parameter.is_lazy(each)
+        }
+
     def _state(self) -> State:
         def keep(tensor: Tensor) -> Tensor:
             """The original stands for a tensor that has not changed, so the weights are not copied once more."""
@@ -239,10 +263,6 @@ class Side:
             return first if first is not None and values.is_identical(tensor, first) else values.frozen(tensor)
 
         return observation.state(self._attributes(), keep)
-
-
-def _is_weight(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.is_leaf and not nn.parameter.is_lazy(value)
 
 
 @contextlib.contextmanager

@@ -30,7 +30,7 @@ _Slot = types.MemberDescriptorType | types.GetSetDescriptorType
 _EMPTY = object()  # what a slot, a cell or a variable without a value holds
 _CELL_CONTENTS = vars(types.CellType)["cell_contents"]  # a cell is an object with this one slot
 _USES_OF_GLOBALS = {dis.opmap[name] for name in ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL")}
-_HOLDERS = (nn.Module, types.SimpleNamespace, threading.local, torch.optim.Optimizer)  # foreign, but with user state
+_HOLDERS = (nn.Module, types.SimpleNamespace, torch.optim.Optimizer)  # foreign, but with user state
 _CODE = (type, types.FunctionType)
 
 
@@ -108,6 +108,8 @@ class Snapshot:
             with contextlib.suppress(ReferenceError):  # its object may be gone
                 return (value.__repr__.__self__,)  # a bound method is the only way to the object behind a proxy
             return ()
+        if issubclass(cls, threading.local):  # it keeps a table for each thread
+            return threading.local.__getattribute__(value, "__dict__"), cls
         if issubclass(cls, functools.partial):
             return value.func, value.args, value.keywords
         if issubclass(cls, type):

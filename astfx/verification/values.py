@@ -67,6 +67,10 @@ def frozen(tensor: Tensor) -> Tensor:
     return tensor.detach().clone()
 
 
+def itself(tensor: Tensor) -> Tensor:
+    return tensor
+
+
 def flatten(named: Mapping[str, Any], keep: Callable[[Tensor], Tensor] = frozen) -> Leaves:
     """All that can be seen of these values: their types, their leaves, and which of their parts are one object.
 
@@ -196,6 +200,8 @@ def are_identical(first: Leaves, second: Leaves) -> bool:
 
 def is_identical(first: Tensor, second: Tensor) -> bool:
     """Unlike `torch.equal`, this takes NaNs, and sparse and meta tensors."""
+    if nn.parameter.is_lazy(first) or nn.parameter.is_lazy(second):
+        return first is second
     return not _tensor_difference(first, second, 0.0, 0.0)
 
 

@@ -1,5 +1,6 @@
 """Which calls `verify` makes, and what it makes of each."""
 
+import copy
 import inspect
 import json
 import time
@@ -196,9 +197,32 @@ def test_gradients_through_a_reentrant_checkpoint():
     assert found.what == "the gradient of argument 0"
 
 
-def test_a_graph_that_was_split():
-    model = Coder()
-    assert astfx.verify(astfx.split_at_modules(astfx.symbolic_trace(model), ["norm"]), model, (X,)).ok
+class Counted(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.count = inner, 0
+
+    def forward(self, x):
+        self.count += 1
+        return self.inner(x) * self.count
+
+
+@pytest.mark.parametrize("duplicate", [lambda graph: graph, copy.deepcopy])
+def test_a_graph_that_was_split_has_the_models_state_under_other_names(duplicate):
+    model = Counted(nn.Sequential(Counted(nn.Linear(4, 4)), nn.BatchNorm1d(4)))
+    report = astfx.verify(duplicate(astfx.split_at_modules(astfx.symbolic_trace(model), ["inner.1"])), model, (X,))
+    assert report.ok, report
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is")
+def test_a_scripted_graph():
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+    assert astfx.verify(torch.jit.script(astfx.symbolic_trace(model)), model, (X,)).ok
+
+
+def test_a_lazy_layer_stays_lazy():
+    model = nn.Sequential(nn.LazyLinear(3))
+    assert astfx.verify(torch.fx.symbolic_trace(model), model, (X,)).ok and model[0].has_uninitialized_params()
 
 
 def test_the_meta_device_compares_shapes():

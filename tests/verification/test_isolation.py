@@ -134,7 +134,7 @@ def test_state_that_copies_share_with_the_model():
             return x * self.count * self.local.count
 
     model = Sharing()
-    assert astfx.verify(model, model, (X,)).ok and (model.count, model.local.count) == (0, 0)
+    assert astfx.verify(astfx.symbolic_trace(model), model, (X,)).ok and (model.count, model.local.count) == (0, 0)
 
 
 def test_an_object_that_the_graph_holds_under_another_name():
