@@ -1,7 +1,8 @@
 """Looking inside nested Python objects without running the user's code.
 
 `walk` is the one search through such structures. It follows cycles safely and has no depth limit, since a search that
-gives up would have to answer "nothing here", and a tensor that is overlooked makes a wrong graph.
+gives up would have to answer "nothing here", and a tensor that is overlooked makes a wrong graph. Classes are
+tested with `issubclass(type(value), ...)`, because `isinstance` asks the object itself for its `__class__`.
 """
 
 from __future__ import annotations
@@ -16,6 +17,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, fx, nn
+
+from astfx.value import Value
 
 LITERALS = frozenset(
     {type(None), type(...), bool, int, float, complex, str, bytes, range}
@@ -80,14 +83,14 @@ def is_python_class(cls: type) -> bool:
 
 
 def is_mutable(value: object) -> bool:
-    return is_record(value) or isinstance(value, np.ndarray)
+    return is_record(value) or issubclass(type(value), np.ndarray)
 
 
-def contents(value: object) -> tuple[Any, ...] | None:
+def contents(value: Value) -> tuple[Any, ...] | None:
     """The items of a container (pairs, for a dict), or None for another object."""
-    if isinstance(value, (tuple, frozenset)):
-        return tuple(tuple.__iter__(value) if isinstance(value, tuple) else value)
-    if isinstance(value, BaseException):
+    if issubclass(type(value), (tuple, frozenset)):
+        return tuple(tuple.__iter__(value) if issubclass(type(value), tuple) else value)
+    if issubclass(type(value), BaseException):
         return value.args
     base = container_base(type(value))
     if base is None:
@@ -103,10 +106,10 @@ def own_dict(value: object) -> dict[str, Any]:
         return {}
 
 
-def attributes(value: object) -> dict[str, Any]:
+def attributes(value: Value) -> dict[str, Any]:
     """An instance's attributes, `__slots__` included."""
     found = dict(own_dict(value))
-    if isinstance(value, collections.defaultdict):
+    if issubclass(type(value), collections.defaultdict):
         found["default_factory"] = value.default_factory
     for base in type(value).__mro__:
         if "__slots__" in vars(base):
@@ -119,13 +122,22 @@ def attributes(value: object) -> dict[str, Any]:
     return found
 
 
+def store_attribute(owner: Value, name: str, value: Value) -> None:
+    """The inverse of `attributes`: put the value in the instance's storage, and run no setter written in Python."""
+    defined = next((vars(base)[name] for base in type(owner).__mro__ if name in vars(base)), None)
+    if isinstance(defined, (types.MemberDescriptorType, types.GetSetDescriptorType)) or not type(owner).__dictoffset__:
+        object.__setattr__(owner, name, value)
+    else:
+        own_dict(owner)[name] = value
+
+
 def like(template: tuple[Any, ...], items: Iterable[Any]) -> tuple[Any, ...]:
     """A tuple of the template's class."""
     cls = type(template)
     return tuple.__new__(cls, items) if hasattr(cls, "_fields") or is_python_class(cls) else cls(items)
 
 
-def parts(value: Any) -> Sequence[Any]:
+def parts(value: Value) -> Sequence[Any]:
     """The data directly inside an object. Modules, functions and classes count as having none."""
     cls = type(value)
     if cls is tuple or cls is list:
@@ -156,7 +168,7 @@ def walk(root: object, inside: Callable[[Any], Sequence[Any]] = parts) -> Iterat
 _NESTING = (tuple, list, dict, slice)
 
 
-def _items(value: Any) -> Sequence[Any]:
+def _items(value: Value) -> Sequence[Any]:
     if issubclass(type(value), dict):
         return tuple(dict.values(value))
     return parts(value) if issubclass(type(value), _NESTING) else ()
@@ -167,7 +179,7 @@ def leaves(value: object) -> Iterator[Any]:
     return (each for each in walk(value, _items) if not issubclass(type(each), _NESTING))
 
 
-def map_leaves(value: Any, convert: Callable[[Any], Any], copies: dict[int, Any] | None = None) -> Any:
+def map_leaves(value: Value, convert: Callable[[Any], Any], copies: dict[int, Any] | None = None) -> Any:
     """The same nesting around the converted leaves.
 
     Tuples keep their class, and a `torch.Size` is a leaf. Lists and dicts become plain ones, also fx's frozen kinds.

@@ -20,7 +20,7 @@ BASE = {"errors", "torch_private", "structures", "randomness", "quiet", "value"}
 MAY_IMPORT = {
     "errors": set(),
     "torch_private": set(),
-    "structures": set(),
+    "structures": {"value"},
     "quiet": set(),
     "value": set(),
     "randomness": {"torch_private"},

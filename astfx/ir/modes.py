@@ -22,7 +22,12 @@ MODES: dict[str, Callable[..., Any]] = {
     "fork_rng": torch.random.fork_rng,
     "device": torch.device,
     "cuda_device": torch.cuda.device,
+    "cuda_stream": torch.cuda.stream,
     "cudnn_flags": torch.backends.cudnn.flags,
+    "mkldnn_flags": torch.backends.mkldnn.flags,
+    "nnpack_flags": torch.backends.nnpack.flags,
+    "sdp_kernel": torch.backends.cuda.sdp_kernel,
+    "detect_anomaly": torch.autograd.detect_anomaly,
 }
 
 LEAVES_MODE_OPEN = "leaves_mode_open"

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.fx.node import has_side_effect
 
-from astfx.structures import container_base
+from astfx.structures import container_base, store_attribute
 from astfx.value import Value
 
 
@@ -113,7 +113,7 @@ def write_state(owner: object, name: str, value: Value) -> None:
     elif isinstance(owner, (type, torch.Tensor, threading.local)):
         setattr(owner, name, value)
     else:
-        object.__setattr__(owner, name, value)
+        store_attribute(owner, name, value)
 
 
 @has_side_effect
@@ -172,7 +172,7 @@ def rebuild(cls: type, contents: Sequence[Value] | None, attributes: Mapping[str
         if contents is not None:
             refill(made, contents)
     for name, value in attributes.items():
-        object.__setattr__(made, name, value)
+        store_attribute(made, name, value)
     return made
 
 

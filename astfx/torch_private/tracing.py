@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch.fx import _symbolic_trace
+from torch.utils._python_dispatch import TorchDispatchMode
 
 without_torch_function = torch._C.DisableTorchFunction
 OPERATOR_CLASSES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
@@ -24,7 +25,14 @@ CHECKS = {
 }
 AUTOWRAP_ATTRIBUTES = ("_autowrap_search", "_autowrap_function_ids")
 check_with = torch._check_with
-AUTOCAST_QUERIES = (torch._C._is_any_autocast_enabled,)
+MODE_ENTRIES = (
+    torch.overrides.TorchFunctionMode.__enter__,
+    TorchDispatchMode.__enter__,
+    torch._C._push_on_torch_function_stack,
+    torch._C._push_on_torch_dispatch_stack,
+)
+"""The ways to put a function mode or a dispatch mode on torch's stacks."""
+cond_operator = torch.ops.higher_order.cond
 ScriptFunction = torch._C.ScriptFunction
 TORCH_FUNCTION_TESTS = (
     torch._C._has_torch_function,

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from astfx.analysis.abstract import NOT_NONE
-from astfx.analysis.operators import kernels, schemas, table
+from astfx.analysis.operators import kernels, schemas, settings, table
 from astfx.analysis.operators.row import Device, Does, Form
 from astfx.analysis.operators.table import Columns
 from astfx.torch_private import operators
@@ -119,7 +119,7 @@ def of_function(function: object) -> Columns | None:
         }
     if isinstance(function, type) and issubclass(function, tuple) and "_fields" in vars(function):
         return table.PURE_PYTHON
-    return None
+    return settings.of_setting(function)
 
 
 _LIBRARY_FUNCTIONS = (type, types.FunctionType, types.BuiltinFunctionType, np.ufunc, type(np.sum))

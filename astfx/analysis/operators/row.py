@@ -113,6 +113,8 @@ class Operator:
 
     # Plain values
     reads: Metadata | None = None
+    reads_setting: bool = False
+    """Whether it reads a setting of torch's, such as the grad mode."""
     is_foldable: bool = False
     """Whether it may be computed while tracing if all its arguments are plain values."""
     is_droppable: bool = False

@@ -185,14 +185,14 @@ _functions(torch.iinfo, result=NOT_NONE, meta=kernels.as_is, is_foldable=True)
 _functions(Tensor, torch.FloatTensor, torch.LongTensor,
     result=Tensor, meta=kernels.as_is, rank=Form.GUARDED, device=Device.CPU)
 _functions(nn.Parameter, torch.autograd.Variable, meta=kernels.first_operand, does=Does.ANYTHING)
-_functions(*_of(torch, "is_tensor is_grad_enabled is_autocast_enabled is_inference_mode_enabled"), result=bool)
-_functions(*_of(torch, "is_storage typename get_autocast_dtype get_default_dtype get_default_device"))
+_functions(torch.is_tensor, result=bool)
+_functions(torch.is_storage, torch.typename)
 _functions(*_of(torch, "sym_int sym_float sym_max sym_min sym_not sym_ite"))
 _functions(nn.utils.rnn.pad_sequence, meta=kernels.as_is)
 _functions(*_of(nn.utils.rnn, "pack_padded_sequence pack_sequence"), meta=kernels.as_is, device=Device.MIXED)
 _functions(nn.utils.rnn.pad_packed_sequence, meta=kernels.pad_packed, device=Device.MIXED)
 _functions(*private.ASSERTIONS, does=Does.KEEP_ORDER)
-_functions(private.enter_autocast, private.exit_autocast, private.set_grad_enabled, does=Does.SWITCH_MODE)
+_functions(private.enter_autocast, private.exit_autocast, torch.set_grad_enabled, does=Does.SWITCH_MODE)
 
 # Python's operators. They are fresh on tensors and numbers, and `Effects.is_fresh` sees to lists.
 _PLAIN: Columns = {"meta": kernels.as_is, "is_foldable": True, "is_droppable": True}
@@ -205,6 +205,7 @@ _functions(*PURE_FORMS, result_rule=result_types.arithmetic, meta=kernels.in_pla
     device=Device.FIRST, does=Does.WRITE_FIRST)
 _functions(operator.getitem, result_rule=result_types.item, rank=forms.rank_of_item, length=forms.length_of_item,
     meta=kernels.index, is_foldable=True, is_droppable=True)
+_functions(tuple.__getitem__, list.__getitem__, dict.__getitem__, vars)
 _functions(operator.setitem, operator.delitem, operator.iconcat, does=Does.WRITE_FIRST)
 _functions(operator.is_, operator.is_not, result=bool, raises=(), is_fresh=True, **_PLAIN)
 _functions(operator.contains, result=bool, **_PLAIN)

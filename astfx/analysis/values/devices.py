@@ -97,11 +97,11 @@ class Devices:
 
     def _common(self, nodes: Sequence[fx.Node]) -> _Place:
         """torch lets scalars and indices on the CPU mix with the tensors of one other device, and nothing else."""
-        found = {self._known.get(each) for each in nodes} - {Device.NONE}
-        elsewhere = found - {_CPU, None}
+        found = [place for place in map(self._known.get, nodes) if place is not Device.NONE]
+        elsewhere = set(found) - {_CPU, None}
         if elsewhere:
             return elsewhere.pop() if len(elsewhere) == 1 else None
-        return None if None in found else _CPU if found else Device.NONE
+        return found[0] if found else Device.NONE  # the first operand is seldom a mere scalar
 
     def _default(self) -> _Place:
         return None if self.defaults_change else self._named(torch.get_default_device())

@@ -237,6 +237,10 @@ def _build(trace: Trace, value: Any, lift: Lift) -> fx.Node:
         return trace.compute(cls, dict(items or ())).node
     if cls in (list, dict, set, frozenset) or (cls.__module__ == "torch.return_types" and not attributes):
         return trace.compute(cls, items).node
+    if "_fields" in vars(cls) and issubclass(cls, tuple) and not attributes:  # as torch.fx has a named tuple
+        node = trace.compute(cls, *items or (), name=cls.__name__.lower()).node
+        trace.values.declare_type(node, cls)
+        return node
     if cls is collections.deque:
         return trace.compute(cls, items, value.maxlen).node
     state: Any = {name: lift(trace, split_bound(item)[1]) for name, item in attributes.items()}

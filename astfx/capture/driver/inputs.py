@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.fx.tensor_type import Dyn, TensorType
 
 from astfx import structures
 from astfx.analysis.abstract import NOT_NONE
@@ -39,6 +40,8 @@ def annotation_of(hint: Any, function: Any) -> Any:
             hint = eval(hint, getattr(inspect.unwrap(function), "__globals__", {}))
         except Exception:
             return None
+    if isinstance(hint, (TensorType, type(Dyn))):  # for fx's gradual type checker
+        return hint
     origin = typing.get_origin(hint)
     if origin is None:
         return (
@@ -61,6 +64,12 @@ def _is_literal(value: Any) -> bool:
 
 def _is_optional(parameter: inspect.Parameter) -> bool:
     return parameter.kind is parameter.POSITIONAL_OR_KEYWORD and parameter.default is not parameter.empty
+
+
+def _item_getter(container: Any) -> Callable[..., Any]:
+    """A subclass may give `[]` another meaning, as a batch does that takes some rows of each of its fields."""
+    base = next((base for base in (tuple, list, dict) if isinstance(container, base)), None)
+    return base.__getitem__ if base and objects.python_method(container, "__getitem__") else operator.getitem  # type: ignore[attr-defined]
 
 
 class Inputs:
@@ -173,7 +182,7 @@ class Inputs:
 
     def _stand_in(self, value: GraphValue, name: str, given: Any, is_star: bool = False) -> Any:
         trace, node = self._trace, value.node
-        if isinstance(given, (Tensor, bool, int, float, str, torch.Size, np.ndarray, np.generic)):
+        if isinstance(given, (Tensor, bool, int, float, str, slice, torch.Size, np.ndarray, np.generic)):
             trace.tensors.has_subclasses |= isinstance(given, Tensor) and type(given) not in (Tensor, nn.Parameter)
             assumption = trace.values.declare_example(node, name, given)
             if isinstance(given, (bool, str)):
@@ -208,8 +217,10 @@ class Inputs:
         state = structures.attributes(given)
         if isinstance(given, dict):
             keys = tuple(key for key, _ in contents or ())
+            for key in keys:  # the guard names the caller's own objects, and no copies of them
+                trace.provenance.add_root(key)
             aspects["key_set" if is_star else "keys"] = tuple(sorted(keys)) if is_star else lifting.operand(trace, keys)
-        elif contents is not None:
+        elif contents is not None and not objects.python_method(given, "__len__"):
             aspects["length"] = len(contents)
         if isinstance(given, collections.deque):
             aspects["maxlen"] = given.maxlen
@@ -220,8 +231,10 @@ class Inputs:
             trace.arguments.keywords = trace.values.assumptions[node]
             trace.arguments.keywords.aspects["keys"] = tuple(given)
 
+        getter = _item_getter(given)
+
         def item(key: Any, part: Any) -> Any:
-            return convert(lifting.removable_call(trace, operator.getitem, value, key), f"{name}[{key!r}]", part)
+            return convert(lifting.removable_call(trace, getter, value, key), f"{name}[{key!r}]", part)
 
         if isinstance(given, tuple):
             return structures.like(given, [item(index, part) for index, part in enumerate(given)])
@@ -232,7 +245,13 @@ class Inputs:
             parts = [(key, item(key, part)) for key, part in pairs]
             ops.refill(twin, parts if isinstance(given, dict) else [part for _, part in parts])
         for key, part in state.items():
-            object.__setattr__(twin, key, convert(trace.compute(getattr, node, key, name=key), f"{name}.{key}", part))
+            # What the object stores is copied as it is, past any descriptor that its class has under that name.
+            is_hidden = key in structures.own_dict(given) and hasattr(
+                objects.class_attribute(type(given), key), "__set__"
+            )
+            holder = (operator.getitem, trace.compute(vars, node).node) if is_hidden else (getattr, node)
+            stand_in = convert(trace.compute(*holder, key, name=key), f"{name}.{key}", part)
+            structures.store_attribute(twin, key, stand_in)
         if not is_star:
             trace.values.declare_type(node, type(given))
             trace.provenance.keep_old(twin)

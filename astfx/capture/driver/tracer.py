@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import copy
 import importlib
+import inspect
 import math
 import types
 from collections.abc import Callable, Mapping, Sequence
@@ -23,6 +24,7 @@ from astfx.capture.driver import collector
 from astfx.capture.driver.inputs import Inputs, annotation_of
 from astfx.capture.driver.retry import RetryLoop, traced_call
 from astfx.capture.interpreter.calls import module_calls
+from astfx.capture.state import objects
 from astfx.capture.state.options import MAX_NODES, Options
 from astfx.capture.state.signals import TraceError
 from astfx.capture.state.trace import Trace
@@ -157,7 +159,7 @@ def _run(
         if type(tracer) is not Tracer:
             tracer.submodule_paths = {each: path for path, each in trace.model.modules.items()}
         trace.provenance.add_root(function)
-        inputs = Inputs(trace, function, concrete_args)
+        inputs = Inputs(trace, (with_hooks and _own_call(module)) or function, concrete_args)
         returns.append(annotation_of(inputs.signature.return_annotation, function))
         entry = module if with_hooks else function
         return traced_call(trace, lambda: trace.stager.starred(entry)(*inputs.args, **inputs.kwargs))
@@ -172,6 +174,16 @@ def _run(
     output = tracer.create_node("output", "output", (assembly.result,), {}, type_expr=returns[-1])
     output.meta.pop("stack_trace", None)
     return trace, assembly
+
+
+def _own_call(module: nn.Module) -> Callable[..., Any] | None:
+    """The `__call__` of the module's class, if callers go by its parameters and not by those of `forward`."""
+    call = objects.python_method(module, "__call__")
+    if call is None or objects.is_torchs(call):
+        return None
+    code = inspect.unwrap(call).__code__
+    passes_arguments_on = code.co_flags & inspect.CO_VARARGS and type(module).forward is not nn.Module.forward
+    return None if passes_arguments_on else types.MethodType(call, module)
 
 
 def _check_names(trace: Trace) -> None:

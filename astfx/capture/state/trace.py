@@ -40,7 +40,7 @@ _UNBOUND_LOCAL = (
 )
 
 
-GRAD, AUTOCAST = "grad", "autocast"
+GRAD, AUTOCAST, SETTINGS = "grad", "autocast", "other settings"
 """Keys of `Trace.last_stores`, absent while the model has left that mode alone. None stands for "not known"."""
 
 _MAY_STAND_FOR_ANOTHER = frozenset(

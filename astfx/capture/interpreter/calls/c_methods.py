@@ -65,7 +65,10 @@ def _delete_attribute(trace: Trace, owner: Any, name: str) -> None:
 
 
 def _from_keys(trace: Trace, cls: type, keys: Any, value: Any = None) -> Any:
-    return trace.call(cls, [(key, value) for key in trace.stager.native_iter(keys)])
+    made = trace.call(cls)
+    for key in trace.stager.native_iter(keys):
+        trace.stager.at(made, False)[key] = value
+    return made
 
 
 def _advance(name: str) -> Any:

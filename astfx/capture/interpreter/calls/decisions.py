@@ -22,6 +22,11 @@ class Decision(enum.Enum):
     RECORD_APPLY = "one node that keeps a custom backward"
     RECORD_DRAW = "one node that draws anew on each call"
     RECORD_OUTPUT = "one node that writes on each call"
+    READ_SETTING = "one node, which a test may fold under a guard"
+    CHANGE_SETTING = "one node, after which the settings are known only when the graph runs"
+    COLLECTIVE = "one node, and the lists that it fills live in the graph"
+    RECORD_ON_OBJECT = "one node that calls a method of this very object"
+    UNSUPPORTED = "give up on the function that calls it"
     UNSEEN = "one node for Python that is not traced"
     CALL_VALUE = "call whatever the value is when the graph runs"
 

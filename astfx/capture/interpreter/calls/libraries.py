@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import enum
+import inspect
 import types
 from typing import Any
 
 import torch
 
-from astfx.capture.interpreter.calls import construction
+from astfx.capture.interpreter.calls import construction, settings
 from astfx.capture.interpreter.calls.decisions import Decision, Ruling
 from astfx.capture.state import objects
 from astfx.capture.state.tables import by_name
@@ -22,7 +23,7 @@ _MODULES = by_name(
     {
         _D.RECORD: """torch.nn.functional torch.functional torch._tensor torch.nn.init torch.random torch.nn.utils.rnn
             torch.nn.utils.clip_grad torch._lowrank torch.signal torch.sparse torch.nested torch.serialization
-            torch.cuda.random torch.nn.attention.flex_attention torch._higher_order_ops torch.utils.dlpack
+            torch.nn.attention.flex_attention torch._higher_order_ops torch.utils.dlpack
             torch.autograd.forward_ad secrets uuid astfx.ir""",
         _D.BY_ARGUMENTS: """torch.cuda torch.xpu torch.mps torch.backends torch.accelerator torch.distributed torch.onnx
             torch.amp torch.torch_version torch.fx.experimental.symbolic_shapes numpy""",
@@ -39,15 +40,15 @@ _MODULE_READERS = "get_submodule _get_name __repr__".split()
 _FUNCTIONS = by_name(
     {
         _D.AT_TRACE_TIME: """functools.wraps functools.update_wrapper collections.namedtuple contextlib.contextmanager
-            dataclasses.dataclass torch._jit_internal.is_scripting torch.jit._trace.is_tracing torch.jit.annotate""",
-        _D.RECORD: """torch.autograd.grad torch.autograd.backward torch.set_default_dtype torch.set_default_device
-            torch.use_deterministic_algorithms torch.distributed.distributed_c10d.barrier""",
+            dataclasses.dataclass torch._jit_internal.is_scripting torch.jit._trace.is_tracing torch.jit.annotate
+            torch._ops.OpOverloadPacket.__getattr__""",
+        _D.RECORD: """torch.autograd.grad torch.autograd.backward""",
         _D.ENTER: "torch.nn.utils.rnn._packed_sequence_init_args torch.nn.utils.rnn.invert_permutation",
         _D.HOLD: " ".join(f"torch.nn.modules.module.Module.{name}" for name in _MODULE_READERS),
     }
 )
 _LIBRARIES = ("torch", "numpy", "astfx", "packaging", "typing_extensions")  # these and Python's own go by the tables
-_SETTERS = ("set_", "manual_seed", "push_saved", "pop_saved")
+_COLLECTIVES = "torch.distributed.distributed_c10d"
 _IN_CALLERS_FRAME = frozenset({"super", "locals", "globals", "dir", "_getframe", "exc_info", "__build_class__"})
 
 
@@ -76,6 +77,14 @@ def of_function(function: types.FunctionType) -> Ruling:
     if is_wrapper and package == "astfx":
         return Ruling(_D.AS_IS, "it is a wrapper of the tracer's")
     module = written_in if is_wrapper else claimed
+    if package == "torch" and (found := settings.ruling(function, module)):
+        return found
+    if (
+        module == _COLLECTIVES
+        and "." not in function.__qualname__
+        and not function.__name__.startswith(("_", "get_", "is_"))
+    ):
+        return Ruling(_D.COLLECTIVE, "it talks to other processes")
     listed = _FUNCTIONS.get(f"{module}.{function.__qualname__}") or (None if is_wrapper else _by_module(module))
     if listed is None and (is_wrapper or package == "torch"):
         return Ruling(_D.ENTER, "it may call the model's code")
@@ -99,6 +108,11 @@ def of_class(cls: type) -> Ruling:
         return Ruling(_D.AS_IS, "it looks at its caller's frame")
     if _makes_tensors(cls) or cls is torch.Generator:
         return Ruling(_D.RECORD, "each call makes a new tensor or generator")
+    if package == "torch" and issubclass(cls, (torch.Stream, torch.Event, torch.cuda.Stream, torch.cuda.Event)):
+        return Ruling(_D.RECORD, "each call makes a new stream or event")
+    is_native_context = hasattr(cls, "__enter__") and not inspect.isfunction(cls.__enter__)
+    if package == "torch" and is_native_context and cls is not torch.device:
+        return Ruling(_D.UNSUPPORTED, "it is a context", (f"the context {cls.__name__} switches a setting unseen",))
     if not construction.has_python_constructor(cls) or issubclass(cls, enum.Enum):
         decision = _D.HOLD if issubclass(cls, BaseException) else _D.BY_ARGUMENTS
         return Ruling(decision, "it has no constructor to trace")
@@ -116,6 +130,6 @@ def of_builtin(function: Any) -> Ruling:
         return Ruling(_D.RECORD, "it is an operation of torch's")
     if (home == "time" and "time" in name) or name in ("perf_counter", "monotonic", "urandom"):
         return Ruling(_D.RECORD, "each call gives another value")
-    if home.startswith("torch") and (name.lstrip("_").startswith(_SETTERS) or "_set_" in name):
-        return Ruling(_D.RECORD, "it changes a setting of torch's")
+    if home.startswith("torch") and (found := settings.ruling(function, home)):
+        return found
     return Ruling(_D.BY_ARGUMENTS, "it is a function written in C")

@@ -8,7 +8,9 @@ from __future__ import annotations
 import contextvars
 import functools
 import logging
+import multiprocessing.queues
 import operator
+import queue
 import types
 from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple
@@ -28,6 +30,7 @@ from astfx.torch_private import tracing
 _D = Decision
 _MEMOIZED = type(functools.cache(len))
 _OPERATORS = (*tracing.OPERATOR_CLASSES, tracing.HigherOrderOperator, torch.library.CustomOpDef)
+_QUEUES = (queue.Queue, queue.SimpleQueue, multiprocessing.queues.Queue, multiprocessing.queues.SimpleQueue)
 _ORDINARY_METACLASSES = ("enum", "typing", "torch")  # the packages whose metaclasses are not entered
 
 
@@ -69,6 +72,7 @@ def _is_apply(owner: Any, name: str) -> bool:
 _SPECIAL_METHODS: tuple[tuple[Callable[[Any, str], bool], Decision, str], ...] = (
     (lambda owner, _: isinstance(owner, stateful.GENERATORS), _D.RECORD_DRAW, "it belongs to a random generator"),
     (stateful.is_output, _D.RECORD_OUTPUT, "it writes to a stream"),
+    (lambda owner, _: isinstance(owner, _QUEUES), _D.RECORD_ON_OBJECT, "it belongs to a queue, which may block"),
     (_is_apply, _D.RECORD_APPLY, "it belongs to an autograd.Function"),
     (lambda owner, _: type(owner) is contextvars.ContextVar, _D.CONTEXT_VARIABLE, "it belongs to a context variable"),
 )

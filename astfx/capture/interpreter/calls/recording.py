@@ -5,7 +5,6 @@ from __future__ import annotations
 import types
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from astfx.analysis.abstract import NOT_NONE, PLAIN, derived_type
@@ -45,8 +44,14 @@ def function(trace: Trace, target: Any, args: tuple[Any, ...], kwargs: dict[str,
         discovery.expect_ranks_to_change(trace)
     if isinstance(target, type) and issubclass(target, Tensor) and target is not Tensor:
         trace.tensors.has_subclasses = True
-    trace.tensors.dtypes_change |= target is torch.set_default_dtype
-    trace.values.devices.defaults_change |= target is torch.set_default_device or target is torch.cuda.set_device
+    if trace.tracer.check_mutable_operations and kwargs.get("out") is not None:
+        trace.refuse(
+            "a mutable operation, with `out=`, is used while `check_mutable_operations` is set", "assign its result"
+        )
+    if objects.package_of(target) == "torch" and any(map(objects.is_plain_iterator, (*args, *kwargs.values()))):
+        # As with `clip_grad_norm_(self.parameters(), 1)`: torch takes all the items.
+        args = tuple([without_iterator(trace, item) for item in args])
+        kwargs = {name: without_iterator(trace, item) for name, item in kwargs.items()}
     if has_varargs(args, kwargs):
         return lifting.record(
             trace, "call_function", ops.call_starred, (target, *_packed(trace, args, kwargs)), lift=lift

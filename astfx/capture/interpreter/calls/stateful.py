@@ -59,6 +59,25 @@ def _draw_positions(trace: Trace, generator: Any, name: str, population: Any, ar
     return items.assign(trace, population, slice(None), picked) if name == "shuffle" else picked
 
 
+def method_of_object(trace: Trace, owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """A method of an object from before the trace whose state only the graph may touch, such as a queue."""
+    return lifting.record(trace, "call_method", name, (trace.constant(owner), *args), kwargs, lifting.escape)
+
+
+def collective(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Most collectives write to the tensors in their lists. Those that send objects put new items there."""
+
+    def handed(value: Any) -> Any:
+        return lifting.move(trace, value) if "object" in function.__name__ and type(value) is list else value
+
+    given = [handed(trace.resolve(value)) for value in (*args, *kwargs.values())]
+    result = recording.function(trace, function, tuple(given[: len(args)]), dict(zip(kwargs, given[len(args) :])))
+    for value in given:
+        if type(value) is GraphValue:
+            trace.values.add_items(value.node, [result.node])  # nothing is known of what the list holds now
+    return result
+
+
 def is_output(owner: Any, name: str) -> bool:
     return name in ("write", "writelines", "flush") and isinstance(owner, io.IOBase)
 

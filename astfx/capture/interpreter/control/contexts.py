@@ -16,7 +16,7 @@ from astfx.capture.interpreter.control.handlers import Protection
 from astfx.capture.state import native, objects
 from astfx.capture.state.blame import is_models_own
 from astfx.capture.state.signals import RunTimeError, Stopped
-from astfx.capture.state.trace import AUTOCAST, GRAD, Trace
+from astfx.capture.state.trace import AUTOCAST, GRAD, SETTINGS, Trace
 from astfx.capture.state.values import UNBOUND, Choice, GraphValue
 from astfx.ir import modes
 from astfx.torch_private import tracing
@@ -39,6 +39,8 @@ class Mode(structures.Internal):
         grad = {"no_grad": False, "enable_grad": True, "set_grad_enabled": given, "inference_mode": None}
         now = {GRAD: grad[self._kind]} if self._kind in grad else {}
         trace.values.devices.defaults_change |= self._kind in ("device", "cuda_device")
+        if self._kind not in (*grad, "autocast", "record_function", "fork_rng"):
+            now[SETTINGS] = None
         if self._kind == "autocast":
             now[AUTOCAST] = None
             trace.tensors.uses_autocast |= self._kwargs.get("enabled", (*self._args, True, True, True)[2]) is not False

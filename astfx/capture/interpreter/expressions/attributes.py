@@ -100,6 +100,9 @@ def _natively(trace: Trace, owner: Any, name: str) -> Any:
         for holder in owner.__mro__ if isinstance(owner, type) else (owner,):
             if attribute_state.is_state(trace, holder, name):
                 return attribute_state.read(trace, holder, name)
+    if isinstance(owner, types.ModuleType) and objects.package_of(type(owner)) == "torch":
+        if _is_data_descriptor(setting := class_attribute(type(owner), name)):  # as `torch.backends.cudnn.enabled` is
+            return _described(trace, setting, owner, name)
     value = vars(owner).get(name, UNBOUND) if type(owner) is types.ModuleType else UNBOUND
     if value is UNBOUND:
         with trace.paused():  # a lazy module may import half a library here
@@ -118,7 +121,7 @@ def generic(trace: Trace, owner: Any, name: str) -> Any:
     if name in _TABLES:
         return _own_table(trace, owner, name)
     defined, own = class_attribute(cls, name), structures.own_dict(owner)
-    if name in own and not _is_data_descriptor(defined):
+    if name in own and not (_is_data_descriptor(defined) and hasattr(type(defined), "__get__")):
         if name == "training" and isinstance(owner, nn.Module):
             return _training(trace, owner)
         return _noted(trace, owner, name, own[name])

@@ -104,11 +104,10 @@ def _by_graph_index(trace: Trace, container: Any, index: Any) -> Any:
     if isinstance(container, (np.ndarray, str, range)):
         return lifting.call(trace, operator.getitem, container, index)
     items = list(container)
-    if type(index) is slice:
+    if type(index) is slice or (type(index) is GraphValue and trace.values.is_a(index.node, slice)):
         if isinstance(container, nn.Module) or not objects.is_data(items):
-            trace.specialize_line(
-                "a slice of modules or other objects has bounds that depend on the inputs", index.stop
-            )
+            bound = index.stop if type(index) is slice else index
+            trace.specialize_line("a slice of modules or other objects has bounds that depend on the inputs", bound)
             return get_natively(trace, container, index, operator.getitem)
         return lifting.record(
             trace,

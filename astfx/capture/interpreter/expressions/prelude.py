@@ -90,3 +90,16 @@ def call_with_hooks(module: Any, forward: Any, before: Any, after: Any, args: An
         if changed is not None:
             result = changed
     return result
+
+
+def cond(test: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], operands: Iterable[Any]) -> Any:
+    """`torch.cond`"""
+    return if_true(*operands) if test else if_false(*operands)
+
+
+def while_loop(test: Callable[..., Any], body: Callable[..., Any], carried: Iterable[Any]) -> Any:
+    """`torch.while_loop`"""
+    carried = tuple(carried)
+    while test(*carried):
+        carried = tuple(body(*carried))
+    return carried

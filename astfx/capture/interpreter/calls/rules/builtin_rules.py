@@ -16,7 +16,7 @@ from torch import Tensor, fx, nn
 
 from astfx import structures
 from astfx.capture.builder import folding, lifting, queries
-from astfx.capture.interpreter.calls import opaque, recording, sourceless, stateful
+from astfx.capture.interpreter.calls import native_calls, opaque, recording, sourceless, stateful
 from astfx.capture.interpreter.calls.rules import third_party
 from astfx.capture.interpreter.calls.rules.registry import RULES, Rule, rule
 from astfx.capture.interpreter.control import forks, generators, iteration, iterators, loops
@@ -175,6 +175,14 @@ def _getattr(trace: Trace, owner: Any, name: str, *default: Any) -> Any:
 RULES[getattr], RULES[hasattr] = _by_name(_getattr), _by_name(attributes.has)
 RULES[setattr] = _by_name(attributes.assign)
 RULES[delattr] = _by_name(lambda trace, owner, name: attributes.assign(trace, owner, name, UNBOUND))
+
+
+@rule(id, distribute=True)
+def _id(trace: Trace, value: Any) -> Any:
+    """The stand-in for an argument is a copy, and the caller's object is another on each call."""
+    if (origin := trace.arguments.origins.get(id(value))) is not None:
+        return trace.compute(id, origin.node)
+    return native_calls.by_arguments(trace, id, value)
 
 
 @rule(vars)

@@ -10,6 +10,7 @@ import functools
 import io
 import itertools
 import operator
+import queue
 import random
 import threading
 import types
@@ -35,6 +36,7 @@ from astfx.ir import ops
 from astfx.structures import DYNAMIC, LITERALS
 
 _BUFFERS = (io.StringIO, io.BytesIO, bytearray, array.array)  # the journal cannot undo a change to these
+_QUEUES = (queue.Queue, queue.LifoQueue, queue.PriorityQueue, queue.SimpleQueue)
 
 
 def _needs_tracing(trace: Trace, iterable: Any) -> bool:
@@ -194,6 +196,12 @@ def _in_another_thread(trace: Trace, /, *args: Any, **kwargs: Any) -> None:
     trace.unsupported("the model runs code in another thread")
 
 
+@rule(threading.Condition.wait, threading.Event.wait, threading.Thread.join)
+def _wait(trace: Trace, /, *args: Any, **kwargs: Any) -> None:
+    """Both arms of a branch are traced, so a wait that the model never gets to would block for ever."""
+    trace.unsupported("the model waits for another thread")
+
+
 def _numpy_draw(name: str) -> None:
     """For those of `numpy.random`'s functions that are no method of its generator."""
     RULES[getattr(np.random, name)] = lambda trace, /, *args, **kwargs: recording.function(
@@ -209,5 +217,5 @@ def _fresh_each_call(function: Callable[..., Any]) -> None:
     RULES[function] = lambda trace, /, *args, **kwargs: recording.function(trace, function, args, kwargs)
 
 
-for _source in (*GENERATORS, np.random.default_rng, random.SystemRandom, *_BUFFERS):
+for _source in (*GENERATORS, np.random.default_rng, random.SystemRandom, *_BUFFERS, *_QUEUES):
     _fresh_each_call(_source)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import functools
+import inspect
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
+from torch.fx.annotate import annotate
 
 from astfx import structures
 from astfx.capture.builder import folding, lifting
@@ -17,9 +17,10 @@ from astfx.capture.interpreter.calls import module_calls, opaque, recording
 from astfx.capture.interpreter.calls.rules.registry import RULES, rule
 from astfx.capture.interpreter.control import forks
 from astfx.capture.interpreter.control.contexts import Mode
+from astfx.capture.interpreter.expressions import prelude
 from astfx.capture.state import native, objects
 from astfx.capture.state.blocks import Block, StagedRegion
-from astfx.capture.state.trace import AUTOCAST, GRAD, Trace
+from astfx.capture.state.trace import GRAD, Trace
 from astfx.capture.state.values import UNBOUND, GraphValue
 from astfx.ir import modes, replay
 from astfx.torch_private import tracing
@@ -31,10 +32,20 @@ _CHECKPOINT_OPTIONS = frozenset(
 for _kind, _factory in modes.MODES.items():
     if _factory is not torch.device:
         RULES[_factory] = lambda trace, /, *args, _kind=_kind, **kwargs: _mode(trace, _kind, args, kwargs)
+
+
+def _old_autocast(cls: type, device: str) -> None:
+    """The class for one device has defaults of its own, whatever block lies around it."""
+
+    @rule(cls)
+    def make(trace: Trace, *args: Any, **kwargs: Any) -> Mode:
+        given = native.run(inspect.signature(cls.__init__).bind, None, *args, **kwargs)  # type: ignore[misc]
+        given.apply_defaults()
+        return Mode(trace, "autocast", (device,), {name: given.arguments[name] for name in list(given.arguments)[1:]})
+
+
 for _device in ("cpu", "cuda"):
-    RULES[getattr(torch, _device).amp.autocast] = lambda trace, /, *args, _device=_device, **kwargs: Mode(
-        trace, "autocast", (_device,), {**dict(zip(("enabled", "dtype", "cache_enabled"), args)), **kwargs}
-    )
+    _old_autocast(getattr(torch, _device).amp.autocast, _device)
 
 
 def _mode(trace: Trace, kind: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -43,42 +54,29 @@ def _mode(trace: Trace, kind: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     return Mode(trace, kind, args, kwargs)
 
 
-def _ambient(query: Callable[..., Any], changed_by: str = "") -> None:
-    """A setting of the thread stays live as a value, and is guarded where it is tested."""
-
-    @rule(query)
-    def read(trace: Trace, *args: Any, **kwargs: Any) -> Any:
-        result = lifting.call(trace, query, *args, **kwargs)
-        trace.removable.add(result.node)
-        inner = trace.last_stores.get(changed_by, UNBOUND)
-        if query is torch.is_grad_enabled and type(inner) is bool:
-            return inner
-        plain = [folding.fold(trace, argument) for argument in args]
-        if (
-            inner is UNBOUND
-            and not (query is torch.get_default_dtype and trace.tensors.dtypes_change)
-            and not objects.holds_dynamic((plain, kwargs))
-        ):
-            with trace.paused():
-                value = native.run(query, *plain, **kwargs)
-            trace.make_foldable(result.node, value, f"`torch.{query.__name__}()`")
-            if trace.reads is not None:
-                trace.reads.settings.append((functools.partial(query, *plain, **kwargs), value))
-        return result
+@rule(*tracing.MODE_ENTRIES)
+def _enter_foreign_mode(trace: Trace, *args: Any, **kwargs: Any) -> None:
+    """Such a mode would see the tracer's own operations now, and the graph's guards later."""
+    trace.unsupported("the model enters a TorchFunctionMode or a TorchDispatchMode")
 
 
-_query: Any
-_ambient(torch.is_grad_enabled, GRAD)
-_ambient(torch.is_inference_mode_enabled, GRAD)
-for _query in (
-    torch.is_autocast_enabled,
-    torch.get_autocast_dtype,
-    torch.is_autocast_cache_enabled,
-    *tracing.AUTOCAST_QUERIES,
-):
-    _ambient(_query, AUTOCAST)
-for _query in (torch.get_default_dtype, torch.get_default_device, torch.are_deterministic_algorithms_enabled):
-    _ambient(_query)
+@rule(annotate)
+def _annotate(trace: Trace, val: Any, type: Any) -> Any:
+    if isinstance(val, GraphValue):
+        if val.node.type is not None:
+            trace.refuse(f"annotate() is given a value that has the type {val.node.type} already", "annotate it once")
+        val.node.type = type
+    return val
+
+
+@rule(torch.cond, tracing.cond_operator)
+def _cond(trace: Trace, pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
+    return trace.call(prelude.cond, pred, true_fn, false_fn, operands)
+
+
+@rule(torch.while_loop)
+def _while_loop(trace: Trace, cond_fn: Any, body_fn: Any, carried_inputs: Any) -> Any:
+    return trace.call(prelude.while_loop, cond_fn, body_fn, carried_inputs)
 
 
 @rule(*tracing.TORCH_FUNCTION_TESTS)
