@@ -1,4 +1,11 @@
-"""The graphs of one decorated function on one module, and the choice among them for each call."""
+"""The graphs of one decorated function on one module, and the choice among them for each call.
+
+A graph has to pass three tests. Its key must equal that of the arguments (`keys.py`), the Python values that it folded
+must be unchanged (`Assumptions`), and its own guards must hold while it runs. After `model.eval()`, say, the first test
+passes and the second names `self.training`, so the next graph is tried, and a new one is traced if none is left. A
+guard fails in the middle of a call, so the call goes on to the next graph only if it has had no effect yet
+(`restarting.py`).
+"""
 
 from __future__ import annotations
 
@@ -16,6 +23,7 @@ from astfx.capture.state.options import Options
 from astfx.capture.state.signals import TraceError
 from astfx.decorator import keys, restarting
 from astfx.errors import GuardError, TraceWarning
+from astfx.value import Value
 
 MOST_GRAPHS = 8
 
@@ -46,7 +54,7 @@ class Graphs:
         """The graph that was used last."""
         return self.entries[0].module if self.entries else None
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:
         """Run the most recently used graph that holds for this call, or else a new one."""
         key, entries = keys.key_of(self.names, args, kwargs), self.entries
         cause = None
@@ -90,7 +98,7 @@ class Graphs:
             message = f"{self.name} has been traced {self.traces} times and is traced again, because {cause}"
             _warn(self.function, f"{message}. It keeps {MOST_GRAPHS} graphs, and tracing is far slower than a call.")
 
-    def _trace(self, key: keys.Key, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Entry:
+    def _trace(self, key: keys.Key, args: tuple[Value, ...], kwargs: dict[str, Value]) -> _Entry:
         options = Options(example_args=args, example_kwargs=kwargs, **self.options)
         try:
             if self.owner is None:

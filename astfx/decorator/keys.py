@@ -13,8 +13,9 @@ import torch
 from torch import nn
 
 from astfx import structures
+from astfx.value import Value
 
-Description = tuple[type, str, Any]
+Description = tuple[type, str, Value]
 """An object's type, which aspect of it the rest tells, and the rest."""
 Key = dict[str, list[Description]]
 """For each argument, the objects in it, depth first. The list is flat, so that comparing keys needs no recursion."""
@@ -31,7 +32,7 @@ def positional_names(function: Callable[..., Any]) -> tuple[str, ...]:
     return tuple(each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD))
 
 
-def key_of(names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Key:
+def key_of(names: tuple[str, ...], args: tuple[Value, ...], kwargs: dict[str, Value]) -> Key:
     """By parameter name, so that `f(x)` and `f(x=x)` share a graph."""
     seen: dict[int, int] = {}
     key = {name: _describe(value, seen) for name, value in zip(names, args)}
@@ -44,13 +45,13 @@ def key_of(names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
     return key
 
 
-def _describe(root: Any, seen: dict[int, int]) -> list[Description]:
+def _describe(root: Value, seen: dict[int, int]) -> list[Description]:
     """`seen` numbers the mutable objects, since one may be passed twice."""
     if isinstance(root, torch.Tensor) or type(root) in structures.LITERALS:  # as most are, and this runs on every call
         return [_describe_one(root, seen)]
     found: list[Description] = []
 
-    def inside(visit: list[Any]) -> list[list[Any]]:
+    def inside(visit: list[Value]) -> list[list[Value]]:
         found.append(_describe_one(visit[0], seen))
         return [[part] for part in _parts(visit[0])] if found[-1][1] == "structure" else []
 
@@ -60,7 +61,7 @@ def _describe(root: Any, seen: dict[int, int]) -> list[Description]:
     return found
 
 
-def _describe_one(value: Any, seen: dict[int, int]) -> Description:
+def _describe_one(value: Value, seen: dict[int, int]) -> Description:
     cls = type(value)
     if isinstance(value, torch.Tensor):
         return cls, "tensor", (value.dim(), value.dtype, value.device, value.layout)
@@ -78,7 +79,7 @@ def _describe_one(value: Any, seen: dict[int, int]) -> Description:
     return cls, "structure", steps
 
 
-def _parts(value: Any) -> list[Any]:
+def _parts(value: Value) -> list[Value]:
     """What the steps of a structure lead to."""
     items = value.values() if isinstance(value, dict) else value if isinstance(value, _SEQUENCES) else ()
     return [*getattr(value, "__dict__", {}).values(), *items]

@@ -12,13 +12,14 @@ from typing import Any
 from torch import fx
 
 from astfx.runtime.stored import flattened
+from astfx.value import Value
 
-Call = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+Call = Callable[[tuple[Value, ...], dict[str, Value]], Value]
 
 _STARS = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
-def stand_in(function: FunctionType, call: Call, for_stock_tracers: Any) -> Callable[..., Any]:
+def stand_in(function: FunctionType, call: Call, for_stock_tracers: Callable[..., Value]) -> Callable[..., Any]:
     """A function that looks like `function` and hands its arguments to `call`.
 
     If a root has stars or keyword-only parameters, stock fx changes the code of its outermost wrapper to take one
@@ -30,7 +31,7 @@ def stand_in(function: FunctionType, call: Call, for_stock_tracers: Any) -> Call
     names = [each.name for each in parameters]
     stars = [position for position, each in enumerate(parameters) if each.kind in _STARS]
 
-    def dispatch(*values: Any) -> Any:
+    def dispatch(*values: Value) -> Value:
         if not any(isinstance(values[position], fx.Proxy) for position in stars):
             return call(*_as_call(parameters, values))
         code = flattened(for_stock_tracers.__code__)
@@ -44,12 +45,12 @@ def stand_in(function: FunctionType, call: Call, for_stock_tracers: Any) -> Call
     return functools.wraps(function)(wrapper)
 
 
-def _as_call(parameters: Sequence[Parameter], values: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _as_call(parameters: Sequence[Parameter], values: Sequence[Value]) -> tuple[tuple[Value, ...], dict[str, Value]]:
     """The arguments that give each parameter its value. Defaults are left out, so that they stay constants."""
     pairs = list(zip(parameters, values))
     extra = next((value for each, value in pairs if each.kind is Parameter.VAR_POSITIONAL), ())
-    args: list[Any] = []
-    kwargs: dict[str, Any] = {}
+    args: list[Value] = []
+    kwargs: dict[str, Value] = {}
     for each, value in pairs:
         if each.kind is Parameter.VAR_KEYWORD:
             kwargs.update(value)

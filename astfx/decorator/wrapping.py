@@ -18,6 +18,7 @@ from astfx.decorator.signatures import stand_in
 from astfx.runtime import ACTIVE, v1
 from astfx.runtime.stored import stored_function, traceable
 from astfx.torch_private.graphs import is_fx_tracing, is_jit_tracing
+from astfx.value import Value
 
 T = TypeVar("T", bound=Callable[..., Any])
 
@@ -27,10 +28,10 @@ _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENER
 
 
 @overload
-def trace(target: T, /, **options: Any) -> T: ...
+def trace(target: T, /, **options: Value) -> T: ...
 @overload
-def trace(**options: Any) -> Callable[[T], T]: ...
-def trace(target: Any = None, /, **options: Any) -> Any:
+def trace(**options: Value) -> Callable[[T], T]: ...
+def trace(target: Callable[..., Value] | None = None, /, **options: Value) -> Callable[..., Value]:
     """Make calls of a module class, a module, a method or a function run its graph.
 
     The first call is the example. A class or a module is changed in place and returned. The options are those of
@@ -55,7 +56,7 @@ def trace(target: Any = None, /, **options: Any) -> Any:
     return target
 
 
-def graph_of(decorated: Any) -> fx.GraphModule:
+def graph_of(decorated: Callable[..., Value]) -> fx.GraphModule:
     """The graph that the last call of a decorated module, bound method or function ran.
 
     Later calls run this very object, so an edit followed by `recompile()` takes effect until it is traced again.
@@ -74,7 +75,7 @@ def graph_of(decorated: Any) -> fx.GraphModule:
     return module
 
 
-def _plain(function: Any) -> FunctionType:
+def _plain(function: Value) -> FunctionType:
     """Decorating again replaces the options."""
     while "__astfx_decoration__" in getattr(function, "__dict__", ()) and function.__astfx_decoration__.wraps(function):
         function = function.__astfx_decoration__.function
@@ -121,7 +122,7 @@ class _Decoration:
         self.ownerless = Graphs(function, None, options)
         self._wrapper: Callable[..., Any] | None = None
 
-    def wraps(self, function: Any) -> bool:
+    def wraps(self, function: object) -> bool:
         """`functools.wraps` hands attributes on to other decorators' wrappers, so having them proves nothing."""
         return function is self._wrapper
 
@@ -136,7 +137,7 @@ class _Decoration:
             vars(owner)[_GRAPHS] = _GraphsOfModule({**others, self: graphs})
         return graphs
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Value:
         if torch.compiler.is_compiling() or is_jit_tracing():
             return self.function(*args, **kwargs)
         if ACTIVE.get() is not None:
@@ -163,7 +164,7 @@ class _InstanceForward:
         self.__astfx_decoration__ = _Decoration(function, options, is_method=True)
         self.__astfx_traceable__ = self.__wrapped__ = MethodType(function, module)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Value, **kwargs: Value) -> Value:
         return self.__astfx_decoration__.call((self.__self__, *args), kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:

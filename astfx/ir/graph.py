@@ -36,7 +36,13 @@ class Graph(fx.Graph):
         self.set_codegen(generator)
 
     def create_node(
-        self, op: str, target: Any, args: Any = None, kwargs: Any = None, name: str | None = None, type_expr: Any = None
+        self,
+        op: str,
+        target: fx.node.Target,
+        args: Any = None,
+        kwargs: Any = None,
+        name: str | None = None,
+        type_expr: object = None,
     ) -> fx.Node:
         args, kwargs = args or (), kwargs or {}
         if isinstance(args, tuple) and isinstance(kwargs, dict) and not graphs.has_node_hooks(self):
@@ -55,7 +61,7 @@ class Graph(fx.Graph):
                 self.erase_node(node)
         return len(self.nodes) < before
 
-    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
         return {} if self.owning_module is None else hooks.notebook_picture(self.owning_module)
 
     def __deepcopy__(self, memo: dict[Any, Any] | None = None) -> Graph:
@@ -170,7 +176,7 @@ class GraphModule(fx.GraphModule):
     def __prepare_scriptable__(self) -> nn.Module:
         return hooks.scriptable(self)
 
-    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
         return hooks.notebook_picture(self)
 
     def to_folder(self, folder: str | os.PathLike[str], module_name: str = "FxModule") -> None:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import linecache
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any, TypeVar
 
 import torch
 from torch import fx, nn
 from torch.fx.graph import CodeGen, PythonCode
+from torch.fx.node import Argument, Target
 
 G = TypeVar("G", bound=fx.GraphModule)
 
@@ -32,7 +33,9 @@ class ReplaceableCodeGen(CodeGen):
         """The source of `forward`, its globals, and the index of the node on each line after the `def`."""
         raise NotImplementedError
 
-    def _gen_python_code(self, nodes: Any, root_module: str, namespace: Any, **options: Any) -> PythonCode:
+    def _gen_python_code(
+        self, nodes: fx.graph._node_list, root_module: str, namespace: fx.graph._Namespace, **options: Any
+    ) -> PythonCode:
         if options.get("verbose") or options.get("record_func") or self._body_transformer:
             return super()._gen_python_code(nodes, root_module, namespace, **options)
         source, names, lines = self.write(nodes, root_module)
@@ -84,7 +87,15 @@ def recompile_quickly(module: fx.GraphModule) -> PythonCode | None:
 _default_name = functools.lru_cache(maxsize=1024)(fx.Graph()._target_to_str)
 
 
-def create_node(graph: fx.Graph, op: str, target: Any, args: Any, kwargs: Any, name: str | None, hint: Any) -> fx.Node:
+def create_node(
+    graph: fx.Graph,
+    op: str,
+    target: Target,
+    args: tuple[Argument, ...],
+    kwargs: dict[str, Argument],
+    name: str | None,
+    hint: object,
+) -> fx.Node:
     """`Graph.create_node` for a graph without hooks. torch's spends half its time looking for symbolic sizes."""
     if name is None:
         name = _default_name(target if isinstance(target, str) else getattr(target, "__name__", type(target).__name__))
@@ -123,7 +134,7 @@ def is_fx_tracing() -> bool:
     return getattr(source, "is_fx_symbolic_tracing", source.is_fx_tracing)()
 
 
-def compile_function(source: str, names: dict[str, Any]) -> Any:
+def compile_function(source: str, names: dict[str, Any]) -> Callable[..., Any]:
     """The `forward` that the source defines, with the source registered so that TorchScript can read it."""
     forward = fx.graph_module._forward_from_src(source, names)
     weakref.finalize(forward.__code__, _forget_source, forward.__code__.co_filename).atexit = False

@@ -33,7 +33,9 @@ from astfx.ir.regions import Region
 from astfx.ir.root import ROOT_ATTRIBUTE, Root
 from astfx.runtime.active import ACTIVE
 from astfx.torch_private import modules, tracing
+from astfx.value import Value
 
+Traceable = nn.Module | Callable[..., Value]
 ConcreteArgs = Mapping[str, Any] | tuple[Any, ...] | None
 _OF_ONE_TRACE = (
     "root",
@@ -66,7 +68,7 @@ class Tracer(fx.Tracer):
         control_flow: str = "keep",
         training: str = "guard",
         strict: bool = False,
-        leaf_modules: Sequence[Any] = (),
+        leaf_modules: Sequence[type[nn.Module] | nn.Module | str] = (),
         leaf_functions: Sequence[Callable[..., Any]] = (),
         max_nodes: int = MAX_NODES,
     ) -> None:
@@ -86,7 +88,7 @@ class Tracer(fx.Tracer):
             self._options.leaf_modules, m, module_qualified_name
         )
 
-    def create_arg(self, a: Any) -> Any:
+    def create_arg(self, a: Value) -> fx.node.Argument:
         """The node argument for a value."""
         stager = ACTIVE.get()
         if stager is None or stager.trace.tracer is not self or not isinstance(a, (Tensor, nn.Module)):
@@ -127,18 +129,23 @@ class Captured(NamedTuple):
 
 def _run(
     tracer: fx.Tracer,
-    root: Any,
+    root: Traceable,
     concrete_args: ConcreteArgs,
     options: Options,
     *,
     bare: bool,
     live: bool = False,
-    forward: Any = None,
+    forward: Callable[..., Value] | None = None,
 ) -> tuple[Trace, Assembly]:
+    """Trace `root` until an attempt succeeds, and end the graph with its output node.
+
+    A `bare` graph will run on the model's own modules, as a `live` one does, so the hooks of leaves stay on them.
+    """
     if not callable(root) or isinstance(root, type):
         hint = "; make an instance of it first" if isinstance(root, type) else ""
         raise TypeError(f"astfx traces a module or a function, not {root!r}{hint}")
     owner = getattr(root, "__self__", None)
+    function: Callable[..., Value]
     if isinstance(owner, nn.Module) and isinstance(root, types.MethodType):
         module, function, with_hooks = owner, root, False
     elif isinstance(root, nn.Module):
@@ -155,7 +162,7 @@ def _run(
     tracer.num_calls, tracer.node_name_to_scope = {}, {}
     returns = []
 
-    def body(trace: Trace) -> Any:
+    def body(trace: Trace) -> fx.node.Argument:
         if type(tracer) is not Tracer:
             tracer.submodule_paths = {each: path for path, each in trace.model.modules.items()}
         trace.provenance.add_root(function)
@@ -187,6 +194,7 @@ def _own_call(module: nn.Module) -> Callable[..., Any] | None:
 
 
 def _check_names(trace: Trace) -> None:
+    """Refuse a graph that needs an attribute of the root under a name that a GraphModule uses itself."""
     own = vars(trace.model.root)
     for name in _OF_GRAPH_MODULE:
         if name in own or name in modules.table_holding(trace.model.root, name):
@@ -206,7 +214,7 @@ def additions(trace: Trace) -> dict[str, Any]:
     return found
 
 
-def trace_with(tracer: fx.Tracer, root: Any, concrete_args: ConcreteArgs = None) -> fx.Graph:
+def trace_with(tracer: fx.Tracer, root: Traceable, concrete_args: ConcreteArgs = None) -> fx.Graph:
     """Trace through the hooks of any `fx.Tracer`, and leave the graph's regions and constants on its root."""
     options = tracer._options if isinstance(tracer, Tracer) else Options()
     trace, _ = _run(tracer, root, concrete_args, options, bare=True)
@@ -214,7 +222,7 @@ def trace_with(tracer: fx.Tracer, root: Any, concrete_args: ConcreteArgs = None)
     return trace.graph
 
 
-def _on_meta(value: Any) -> Any:
+def _on_meta(value: object) -> object:
     """A leaf of an example, without its data. What is neither a tensor nor a plain value becomes None."""
     if isinstance(value, Tensor) and not value.is_nested and not value.is_quantized:
         return torch.empty(value.shape, dtype=value.dtype, device="meta")
@@ -222,7 +230,12 @@ def _on_meta(value: Any) -> Any:
 
 
 def capture(
-    root: Any, concrete_args: ConcreteArgs = None, *, options: Options, live: bool = False, forward: Any = None
+    root: Traceable,
+    concrete_args: ConcreteArgs = None,
+    *,
+    options: Options,
+    live: bool = False,
+    forward: Callable[..., Value] | None = None,
 ) -> Captured:
     """The GraphModule of `root`.
 
@@ -233,7 +246,9 @@ def capture(
         return _capture(root, concrete_args, options, live, forward)
 
 
-def _capture(root: Any, concrete_args: ConcreteArgs, options: Options, live: bool, forward: Any) -> Captured:
+def _capture(
+    root: Traceable, concrete_args: ConcreteArgs, options: Options, live: bool, forward: Callable[..., Value] | None
+) -> Captured:
     tracer = Tracer()
     tracer._options = options
     trace, assembly = _run(tracer, root, concrete_args, options, bare=False, live=live, forward=forward)

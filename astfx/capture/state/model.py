@@ -5,14 +5,17 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from astfx.torch_private import modules
+from astfx.value import Value
 
 
 class Place(NamedTuple):
+    """Where the model keeps a tensor: it is `owner.name`, and `path` leads there from the root."""
+
     owner: nn.Module
     name: str
     path: str
@@ -23,12 +26,15 @@ def qualified(prefix: str, name: str) -> str:
 
 
 class Model:
+    """An index of the module tree as an attempt found it. A module with several names goes by its first."""
+
     def __init__(self, root: nn.Module) -> None:
         self.root = root
         self.paths: dict[int, str] = {}
+        """Each module's qualified name, by its id. The root's is empty, so test the result of `get` against None."""
         self.modules: dict[str, nn.Module] = {}
         self._index(root, "")
-        self.additions: dict[str, Any] = {}
+        self.additions: dict[str, Value] = {}
         """What the graph needs on its root besides the model: constants and regions."""
         self.whole: dict[int, nn.Module] = {}
         """The modules that the graph calls or hands on, which must be there as themselves."""
@@ -58,7 +64,7 @@ class Model:
                     if isinstance(value, Tensor) and "." not in name:
                         yield value, Place(module, name, qualified(path, name))
 
-    def constant(self, value: Any) -> str:
+    def constant(self, value: object) -> str:
         """The attribute of the graph's root that holds this object."""
         if id(value) not in self._constant_names:
             label = getattr(value, "__name__", "") if isinstance(value, type) else type(value).__name__
@@ -72,6 +78,7 @@ class Model:
         return self._constant_names[id(value)]
 
     def fresh_name(self, stem: str) -> str:
+        """A numbered name that neither the root nor an earlier addition has."""
         while True:
             number = self._counts[stem] = self._counts.get(stem, -1) + 1
             name = f"{stem}{number}"

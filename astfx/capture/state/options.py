@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import nn
 
+from astfx.value import Value
+
 MAX_NODES = 200_000
 _CHOICES = {
     "control_flow": ("keep", "specialize"),
@@ -20,8 +22,8 @@ _CHOICES = {
 class Options:
     """The keyword arguments of `astfx.symbolic_trace`, which documents them."""
 
-    example_args: Sequence[Any] | None = None
-    example_kwargs: Mapping[str, Any] | None = None
+    example_args: Sequence[Value] | None = None
+    example_kwargs: Mapping[str, Value] | None = None
     control_flow: str = "keep"
     training: str = "guard"
     strict: bool = False
@@ -45,7 +47,7 @@ class Options:
         self._freeze("leaf_modules", _names_modules, "module classes, modules or qualified names")
         self._freeze("leaf_functions", callable, "functions")
 
-    def _freeze(self, name: str, is_valid: Callable[[Any], bool], wanted: str) -> None:
+    def _freeze(self, name: str, is_valid: Callable[[object], bool], wanted: str) -> None:
         given = getattr(self, name)
         if not isinstance(given, (tuple, list, set, frozenset)) or not all(map(is_valid, given)):
             raise TypeError(f"{name} must be a tuple of {wanted}, not {given!r}")
@@ -56,5 +58,5 @@ class Options:
         return self.example_args is not None or self.example_kwargs is not None
 
 
-def _names_modules(item: Any) -> bool:
+def _names_modules(item: object) -> bool:
     return isinstance(item, (str, nn.Module)) or (isinstance(item, type) and issubclass(item, nn.Module))

@@ -6,7 +6,6 @@ import collections
 import sys
 import types
 from collections.abc import Callable, Hashable
-from typing import Any
 
 import numpy as np
 
@@ -25,18 +24,19 @@ class Reads:
     """What the trace has read from Python, for a caller that wants to know when the graph goes stale."""
 
     def __init__(self) -> None:
-        self.attributes: dict[Hashable, tuple[Any, str, set[Reader]]] = {}
-        self.settings: list[tuple[Callable[[], Any], Any]] = []
+        self.attributes: dict[Hashable, tuple[object, str, set[Reader]]] = {}
+        self.settings: list[tuple[Callable[[], object], object]] = []
         """For each setting of the thread, how to ask for it and what it was."""
-        self.keys: dict[int, dict[Any, None]] = {}
+        self.keys: dict[int, dict[object, None]] = {}
         """The keys that were looked up in each container, by its id."""
         self.whole: set[int] = set()
         """The containers in which a lookup depended on all the items."""
 
-    def note_attribute(self, owner: Any, name: str) -> None:
+    def note_attribute(self, owner: object, name: str) -> None:
+        """Call for each `owner.name` that is folded, and also when the attribute turns out to be missing."""
         self.attributes.setdefault((id(owner), name), (owner, name, set()))[2].add(_reader(name))
 
-    def note_item(self, container: Any, key: Any, is_search: bool = False) -> None:
+    def note_item(self, container: object, key: object, is_search: bool = False) -> None:
         """Call for `container[key]` and `container.get(key)`, and with `is_search` for `key in container`."""
         cls = type(container)
         if cls not in KEYED and cls not in INDEXED:
@@ -53,6 +53,7 @@ class Reads:
 
 
 def _reader(name: str) -> Reader:
+    """Looks up the stack for the rewritten code that is running, and at how that code called the runtime."""
     inner: types.FrameType = sys._getframe()
     while (frame := inner.f_back) is not None and not is_rewritten(frame.f_code):
         inner = frame

@@ -12,9 +12,9 @@ from astfx.torch_private import tracing
 
 Wrapped = TypeVar("Wrapped", bound=Callable[..., Any] | str)
 
-_functions: weakref.WeakSet[Any] = weakref.WeakSet()
-_builtins: list[Any] = []
-_names: dict[tuple[int, str], dict[str, Any]] = {}
+_functions: weakref.WeakSet[object] = weakref.WeakSet()
+_builtins: list[object] = []  # these allow no weak reference
+_names: dict[tuple[int, str], dict[str, object]] = {}
 
 
 def wrap(function: Wrapped) -> Wrapped:
@@ -42,6 +42,7 @@ def is_wrapped_since(function: types.FunctionType) -> bool:
     return function in _functions
 
 
-def wrapped_functions() -> Iterator[Any]:
+def wrapped_functions() -> Iterator[object]:
+    """All that is wrapped now, by astfx or by torch.fx. A name stands for what its global holds at this moment."""
     yield from (*list(_functions), *_builtins, *tracing.fx_wrapped_functions())
     yield from (scope[name] for (_, name), scope in list(_names.items()) if name in scope)

@@ -1,11 +1,18 @@
-"""What a trace read from Python and folded, so that a caller can tell when its graph has gone stale."""
+"""What a trace read from Python and folded, so that the decorator can tell when its graph has gone stale.
+
+    def forward(self, x):
+        return self.block(x) * SCALES[self.kind]
+
+While this is traced, `trace.reads` notes the attributes `block` and `kind`. Afterwards `Assumptions` finds the dict
+that holds each of them, and the globals that each entered function names, and keeps what they hold now. `changed`
+compares all of that before each call. It runs none of the model's code, and has to be cheap beside the call itself.
+"""
 
 from __future__ import annotations
 
 import functools
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 import numpy as np
 from torch import nn
@@ -19,26 +26,31 @@ from astfx.capture.state.reads import INDEXED, KEYED, Reads
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import UNBOUND
 from astfx.torch_private import modules
+from astfx.value import Value
 
 _SMALL = 32  # comparing this many items costs less than reading the source to see which of them matter
 
 
 class Assumptions:
-    """Make it once the trace's changes are undone. It refers to the model's objects, but not to the trace.
+    """Make this after the journal is rewound. It keeps the model's objects alive, but not the trace.
 
     A container is compared whole, unless every read of it only looked items up. Then just those items are compared.
     """
 
     def __init__(self, trace: Trace) -> None:
         reads = trace.reads or Reads()
-        self._entries: list[tuple[Any, Any, Any, str]] = []
-        self._containers: list[tuple[Any, Any, str]] = []
-        self._queries: list[tuple[Callable[[], Any], Any, str]] = [
+        self._entries: list[tuple[Mapping[str, object], str, object, str]] = []  # table, name, value, label
+        self._containers: list[tuple[object, Sequence[object], str]] = []  # container, contents, label
+        self._queries: list[tuple[Callable[[], object], object, str]] = [
             (query, value, "a mode of torch") for query, value in reads.settings
         ]
         self._assigned = set(trace.plan.state_names)
-        self._live: set[Any] = {*trace.plan.state, *trace.plan.variables, *trace.plan.shared}  # the graph reads these
-        self._seen: set[Any] = set()
+        self._live: set[Hashable] = {
+            *trace.plan.state,
+            *trace.plan.variables,
+            *trace.plan.shared,
+        }  # the graph reads these
+        self._seen: set[Hashable] = set()
         lookups = Lookups(trace.provenance.entered)
         for owner, name, readers in reads.attributes.values():
             is_definition = isinstance(owner, (type, types.ModuleType))
@@ -57,7 +69,7 @@ class Assumptions:
             tensors = (*trace.model.root.parameters(), *trace.model.root.buffers())
             self._tensors = [(tensor, tensor.dtype, tensor.device, tensor.shape) for tensor in tensors]
 
-    def _attribute(self, owner: Any, name: str, label: str) -> Iterator[Any]:
+    def _attribute(self, owner: object, name: str, label: str) -> Iterator[object]:
         """Watch the places where the attribute is looked for, and give what they hold."""
         if name == "__dict__":
             if structures.is_record(owner) and id(owner) not in self._assigned:
@@ -76,7 +88,7 @@ class Assumptions:
                 yield self._entry(vars(base), name, label, base)
                 break
 
-    def _variables(self, function: types.FunctionType) -> Iterator[tuple[str, Any, str]]:
+    def _variables(self, function: types.FunctionType) -> Iterator[tuple[str, object, str]]:
         """Watch the global and closure variables that the function names. Gives their names, values and labels."""
         for name in global_names(function):
             label = f"the global `{name}`"
@@ -88,18 +100,19 @@ class Assumptions:
                     self._queries.append((functools.partial(objects.cell_contents, cell), held, label))
                 yield from ((name, value, label) for value in held)
 
-    def _is_new(self, key: Any) -> bool:
+    def _is_new(self, key: Hashable) -> bool:
         is_new = key not in self._seen and key not in self._live
         self._seen.add(key)
         return is_new
 
-    def _entry(self, table: Mapping[str, Any], name: str, label: str, owner: type | None = None) -> Any:
+    def _entry(self, table: Mapping[str, object], name: str, label: str, owner: type | None = None) -> object:
+        """Watch `table[name]`, even if it is absent, and give its value. State is not watched, and gives UNBOUND."""
         key = id(table if owner is None else owner), name  # a class gives a new view of its table each time
         if self._is_new(key):
             self._entries.append((table, name, table.get(name, UNBOUND), label))
         return UNBOUND if key in self._live else table.get(name, UNBOUND)
 
-    def _inside(self, value: Any, label: str, reads: Reads | None = None) -> None:
+    def _inside(self, value: object, label: str, reads: Reads | None = None) -> None:
         """Watch the containers and arrays in the value. With `reads`, only the items that were looked up in it."""
         if reads is None:
             for _ in structures.walk(value, functools.partial(self._watch_contents, label)):
@@ -110,7 +123,7 @@ class Assumptions:
                 self._queries.append((functools.partial(_item, value, key), item, f"the contents of {label}"))
                 self._inside(item, label)
 
-    def _watch_contents(self, label: str, value: Any) -> Sequence[Any]:
+    def _watch_contents(self, label: str, value: object) -> Sequence[object]:
         """Gives the items to go on with. The attributes of other objects are noted one by one as they are read."""
         if isinstance(value, tuple):
             return structures.contents(value) or ()
@@ -138,7 +151,7 @@ class Assumptions:
         return None
 
 
-def _is_table(value: Any, reads: Reads) -> bool:
+def _is_table(value: Value, reads: Reads) -> bool:
     """Whether it is a big container whose lookups, if any, each depended on one item."""
     if type(value) is np.ndarray:
         is_big = value.size > _SMALL and not value.dtype.hasobject
@@ -147,7 +160,7 @@ def _is_table(value: Any, reads: Reads) -> bool:
     return is_big and id(value) not in reads.whole
 
 
-def _item(table: Any, key: Any) -> Any:
+def _item(table: Value, key: Value) -> object:
     """What a lookup finds, in a form that `objects.same` can compare."""
     if isinstance(table, set):
         return key in table

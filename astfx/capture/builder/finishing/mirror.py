@@ -1,8 +1,11 @@
-"""The modules that a traced graph owns: plain containers with the model's names, around its own leaves and tensors."""
+"""The modules that a traced graph owns: plain containers with the model's names, around its own leaves and tensors.
+
+For `Net(block=Block(linear=nn.Linear(4, 4)))` the graph gets a bare `nn.Module` named `block`, which holds the model's
+very `linear`. So `state_dict` has the same keys and the weights are shared, but a saved graph loads without the class
+`Block`. Each container also has its own copy of the attributes that the graph assigns, which leaves the model's alone.
+"""
 
 from __future__ import annotations
-
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -14,6 +17,7 @@ from astfx.torch_private import modules
 
 
 def _is_kept_itself(trace: Trace, module: nn.Module) -> bool:
+    """Whether the graph holds the model's own module, because a plain container could not do its job."""
     if id(module) in trace.model.whole or modules.customises_state_dict(module):
         return True
     return not modules.children(module) and type(module).__module__.startswith("torch.")
@@ -30,10 +34,10 @@ def hooks_would_run_twice(trace: Trace) -> bool:
     )
 
 
-def _is_live(trace: Trace, value: Any) -> bool:
+def _is_live(trace: Trace, value: object) -> bool:
     """Whether an attribute is a tensor, or leads to an object that the graph changes."""
     plan = trace.plan
-    found: dict[Any, Any] = {}
+    found: dict[int, object] = {}
     if (plan.shared or plan.state) and structures.is_mutable(value):
         reach([value], found, trace.model.paths, {})
     return isinstance(value, Tensor) or any(key in found for key in (*plan.shared, *plan.state_names))
@@ -46,6 +50,7 @@ def _without_user_hooks(module: nn.Module) -> nn.Module:
 
 
 def mirror(trace: Trace) -> nn.Module:
+    """The root of the graph's module tree. A module that the model has under two names is one module there too."""
     model, made = trace.model, {}
 
     def container(module: nn.Module, is_whole: bool) -> nn.Module:

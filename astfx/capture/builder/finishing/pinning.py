@@ -9,7 +9,6 @@ import contextlib
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from operator import methodcaller
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +21,7 @@ from astfx.torch_private import modules
 _SWITCHES = (methodcaller("train", True), methodcaller("train", False), methodcaller("eval"))
 
 
-def pinned_modes(model: Model) -> dict[Any, dict[str, bool]]:
+def pinned_modes(model: Model) -> dict[bool | str, dict[str, bool]]:
     """What `PINNED_MODES` holds."""
     real = list(model.modules.values())
     if not _has_own(model.root, "eval") and not any(_has_own(each, "train") for each in real):
@@ -35,7 +34,7 @@ def pinned_modes(model: Model) -> dict[Any, dict[str, bool]]:
         message = f"the graph's train() and eval() ignore the model's own, which raised {error!r}"
         warnings.warn(message, TraceWarning, stacklevel=level_of_caller())
         return {}
-    found: dict[Any, dict[str, bool]] = {
+    found: dict[bool | str, dict[str, bool]] = {
         True: {path: mode for path, mode in trained.items() if not mode},
         False: {path: mode for path, mode in untrained.items() if mode},
         "eval": {path: mode for path, mode in evaluated.items() if mode != untrained[path]},
@@ -57,7 +56,7 @@ def _modes_restored(found: Iterable[nn.Module]) -> Iterator[None]:
             vars(module)["training"] = training
 
 
-def _modes_after(root: nn.Module, switch: Callable[[nn.Module], Any]) -> dict[str, bool]:
+def _modes_after(root: nn.Module, switch: Callable[[nn.Module], object]) -> dict[str, bool]:
     named = dict(root.named_modules())
     with _modes_restored(named.values()):
         switch(root)

@@ -1,13 +1,22 @@
 """Forward hooks that the model registers while it runs. They are traced, and never reach the real modules.
 
-A model may also install hooks at its first call and note that it has. Such a set-up is accepted if a second call
-installs nothing more and records the same operations.
+    handle = self.block.register_forward_hook(lambda module, args, result: seen.append(result))
+    y = self.block(x)
+    handle.remove()
+
+The first line adds a `Handle` to `trace.python.hooks`, through the journal, so that a fork can undo it. The second
+finds it there and traces the lambda after the block. The third takes it out again.
+
+A model may also install hooks at its first call and set a bool to note that it has. Then `finish` finds hooks left
+over, and saves them in the plan as a `SetUp`. The next attempt starts from there, so it traces what is really the
+model's second call. The graph is accepted if that call installs nothing more and records the same operations as the
+first.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from torch import fx, nn
 
@@ -17,9 +26,15 @@ from astfx.capture.state.journal import START, Attribute, Entry, Slot
 from astfx.capture.state.signals import TraceError, Unsupported
 from astfx.capture.state.trace import Trace
 from astfx.torch_private.modules import Hook
+from astfx.value import Value
+
+Args = tuple[Value, ...]
+Kwargs = dict[str, Value]
 
 
 class _Registered(Entry):
+    """The slot that holds one module's handles. It is older than any mark, so every fork undoes a change to it."""
+
     born = -1
     name = "the list of hooks"
 
@@ -31,7 +46,7 @@ class Handle(structures.Internal):
         self._trace, self._module = trace, module
         self.hook, self.is_pre, self.prepend = hook, is_pre, prepend
 
-    def holds(self) -> Iterable[Any]:
+    def holds(self) -> Iterable[object]:
         return (self.hook.function,)
 
     def _leave(self, handles: Iterable[Handle]) -> None:
@@ -47,7 +62,7 @@ class Handle(structures.Internal):
     def __enter__(self) -> Handle:
         return self
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         self.remove()
 
 
@@ -59,8 +74,15 @@ def _handles(trace: Trace, module: nn.Module) -> tuple[Handle, ...]:
 
 
 def register(
-    trace: Trace, module: nn.Module, hook: Any, *, is_pre: bool, prepend: bool = False, with_kwargs: bool = False
+    trace: Trace,
+    module: nn.Module,
+    hook: Callable[..., Value],
+    *,
+    is_pre: bool,
+    prepend: bool = False,
+    with_kwargs: bool = False,
 ) -> Handle:
+    """What `register_forward_hook` and `register_forward_pre_hook` do while tracing."""
     return Handle(trace, module, Hook(hook, with_kwargs), is_pre, prepend).add()
 
 
@@ -72,9 +94,11 @@ def with_registered(trace: Trace, module: nn.Module, before: list[Hook], after: 
 
 
 class SetUp(NamedTuple):
-    hooks: dict[int, Any]
-    flags: list[tuple[Slot, Any]]
-    operations: list[Any]
+    """What the model's first call left: handles by module id, the bools that it set, and the targets of its nodes."""
+
+    hooks: dict[int, tuple[Handle, ...]]
+    flags: list[tuple[Slot, bool]]
+    operations: list[fx.node.Target]
 
 
 def start(trace: Trace) -> None:
@@ -85,12 +109,12 @@ def start(trace: Trace) -> None:
             trace.journal.store(slot, value)
 
 
-def _operations(trace: Trace) -> list[Any]:
+def _operations(trace: Trace) -> list[fx.node.Target]:
     return [node.target for node in trace.own_nodes() if node not in trace.removable]
 
 
 def finish(trace: Trace) -> bool:
-    """Deal with hooks that outlive the call, and say whether this attempt is the first to find any."""
+    """Check the hooks that outlive the call. True means that the plan has got a `SetUp`, so another attempt is due."""
     left, set_up = {key: handles for key, handles in trace.python.hooks.items() if handles != ()}, trace.plan.set_up
     if set_up is None and not left:
         return False
@@ -107,7 +131,7 @@ def finish(trace: Trace) -> bool:
     return False
 
 
-def _flags(trace: Trace) -> list[tuple[Slot, Any]]:
+def _flags(trace: Trace) -> list[tuple[Slot, bool]]:
     """The bools that the call has assigned on modules, by which it may have noted that its hooks are installed."""
     return [
         (slot, after)
@@ -116,7 +140,8 @@ def _flags(trace: Trace) -> list[tuple[Slot, Any]]:
     ]
 
 
-def _holds_graph_values(handles: Any) -> bool:
+def _holds_graph_values(handles: object) -> bool:
+    """A hook that closes over a value of this call cannot serve the next. What is no tuple was merged at a fork."""
     if type(handles) is not tuple:
         return True
     return objects.holds_dynamic([objects.closed_over(handle.hook.function) for handle in handles], kinds=fx.Proxy)

@@ -1,16 +1,29 @@
-"""Calling and building modules."""
+"""Calling and building modules.
+
+A call of a module goes one of three ways. Take this model, where `block` is the user's class and `linear` is torch's:
+
+    def forward(self, x):
+        return nn.ReLU()(self.linear(self.block(x)))
+
+1. `block` is *entered*: its hooks and its `forward` are traced, under its name in `nn_module_stack`.
+2. `linear` is a *leaf*, and becomes one `call_module` node. The user's forward hooks on it are traced around that node,
+   since they may write to variables that traced code reads. The graph then gets a copy of the layer without them.
+3. The ReLU is *unregistered*: the graph has no name for it, so it is entered. With weights it would be a constant.
+
+A module that cannot be entered is recorded like a leaf, and reported as opaque.
+"""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
 
 from torch import fx, nn
 
 from astfx import structures
 from astfx.capture.builder import lifting
 from astfx.capture.interpreter.calls import hooks, opaque, recording
+from astfx.capture.interpreter.calls.hooks import Args, Kwargs
 from astfx.capture.interpreter.expressions import attributes, prelude
 from astfx.capture.state import native, objects
 from astfx.capture.state.recorder import overrides
@@ -20,6 +33,7 @@ from astfx.ir.regions import Region
 from astfx.randomness import generators_restored
 from astfx.torch_private import modules
 from astfx.torch_private.modules import Hook
+from astfx.value import Value
 
 _TORCH_LAYERS = ("torch.nn", "torch.ao.nn")
 
@@ -31,13 +45,15 @@ def is_torch_layer(module: nn.Module) -> bool:
     return not modules.children(module) or all(type(each).__module__.startswith("torch.") for each in module.modules())
 
 
-def is_named_leaf(wanted: Any, module: nn.Module, path: str) -> bool:
+def is_named_leaf(wanted: Iterable[type[nn.Module] | nn.Module | str], module: nn.Module, path: str) -> bool:
+    """Whether the option `leaf_modules` names the module, by its class, its identity or its path."""
     return any(
         isinstance(module, each) if isinstance(each, type) else each is module or each == path for each in wanted
     )
 
 
 def is_leaf(trace: Trace, module: nn.Module, path: str) -> bool:
+    """Whether calls of the module stay one node. A region of an earlier trace does, since it holds graphs."""
     if isinstance(module, Region) or (
         trace.options.leaf_modules and is_named_leaf(trace.options.leaf_modules, module, path)
     ):
@@ -46,6 +62,7 @@ def is_leaf(trace: Trace, module: nn.Module, path: str) -> bool:
 
 
 def _why_opaque(trace: Trace, module: nn.Module) -> str:
+    """Why the module cannot be entered, or "" if it can."""
     if type(module).__module__.startswith("torch.jit"):
         return "it is a TorchScript module"
     if modules.has_backward_hooks(module):
@@ -55,7 +72,7 @@ def _why_opaque(trace: Trace, module: nn.Module) -> str:
     return ""
 
 
-def custom_call(trace: Trace, module: nn.Module) -> Any:
+def custom_call(trace: Trace, module: nn.Module) -> Callable[..., Value] | None:
     """The `__call__` that the module's class has of its own, if that is to be traced; else None."""
     custom = type(module).__call__
     if custom in modules.CALL_IMPLEMENTATIONS or objects.is_torchs(custom):
@@ -64,8 +81,8 @@ def custom_call(trace: Trace, module: nn.Module) -> Any:
     return None if path and is_leaf(trace, module, path) else custom
 
 
-def call(trace: Trace, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """What `nn.Module.__call__` does."""
+def call(trace: Trace, module: nn.Module, /, *args: Value, **kwargs: Value) -> Value:
+    """Trace what `nn.Module.__call__` does, and give its result. The arguments may include a VarArgs."""
     module = modules.without_compilation(module)
     path, tracer = trace.model.paths.get(id(module)), trace.tracer
     if isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params():
@@ -82,18 +99,20 @@ def call(trace: Trace, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return _hooked_leaf(trace, module, path, why, args, kwargs)
     outer, trace.stack_traces.callers = trace.stack_traces.callers, (sys._getframe(), trace.stack_traces.current())
     try:
-        return _in_scope(trace, module, path, lambda *args, **kwargs: run(trace, module, args, kwargs), args, kwargs)
+        return _on_module_stack(
+            trace, module, path, lambda *args, **kwargs: run(trace, module, args, kwargs), args, kwargs
+        )
     finally:
         trace.stack_traces.callers = outer
 
 
-def _root(trace: Trace, module: nn.Module, args: Any, kwargs: Any) -> Any:
+def _root(trace: Trace, module: nn.Module, args: Args, kwargs: Kwargs) -> Value:
     if modules.has_backward_hooks(module):
         trace.refuse("the root module has backward hooks", "remove them, and register them on the graph")
     return run(trace, module, args, kwargs)
 
 
-def _hooked_leaf(trace: Trace, module: nn.Module, path: str, why: str, args: Any, kwargs: Any) -> Any:
+def _hooked_leaf(trace: Trace, module: nn.Module, path: str, why: str, args: Args, kwargs: Kwargs) -> Value:
     if modules.has_forward_hooks(module) or trace.python.hooks:
         before, after = _traced_hooks(trace, module, not trace.plan.hooks_stay and not why)
         if before or after:
@@ -118,20 +137,23 @@ def _traced_hooks(trace: Trace, leaf: nn.Module, can_unhook: bool) -> tuple[list
 class _Call(structures.Internal):
     """A function of the tracer's that rewritten code calls as it is, also with a VarArgs."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Value]) -> None:
         self._function = function
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Value, **kwargs: Value) -> Value:
         return self._function(*args, **kwargs)
 
 
-def _in_scope(trace: Trace, module: nn.Module, path: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _on_module_stack(
+    trace: Trace, module: nn.Module, path: str, forward: Callable[..., Value], args: Args, kwargs: Kwargs
+) -> Value:
+    """Call `forward` so that its nodes name this module in their `nn_module_stack`, as in torch.fx."""
     tracer = trace.tracer
     scope, stack = tracer.scope, tracer.module_stack
     outer, depth = (scope.module_path, scope.module_type), len(stack)
     try:
         if overrides(tracer, "call_module"):
-            return _through_hook(trace, module, forward, args, kwargs)
+            return _through_tracer(trace, module, forward, args, kwargs)
         calls = tracer.num_calls.get(path, 0)
         tracer.num_calls[path] = calls + 1
         scope.module_path, scope.module_type = path, type(module)
@@ -143,8 +165,12 @@ def _in_scope(trace: Trace, module: nn.Module, path: str, forward: Callable[...,
             stack.popitem()
 
 
-def _through_hook(trace: Trace, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    def swept(*args: Any, **kwargs: Any) -> Any:
+def _through_tracer(
+    trace: Trace, module: nn.Module, forward: Callable[..., Value], args: Args, kwargs: Kwargs
+) -> Value:
+    """Let a subclass's `call_module` make the call. It may add nodes of its own, which `sweep` takes in."""
+
+    def swept(*args: Value, **kwargs: Value) -> Value:
         trace.sweep()
         return forward(*adopted(trace, args), **adopted(trace, kwargs))
 
@@ -153,7 +179,7 @@ def _through_hook(trace: Trace, module: nn.Module, forward: Callable[..., Any], 
     return adopted(trace, result)
 
 
-def adopted(trace: Trace, value: Any) -> Any:
+def adopted(trace: Trace, value: Value) -> Value:
     """The value with graph values in place of the proxies that a tracer's own code made."""
     if isinstance(value, fx.Proxy) and not isinstance(value, GraphValue):
         node = value.node
@@ -169,7 +195,8 @@ def adopted(trace: Trace, value: Any) -> Any:
     return value
 
 
-def _leaf(trace: Trace, module: nn.Module, path: str, why: str, args: Any, kwargs: Any) -> Any:
+def _leaf(trace: Trace, module: nn.Module, path: str, why: str, args: Args, kwargs: Kwargs) -> Value:
+    """Record the `call_module` node. `why` is the reason for which the call is opaque, or "" for a true leaf."""
     trace.model.whole[id(module)] = module
     runs_python = opaque.prepare_module(trace, module, with_own_hooks=id(module) not in trace.model.unhooked)
     is_torch = type(module).__module__.startswith(_TORCH_LAYERS) and "forward" not in vars(module)
@@ -186,22 +213,25 @@ def _leaf(trace: Trace, module: nn.Module, path: str, why: str, args: Any, kwarg
     return result
 
 
-def _record_leaf(trace: Trace, module: nn.Module, path: str, lift: lifting.Lift, args: Any, kwargs: Any) -> Any:
+def _record_leaf(trace: Trace, module: nn.Module, path: str, lift: lifting.Lift, args: Args, kwargs: Kwargs) -> Value:
     if recording.has_varargs(args, kwargs):
         return recording.function(trace, module, args, kwargs, lift)
     lifted = tuple([lift(trace, item) for item in args]), {name: lift(trace, item) for name, item in kwargs.items()}
     if not overrides(trace.tracer, "call_module"):
-        return _in_scope(trace, module, path, trace.emit, ("call_module", path, *lifted), {})
+        return _on_module_stack(trace, module, path, trace.emit, ("call_module", path, *lifted), {})
 
-    def forward(*args: Any, **kwargs: Any) -> Any:
+    def forward(*args: Value, **kwargs: Value) -> Value:
         return lifting.record(trace, "call_module", path, args, kwargs)
 
     trace.prepare_for_error()
-    return _in_scope(trace, module, path, forward, trace.value_of(lifted[0]), dict(trace.value_of(lifted[1])))
+    return _on_module_stack(trace, module, path, forward, trace.value_of(lifted[0]), dict(trace.value_of(lifted[1])))
 
 
 def _is_as_built(trace: Trace, layer: nn.Module) -> bool:
-    """Whether the layer as it is now tells what its calls give: no hook replaces that, and no setting is state."""
+    """Whether running the layer on meta tensors tells the type and rank of its results.
+
+    It does not if the model assigns one of the layer's settings, or if a hook that stays on it may replace the result.
+    """
     if any(name != "training" for name in trace.plan.state_names.get(id(layer), ())):
         return False
     if not modules.has_forward_hooks(layer) or id(layer) in trace.model.unhooked:
@@ -209,7 +239,7 @@ def _is_as_built(trace: Trace, layer: nn.Module) -> bool:
     return all(objects.is_torchs(hook.function) for hook in modules.post_hooks(layer))
 
 
-def run(trace: Trace, module: nn.Module, args: Any, kwargs: Any) -> Any:
+def run(trace: Trace, module: nn.Module, args: Args, kwargs: Kwargs) -> Value:
     """Trace the module's hooks and its `forward`."""
     forward = attributes.get(trace, module, "forward")
     if modules.has_global_hooks():
@@ -228,7 +258,7 @@ def _has_own_tensors(module: nn.Module) -> bool:
     return any(item is not None for table in (modules.parameters, modules.buffers) for item in table(module).values())
 
 
-def _unregistered(trace: Trace, module: nn.Module, args: Any, kwargs: Any) -> Any:
+def _unregistered(trace: Trace, module: nn.Module, args: Args, kwargs: Kwargs) -> Value:
     """A module that is no part of the model: one made on the spot, or kept in a plain list or a global."""
     if modules.has_backward_hooks(module):
         return opaque.call(trace, module, args, kwargs, "it has backward hooks")
@@ -247,7 +277,7 @@ def _unregistered(trace: Trace, module: nn.Module, args: Any, kwargs: Any) -> An
     return result
 
 
-def build_layer(trace: Trace, cls: type[nn.Module], args: Any, kwargs: Any) -> Any:
+def build_layer(trace: Trace, cls: type[nn.Module], args: Args, kwargs: Kwargs) -> Value:
     """One of torch's layers. If it has weights, each call of the model draws new ones, so the graph has to as well."""
     if not objects.holds_dynamic((args, kwargs), kinds=fx.Proxy):
         with trace.paused(), generators_restored():

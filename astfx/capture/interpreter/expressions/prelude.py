@@ -1,37 +1,42 @@
-"""Builtins and parts of torch, said in plain Python. The tracer rewrites and enters these like the model's own code."""
+"""Builtins and parts of torch, said in plain Python. The tracer rewrites and enters these like the model's own code.
+
+So they need no staging of their own. For `any(t.sum() > 0 for t in xs)`, a rule calls `trace.call(any_of, ...)`, and
+the `if item: return True` below becomes a branch with an early exit, as it would in the user's code.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+
+from astfx.value import Value
 
 
-def any_of(items: Iterable[Any]) -> bool:
+def any_of(items: Iterable[Value]) -> bool:
     for item in items:
         if item:
             return True
     return False
 
 
-def all_of(items: Iterable[Any]) -> bool:
+def all_of(items: Iterable[Value]) -> bool:
     for item in items:
         if not item:
             return False
     return True
 
 
-def filtered(keep: Callable[[Any], Any] | None, items: Iterable[Any]) -> Iterator[Any]:
+def filtered(keep: Callable[[Value], Value] | None, items: Iterable[Value]) -> Iterator[Value]:
     for item in items:
         if item if keep is None else keep(item):
             yield item
 
 
-def chained(iterables: Iterable[Iterable[Any]]) -> Iterator[Any]:
+def chained(iterables: Iterable[Iterable[Value]]) -> Iterator[Value]:
     for items in iterables:
         yield from items
 
 
-def zipped(iterators: tuple[Iterator[Any], ...], strict: bool) -> Iterator[tuple[Any, ...]]:
+def zipped(iterators: tuple[Iterator[Value], ...], strict: bool) -> Iterator[tuple[Value, ...]]:
     """`zip` with one iterator in several places, so that each item is taken before the next is asked for."""
     for first in iterators[0]:
         row = [first]
@@ -46,7 +51,7 @@ def zipped(iterators: tuple[Iterator[Any], ...], strict: bool) -> Iterator[tuple
         yield tuple(row)
 
 
-def reduced(combine: Callable[[Any, Any], Any], items: list[Any]) -> Any:
+def reduced(combine: Callable[[Value, Value], Value], items: list[Value]) -> Value:
     if not items:
         raise TypeError("reduce() of empty iterable with no initial value")
     result = items[0]
@@ -55,7 +60,7 @@ def reduced(combine: Callable[[Any, Any], Any], items: list[Any]) -> Any:
     return result
 
 
-def best(items: list[Any], key: Callable[[Any], Any], beats: Callable[[Any, Any], Any]) -> Any:
+def best(items: list[Value], key: Callable[[Value], Value], beats: Callable[[Value, Value], Value]) -> Value:
     """`min` or `max` with a key."""
     if not items:
         raise ValueError("arg is an empty sequence")
@@ -68,14 +73,14 @@ def best(items: list[Any], key: Callable[[Any], Any], beats: Callable[[Any, Any]
     return winner
 
 
-def contains(items: Iterable[Any], wanted: Any) -> bool:
+def contains(items: Iterable[Value], wanted: Value) -> bool:
     for item in items:
         if item is wanted or item == wanted:
             return True
     return False
 
 
-def call_with_hooks(module: Any, forward: Any, before: Any, after: Any, args: Any, kwargs: Any) -> Any:
+def call_with_hooks(module: Value, forward: Value, before: Value, after: Value, args: Value, kwargs: Value) -> Value:
     for hook, with_kwargs in before:
         changed = hook(module, args, kwargs) if with_kwargs else hook(module, args)
         if changed is None:
@@ -92,12 +97,14 @@ def call_with_hooks(module: Any, forward: Any, before: Any, after: Any, args: An
     return result
 
 
-def cond(test: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], operands: Iterable[Any]) -> Any:
+def cond(
+    test: Value, if_true: Callable[..., Value], if_false: Callable[..., Value], operands: Iterable[Value]
+) -> Value:
     """`torch.cond`"""
     return if_true(*operands) if test else if_false(*operands)
 
 
-def while_loop(test: Callable[..., Any], body: Callable[..., Any], carried: Iterable[Any]) -> Any:
+def while_loop(test: Callable[..., Value], body: Callable[..., Value], carried: Iterable[Value]) -> Value:
     """`torch.while_loop`"""
     carried = tuple(carried)
     while test(*carried):

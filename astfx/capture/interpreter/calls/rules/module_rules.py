@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
@@ -19,6 +18,7 @@ from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import UNBOUND, GraphValue
 from astfx.ir import ops
 from astfx.torch_private import modules
+from astfx.value import Value
 
 _KEEP_DTYPES = ("cpu", "cuda")
 _OF_GRADIENTS = ("requires_grad_", "zero_grad")
@@ -32,7 +32,7 @@ RULES[nn.Module.__delattr__] = lambda trace, module, name: attributes.store(trac
 
 
 @rule(nn.Module.__getattr__)
-def _module_attribute(trace: Trace, module: nn.Module, name: str) -> Any:
+def _module_attribute(trace: Trace, module: nn.Module, name: str) -> Value:
     value = attributes.of_tables(trace, module, name)
     if value is UNBOUND:
         attributes.throw_missing(module, name)
@@ -40,23 +40,24 @@ def _module_attribute(trace: Trace, module: nn.Module, name: str) -> Any:
 
 
 @rule(nn.Module.__init__)
-def _module_init(trace: Trace, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+def _module_init(trace: Trace, module: nn.Module, *args: Value, **kwargs: Value) -> None:
     with trace.paused():
         nn.Module.__init__(module, *args, **kwargs)
 
 
 @rule(nn.Module.add_module, nn.Module.register_module)
-def _add_module(trace: Trace, module: nn.Module, name: str, child: Any) -> None:
+def _add_module(trace: Trace, module: nn.Module, name: str, child: Value) -> None:
     attributes.store(trace, module, name, child, modules.children(module))
 
 
 @rule(nn.Module.register_parameter)
-def _register_parameter(trace: Trace, module: nn.Module, name: str, param: Any) -> None:
+def _register_parameter(trace: Trace, module: nn.Module, name: str, param: Value) -> None:
     attributes.store(trace, module, name, param, modules.parameters(module))
 
 
 @rule(nn.Module.register_buffer)
-def _register_buffer(trace: Trace, module: nn.Module, name: str, tensor: Any, persistent: Any = True) -> None:
+def _register_buffer(trace: Trace, module: nn.Module, name: str, tensor: Value, persistent: Value = True) -> None:
+    """A new buffer of the model's is registered when the graph runs, so that it gets into `state_dict` as in eager."""
     if id(module) not in trace.model.paths or name in modules.buffers(module):
         attributes.store(trace, module, name, tensor, modules.buffers(module))
         return
@@ -70,7 +71,7 @@ def _register_buffer(trace: Trace, module: nn.Module, name: str, tensor: Any, pe
 
 
 @rule(nn.Module.children)
-def _children(trace: Trace, module: nn.Module) -> Any:
+def _children(trace: Trace, module: nn.Module) -> Value:
     """torch's version hashes them, which a layer that the graph makes does not allow."""
     attributes.note_members(trace, module)
     children = {id(child): child for child in modules.children(module).values() if child is not None}
@@ -78,11 +79,13 @@ def _children(trace: Trace, module: nn.Module) -> Any:
 
 
 def _listing(name: str) -> None:
+    """Register the rule for `parameters`, `named_modules` or another method that lists a module's parts."""
+
     @rule(getattr(nn.Module, name))
-    def listed(trace: Trace, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def listed(trace: Trace, module: nn.Module, *args: Value, **kwargs: Value) -> Value:
         """A tensor that the model assigns is read now, since its name may mean another by the time that it is used."""
 
-        def current(tensor: Any) -> Any:
+        def current(tensor: Value) -> Value:
             place = trace.model.places.get(id(tensor))
             is_state = place is not None and attribute_state.is_state(trace, place.owner, place.name)
             return trace.value_of(lifting.tensor(trace, tensor)) if is_state else tensor
@@ -97,8 +100,10 @@ def _listing(name: str) -> None:
 
 
 def _conversion(name: str) -> None:
+    """Register the rule for `to`, `half` or a like method. On a module that outlives the call, it is an effect."""
+
     @rule(getattr(nn.Module, name))
-    def convert(trace: Trace, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def convert(trace: Trace, module: nn.Module, *args: Value, **kwargs: Value) -> Value:
         if id(module) not in trace.model.paths and not trace.provenance.is_outside(module):
             _convert_parts(trace, module, name, args, kwargs)
         elif any(True for _ in module.parameters()) or any(True for _ in module.buffers()):
@@ -119,7 +124,7 @@ def _expect_new_buffers(trace: Trace, module: nn.Module) -> None:
                 make_state(trace, each, name)
 
 
-def _convert_parts(trace: Trace, module: nn.Module, name: str, args: Any, kwargs: Any) -> None:
+def _convert_parts(trace: Trace, module: nn.Module, name: str, args: hooks.Args, kwargs: hooks.Kwargs) -> None:
     """For a module that was built in this call, and may hold graph values."""
     for child in modules.children(module).values():
         if child is not None:
