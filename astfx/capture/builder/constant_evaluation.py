@@ -1,18 +1,25 @@
-"""Computing, while tracing, a plain value that depends only on things that a guard can hold fixed."""
+"""Computing, while tracing, a plain value that depends only on things that a guard can hold fixed.
+
+For `x.dtype == torch.float16 and not self.training`, the evaluator goes from each test's node back through its
+arguments until it meets a dtype, a mode or the like. It takes their present values, runs the nodes in between, and
+reports what it took, so that `folding.fold` can put one guard on the result. If it meets a tensor's data, it raises
+`NotConstant`.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.fx.node import Argument
 
 from astfx import structures
 from astfx.analysis.execution import run_node
 from astfx.analysis.operators import Metadata, row_of
 from astfx.capture.state import objects
 from astfx.capture.state.trace import Trace
+from astfx.value import Value
 
 _MOST_NODES = 64  # a larger expression is left to the graph
 
@@ -32,7 +39,7 @@ class ConstantEvaluator:
         self.arguments: list[fx.Node] = []
         """The `bool` and `str` arguments that it rests on."""
 
-    def run(self, argument: Any) -> tuple[Any, Hashable]:
+    def run(self, argument: Argument) -> tuple[Value, Hashable]:
         """The value, and a key that is equal for the same expression."""
         if isinstance(argument, (tuple, list)):
             pairs = [self.run(item) for item in argument]
@@ -49,7 +56,7 @@ class ConstantEvaluator:
             raise NotConstant
         return self._node(argument)
 
-    def _node(self, node: fx.Node) -> tuple[Any, Hashable]:
+    def _node(self, node: fx.Node) -> tuple[Value, Hashable]:
         trace = self._trace
         if node in trace.path_facts:
             return trace.path_facts[node], node
@@ -81,7 +88,7 @@ class ConstantEvaluator:
         except Exception:  # the graph will raise it, on the paths that get there
             raise NotConstant from None
 
-    def _metadata(self, node: fx.Node, tensor: fx.Node, read: Metadata) -> tuple[Any, Hashable] | None:
+    def _metadata(self, node: fx.Node, tensor: fx.Node, read: Metadata) -> tuple[Value, Hashable] | None:
         """What a node reads of a tensor. It only peeks, since `fold` puts a guard on the whole expression."""
         trace, values = self._trace, self._trace.values
         if read is Metadata.SIZE and tensor.op == "get_attr" and len(node.all_input_nodes) == 1:
@@ -109,7 +116,7 @@ class ConstantEvaluator:
         known = trace.values.peek(tensor)
         return known is not None and not known.rank_varies and isinstance(known.sample, Tensor)
 
-    def _sample(self, node: fx.Node) -> Any:
+    def _sample(self, node: fx.Node) -> Value:
         known = self._trace.values.peek(node)
         if known is None:
             raise NotConstant

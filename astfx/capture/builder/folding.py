@@ -1,13 +1,25 @@
 """Turning a graph value into a plain one, in three degrees.
 
-`fold` folds what follows from facts, and otherwise gives the graph value back. `decide` also takes the example's
-value, on a line that is being specialized. `require` has the line specialized, or gives up, rather than go without.
+    if self.training and x.dim() == 2:
+        name = "relu" + "_" * int(x.sum() > 0)
+        x = getattr(x, name)()
+
+`fold` computes what needs no data. `self.training` folds to its present value under a guard, and `x.dim() == 2` from
+the abstract value of `x`. `x.sum() > 0` does not fold, so the caller gets the graph value back and records or stages
+it.
+
+`decide` also takes the example's value, but only on a line that the plan says to specialize. It adds a guard that each
+call gives the same value there.
+
+`require` is for a caller that cannot go on without a plain value, as `getattr` cannot without the name. It ends the
+attempt, so that the next one finds the line in the plan and `decide` succeeds.
+
+Whatever a guard holds fixed is noted as a path fact, so that the same test later on this path needs no second guard.
 """
 
 from __future__ import annotations
 
 import operator
-from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -21,12 +33,13 @@ from astfx.capture.builder.constant_evaluation import ConstantEvaluator, NotCons
 from astfx.capture.state.signals import Retrace, RunTimeError
 from astfx.capture.state.trace import Known, Trace
 from astfx.capture.state.values import Choice, GraphValue
+from astfx.value import Value
 
 _SPECIALIZED = "a value specialized to the example"
 
 
-def fold(trace: Trace, value: Any) -> Any:
-    """The plain value, if it follows from facts that a guard can hold fixed; else the graph value."""
+def fold(trace: Trace, value: Value) -> Value:
+    """The plain value, if it follows from what a guard can hold fixed; else the graph value."""
     value = trace.resolve(value)
     if type(value) is Choice:
         selector = fold(trace, value.selector)
@@ -53,7 +66,7 @@ def fold(trace: Trace, value: Any) -> Any:
     return plain
 
 
-def needs_guard(trace: Trace, value: Any) -> bool:
+def needs_guard(trace: Trace, value: Value) -> bool:
     """Whether this is a mode that has not been tested on this path yet."""
     return type(value) is GraphValue and bool(trace.foldable.get(value.node)) and value.node not in trace.path_facts
 
@@ -63,7 +76,7 @@ def is_specialized(trace: Trace) -> bool:
     return bool(trace.plan.specialized) and not trace.errors.trials and trace.site() in trace.plan.specialized
 
 
-def decide(trace: Trace, value: Any) -> Any:
+def decide(trace: Trace, value: Value) -> Value:
     """Like `fold`, but on a line that is to be specialized, take the value from the example."""
     value = fold(trace, value)
     if not isinstance(value, GraphValue) or not is_specialized(trace):
@@ -81,7 +94,8 @@ def decide(trace: Trace, value: Any) -> Any:
     return plain
 
 
-def _in_example(trace: Trace, value: GraphValue, reason: str) -> Any:
+def _in_example(trace: Trace, value: GraphValue, reason: str) -> Value:
+    """The value that the example gives here. Ends the attempt, or this path, if the example does not get here."""
     if trace.block.path_from(trace.root_block) is None:  # the example may never get here, so its path comes first
         around = [site for site in trace.open_sites if site and site not in trace.plan.specialized]
         if not around:
@@ -107,7 +121,7 @@ def _in_example(trace: Trace, value: GraphValue, reason: str) -> Any:
     raise RunTimeError(None)
 
 
-def require(trace: Trace, value: Any, purpose: str) -> Any:
+def require(trace: Trace, value: Value, purpose: str) -> Value:
     """The plain value, which `purpose` cannot do without."""
     value = decide(trace, value)
     while isinstance(value, (GraphValue, Tensor)):
@@ -116,16 +130,16 @@ def require(trace: Trace, value: Any, purpose: str) -> Any:
     return value
 
 
-def plain_if_rank(trace: Trace, value: Any) -> Any:
+def plain_if_rank(trace: Trace, value: Value) -> Value:
     """Code that is memoized by a rank builds a plan for it, which no graph expresses well. So guard the likely rank."""
     node = value.node if type(value) is GraphValue else None
     if node is None or not (row_of(node).reads is Metadata.RANK or (node.target is len and is_shape(node.args[0]))):
         return value
-    fact = trace.values.peek(node)
-    if fact is None:
+    known = trace.values.peek(node)
+    if known is None:
         return require(trace, value, "a rank that is the key of a cache")
-    guards.add(trace, node, fact.sample, "a rank", "guarded", f"a rank is {fact.sample}")
-    return fact.sample
+    guards.add(trace, node, known.sample, "a rank", "guarded", f"a rank is {known.sample}")
+    return known.sample
 
 
 def learn_truth(trace: Trace, node: fx.Node, holds: bool) -> None:
@@ -142,7 +156,7 @@ def learn_truth(trace: Trace, node: fx.Node, holds: bool) -> None:
         trace.learn((Known.IS_NONE, node.args[0]), holds == (node.target is operator.is_))
 
 
-def truth_of_graph_value(trace: Trace, value: GraphValue) -> Any:
+def truth_of_graph_value(trace: Trace, value: GraphValue) -> Value:
     """True, False, or a graph value that a branch can test."""
     node = value.node
     if (Known.TRUTH, node) in trace.path_facts:

@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+
+from torch.fx.node import Argument
 
 from astfx.capture.builder import lifting
+from astfx.capture.state.notes import NoteKind
 from astfx.capture.state.trace import Trace
 from astfx.ir import checks
+from astfx.value import Value
 
 
-def add(trace: Trace, node: Any, expected: Any, what: str, kind: str, detail: str) -> None:
-    """`what` names the value in the error; `kind` and `detail` are for `explain`."""
+def add(trace: Trace, node: Argument, expected: Value, what: str, kind: NoteKind, detail: str) -> None:
+    """Make the graph raise GuardError unless the node gives `expected`.
+
+    `what` names the value in that error. `kind` and `detail` are for `explain`.
+    """
     site = trace.site()
     where = f" at {os.path.basename(site.file)}:{site.line}" if site else ""
     guard = trace.keep(trace.compute(checks.guard, node, lifting.operand(trace, expected), what + where))

@@ -1,4 +1,8 @@
-"""`Values`' questions about a graph value, with what the tests on the current path have shown added."""
+"""`Values`' questions about a graph value, with what the tests on the current path have shown added.
+
+An argument `mask: Tensor | None` has no one type or rank, but inside `if mask is not None:` it has both. Each function
+gives None where the answer is not known, and otherwise records what it rests on, so that it gets its guard.
+"""
 
 from __future__ import annotations
 

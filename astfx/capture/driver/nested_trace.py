@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import cast
 
 from torch import fx
+from torch.fx.node import Argument
 
 from astfx import structures
 from astfx.capture.driver.retry import RetryLoop, traced_call
@@ -16,23 +17,24 @@ from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import GraphValue
 from astfx.ir.codegen import CodeGen
 from astfx.torch_private import graphs
+from astfx.value import Value
 
 
-def _proxies(value: Any) -> list[fx.Proxy]:
+def _proxies(value: Value) -> list[fx.Proxy]:
     return [leaf for leaf in structures.leaves(value) if isinstance(leaf, fx.Proxy)]
 
 
-def call_under_stock_tracer(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_under_stock_tracer(function: Callable[..., Value], args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:
     """What `function(*args, **kwargs)` gives, as proxies of the tracer that made those among the arguments."""
     proxies = _proxies((args, kwargs))
-    tracer: Any = proxies[0].tracer
+    tracer = cast(fx.Tracer, proxies[0].tracer)
     nodes = {id(proxy): proxy.node for proxy in proxies}  # reading it makes the node of a lazy attribute
-    changed: list[tuple[Any, Any]] = []
+    changed: list[tuple[Value, Value]] = []
 
-    def body(trace: Trace) -> Any:
+    def body(trace: Trace) -> Argument:
         changed.clear()
 
-        def adopted(value: Any) -> Any:
+        def adopted(value: Value) -> Value:
             if isinstance(value, fx.Proxy):
                 return GraphValue(nodes[id(value)], tracer)
             if not isinstance(value, (tuple, list, dict)) or not _proxies(value):
@@ -50,7 +52,7 @@ def call_under_stock_tracer(function: Callable[..., Any], args: tuple[Any, ...],
 
         given = [adopted(value) for value in args], {name: adopted(value) for name, value in kwargs.items()}
 
-        def call() -> Any:
+        def call() -> Value:
             result = trace.call(function, *given[0], **given[1])
             if any(
                 trace.resolve(twin) is not twin or not objects.same(structures.contents(twin), first)

@@ -16,6 +16,7 @@ from astfx.capture.state.trace import Trace
 
 # An attempt may find something real that does not count, such as an attribute that the model has yet to create.
 _PATIENCE = 20
+_RESTARTS_BEFORE_SCOUTING = 3  # a scout costs a whole attempt, which a model with one or two such places is spared
 
 
 class Progress:
@@ -23,13 +24,18 @@ class Progress:
         self._counted: set[Hashable] = set()
         self._sizes: dict[str, int] = {}
         self._first_objects: dict[int, object] | None = None
-        self._idle = 0
+        self._idle = self._place_count = self._restarts = 0
+        self.needs_scout = False
+        """Whether the next attempt should be a scout, since one after another has been cut short."""
 
     def review(self, trace: Trace) -> str:
         """Call after each attempt that gave no graph. Says what it added to the plan, or refuses to go on."""
         before = len(self._counted)
         self._counted.update(_places(trace), self._objects(trace))
         self._idle = 0 if len(self._counted) > before else self._idle + 1
+        has_new_place, self._place_count = trace.plan.count_places() > self._place_count, trace.plan.count_places()
+        self._restarts += has_new_place
+        self.needs_scout = has_new_place and self._restarts >= _RESTARTS_BEFORE_SCOUTING and not trace.has_ended
         added = self._additions(trace)
         if self._idle > _PATIENCE:
             raise TraceError(

@@ -1,12 +1,24 @@
-"""What the next attempt does differently when this one has met a limit: the steps from staging down to refusing."""
+"""What the next attempt does differently when this one has met something unsupported.
+
+The steps are tried in order, and each gives up more than the one before. Say that `forward` calls `helper`, which needs
+`int(x.sum())` as a plain number:
+
+1. Without an example, assume that the root's `*args` and `**kwargs` are empty, in case they were the cause.
+2. If the trouble lies deep inside a library, keep the call into that library opaque.
+3. If an abstract value was missing, take such values from a run of the example, under guards.
+4. Specialize the line in `helper`: the graph holds for the example's sum, and a guard rejects any other.
+5. Keep `helper` opaque. If that is not enough, its caller comes next, and so on outwards. The root never is.
+
+A step applies only if it adds to the plan, so the same trouble moves on to the next step when it comes again. When none
+applies, the trace is refused. `strict` rules out all that specializes or keeps opaque.
+"""
 
 from __future__ import annotations
 
 import inspect
 import itertools
 import types
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from astfx.capture.state import objects
 from astfx.capture.state.blocks import StagedRegion
@@ -24,15 +36,15 @@ _INSEPARABLE = frozenset(
 class Recovery:
     """Each step adds to the plan and says so, or does not apply."""
 
-    def __init__(self, plan: Plan, options: Options, root_function: Any) -> None:
+    def __init__(self, plan: Plan, options: Options, root_function: Callable[..., object]) -> None:
         self._plan, self._options, self._root = plan, options, root_function
 
-    def apply(self, signal: Unsupported, lacked_facts: bool) -> bool:
+    def apply(self, signal: Unsupported, lacked_abstract_values: bool) -> bool:
         """Take the first step that applies, and say whether there was one."""
         return (
             self._assume_no_extra_arguments()
             or self._keep_planning_opaque(signal)
-            or (lacked_facts and self._observe_facts(signal))
+            or (lacked_abstract_values and self._observe_example(signal))
             or self._specialize(signal)
             or self._keep_opaque(signal)
         )
@@ -61,7 +73,7 @@ class Recovery:
         entry, depth = _library_entry(signal.callees)
         return depth > _SHALLOW and self._keep_first_opaque([entry], signal)
 
-    def _observe_facts(self, signal: Unsupported) -> bool:
+    def _observe_example(self, signal: Unsupported) -> bool:
         if not self._options.has_example or self._plan.observes_facts or not (signal.sites or signal.callees):
             return False
         self._plan.observes_facts = True
@@ -112,7 +124,7 @@ def _library_entry(callees: Sequence[Callee]) -> tuple[types.CodeType | None, in
     return (code if _is_separable(code) and package != "torch" else None), len(inside)
 
 
-def _has_stars(function: Any) -> bool:
+def _has_stars(function: Callable[..., object]) -> bool:
     return any(
         each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in inspect.signature(function).parameters.values()
     )

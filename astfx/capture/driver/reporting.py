@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from typing import Any
 
 from astfx.capture.state import blame
 from astfx.capture.state.call_stack import PACKAGE, level_of_caller, traceback_frames
@@ -16,6 +15,7 @@ from astfx.capture.state.values import GraphValue
 from astfx.errors import Location, TraceWarning
 from astfx.ir import ops
 from astfx.rewriting import is_rewritten
+from astfx.value import Value
 
 _MOST_LISTED = 5
 _WARNINGS = {
@@ -25,7 +25,7 @@ _WARNINGS = {
 }
 
 
-def readable(trace: Trace, part: Any) -> Any:
+def readable(trace: Trace, part: Value) -> Value:
     """What to show in place of a part of an error's message that only a call would compute."""
     if type(part) is not GraphValue:
         return part
@@ -52,6 +52,7 @@ def as_unsupported(error: Exception) -> Unsupported:
 
 
 def warn(notes: list[Note], options: Options) -> None:
+    """Give one TraceWarning for each way in which the graph is less than whole."""
     for kind, consequence in _WARNINGS.items():
         found = [note for note in notes if note.kind == kind]
         was_asked_for = kind == "specialized" and options.control_flow == "specialize"

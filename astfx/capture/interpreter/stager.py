@@ -1,11 +1,18 @@
-"""The `Stager` of `astfx.runtime.protocol`: where rewritten code meets the tracer."""
+"""The `Stager` of `astfx.runtime.protocol`: where rewritten code meets the tracer.
+
+The rewriter turns `x.relu() + 1` into calls of the runtime, which arrive here as `method(x, "relu")` and
+`binary("add", ..., 1)`. The protocol has each method's contract, and this class only hands the work on.
+
+Code that was not rewritten arrives in two other ways. A `GraphValue`'s special methods call the same methods, and an
+operation on real tensors, such as `self.weight.t()` inside a library, comes through `__torch_function__`.
+"""
 
 from __future__ import annotations
 
 import sys
 import types
 from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
@@ -35,8 +42,15 @@ from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import Choice, GraphValue, MaybeUnbound, VarArgs
 from astfx.runtime import plain
 from astfx.runtime.protocol import Shape, Thunk
+from astfx.value import Value
 
-_CONVERSIONS: dict[str, Any] = {"__bool__": bool, "__len__": len, "__int__": int, "__index__": int, "__float__": float}
+_CONVERSIONS: dict[str, type | Callable[[Value], int]] = {
+    "__bool__": bool,
+    "__len__": len,
+    "__int__": int,
+    "__index__": int,
+    "__float__": float,
+}
 _OPERATOR_METHODS = {f"__{name.rstrip('_')}__": name for name in plain.BINARY}
 
 
@@ -49,13 +63,13 @@ class Stager(TorchFunctionMode):
         calls = Calls(trace)
         self.callee, self.starred = calls.callee, calls.starred
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, function: Value, types: object, args: Value = (), kwargs: Value = None) -> Value:
         caller = sys._getframe(1).f_code.co_filename
         if caller.startswith(PACKAGE) and caller != native.__file__:  # the tracer is looking at a tensor of its own
             return function(*args, **kwargs or {})
         return self.torch_function(function, args, kwargs or {})
 
-    def torch_function(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def torch_function(self, function: Value, args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:
         trace, name = self.trace, getattr(function, "__name__", "")
         args, kwargs = module_calls.adopted(trace, (tuple(args), kwargs))
         if name in ("__get__", "__set__"):
@@ -82,32 +96,32 @@ class Stager(TorchFunctionMode):
     def frame(self, variables: Thunk) -> Frame:
         return Frame(self.trace, variables, sys._getframe(2).f_code)
 
-    def if_else(self, test: Any, then: Thunk, otherwise: Thunk) -> Any:
+    def if_else(self, test: Value, then: Thunk, otherwise: Thunk) -> Value:
         return forks.branch(self.trace, test, then, otherwise)
 
-    def and_(self, first: Any, *rest: Thunk) -> Any:
+    def and_(self, first: Value, *rest: Thunk) -> Value:
         return logic.short_circuit(self.trace, False, False, first, rest)
 
-    def or_(self, first: Any, *rest: Thunk) -> Any:
+    def or_(self, first: Value, *rest: Thunk) -> Value:
         return logic.short_circuit(self.trace, True, False, first, rest)
 
-    def all_of(self, first: Any, *rest: Thunk) -> Any:
+    def all_of(self, first: Value, *rest: Thunk) -> Value:
         return logic.short_circuit(self.trace, False, True, first, rest)
 
-    def any_of(self, first: Any, *rest: Thunk) -> Any:
+    def any_of(self, first: Value, *rest: Thunk) -> Value:
         return logic.short_circuit(self.trace, True, True, first, rest)
 
-    def chain(self, first: Any, *links: Any) -> Any:
+    def chain(self, first: Value, *links: Value) -> Value:
         return logic.chain(self.trace, first, *links)
 
-    def holds(self, test: Any, message: Thunk | None) -> bool:
+    def holds(self, test: Value, message: Thunk | None) -> bool:
         def fail() -> NoReturn:
             native.throw(self.exception(AssertionError() if message is None else AssertionError(message())))
 
         forks.branch(self.trace, test, lambda: None, fail)
         return True
 
-    def bind(self, variable: Any, value: Any) -> Any:
+    def bind(self, variable: Value, value: Value) -> Value:
         code = variable.__code__
         slot = (
             Variable(variable.__closure__[0], code.co_freevars[0], None)
@@ -117,22 +131,22 @@ class Stager(TorchFunctionMode):
         self.trace.journal.store(slot, value)
         return value
 
-    def comprehension(self, kind: str, generator: Generator[Any, None, None]) -> Any:
+    def comprehension(self, kind: str, generator: Generator[Value, None, None]) -> Value:
         return comprehensions.collect(self.trace, kind, generator)
 
-    def generator(self, generator: Generator[Any, None, None]) -> Any:
+    def generator(self, generator: Generator[Value, None, None]) -> Value:
         return self.trace.provenance.new(generator)
 
-    def over(self, iterable: Any) -> Iterable[Any]:
+    def over(self, iterable: Value) -> Iterable[Value]:
         return loops.each(self.trace, iterable)
 
-    def when(self, test: Any) -> Iterable[Any]:
+    def when(self, test: Value) -> Iterable[Value]:
         return comprehensions.when(self.trace, test)
 
-    def attr(self, owner: Any, name: str) -> Any:
+    def attr(self, owner: Value, name: str) -> Value:
         return attributes.get(self.trace, owner, name)
 
-    def method(self, owner: Any, name: str) -> Any:
+    def method(self, owner: Value, name: str) -> Value:
         trace = self.trace
         owner = trace.resolve(owner)
         if type(owner) is Choice:
@@ -148,46 +162,46 @@ class Stager(TorchFunctionMode):
             return lambda *args, **kwargs: recording.method(trace, owner, name, args, kwargs)
         return self.callee(attributes.get(trace, owner, name))
 
-    def star(self, iterable: Any) -> Any:
+    def star(self, iterable: Value) -> Value:
         return items.star(self.trace, iterable)
 
-    def keywords(self, mapping: Any) -> Any:
+    def keywords(self, mapping: Value) -> Value:
         mapping = self.trace.resolve(mapping)
         if type(mapping) is not dict:
             mapping = self.trace.resolve(self.trace.call(dict, mapping))
         return {f"**{id(mapping)}": VarArgs(mapping)} if isinstance(mapping, GraphValue) else mapping
 
-    def of(self, owner: Any, augmented: bool) -> Any:
+    def of(self, owner: Value, augmented: bool) -> Value:
         return Assigned(self.trace, owner)
 
-    def at(self, container: Any, augmented: bool) -> Any:
+    def at(self, container: Value, augmented: bool) -> Value:
         return Subscripted(self.trace, container, augmented)
 
-    def binary(self, name: str, left: Any, right: Any) -> Any:
+    def binary(self, name: str, left: Value, right: Value) -> Value:
         return operators.binary(self.trace, name, left, right)
 
-    def unary(self, name: str, operand: Any) -> Any:
+    def unary(self, name: str, operand: Value) -> Value:
         return operators.unary(self.trace, name, operand)
 
-    def field(self, value: Any, conversion: str, spec: Any) -> Any:
+    def field(self, value: Value, conversion: str, spec: Value) -> Value:
         return fstrings.field(self.trace, value, conversion, spec)
 
-    def join(self, *parts: Any) -> Any:
+    def join(self, *parts: Value) -> Value:
         return fstrings.join(self.trace, parts)
 
-    def display(self, kind: str, given: list[Any]) -> Any:
+    def display(self, kind: str, given: list[Value]) -> Value:
         return containers.display(self.trace, kind, given)
 
-    def mapping(self, *entries: tuple[Any, ...]) -> Any:
+    def mapping(self, *entries: tuple[Value, ...]) -> Value:
         return containers.mapping(self.trace, entries)
 
-    def unpack(self, value: Any, shape: Shape) -> Any:
+    def unpack(self, value: Value, shape: Shape) -> Value:
         return items.unpack(self.trace, value, shape)
 
-    def unpacking(self, rounds: Iterable[Any], shape: Shape) -> Iterable[Any]:
-        return (items.unpack(self.trace, item, shape) for item in rounds)
+    def unpacking(self, iterations: Iterable[Value], shape: Shape) -> Iterable[Value]:
+        return (items.unpack(self.trace, item, shape) for item in iterations)
 
-    def exception(self, error: Any) -> Any:
+    def exception(self, error: Value) -> Value:
         trace = self.trace
         error = trace.resolve(error)
         if type(error) is Choice:
@@ -200,7 +214,7 @@ class Stager(TorchFunctionMode):
     def flush(self) -> None:
         write_through.flush(self.trace)
 
-    def bound(self, value: Any) -> Any:
+    def bound(self, value: Value) -> Value:
         return self.trace.resolve(value) if type(value) is MaybeUnbound else value
 
     # What follows serves code that was not rewritten, through the methods of GraphValue.
@@ -212,12 +226,12 @@ class Stager(TorchFunctionMode):
     def refuse(self, reason: str) -> NoReturn:
         self.trace.unsupported(reason)
 
-    def native_iter(self, value: Any) -> Iterator[Any]:
+    def native_iter(self, value: Value) -> Iterator[Value]:
         return iteration.iterate(self.trace, value)
 
     def native_hash(self, value: GraphValue) -> int:
         return hash(folding.require(self.trace, value, "a value that code which cannot be rewritten uses as a key"))
 
-    def native_conversion(self, value: Any, convert: Callable[[Any], Any] | None) -> Any:
+    def native_conversion(self, value: Value, convert: Callable[[Value], Value] | None) -> Value:
         converted = value if convert is None else self.trace.call(convert, value)
         return folding.require(self.trace, converted, "a value that code which cannot be rewritten tests or converts")

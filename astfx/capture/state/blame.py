@@ -1,7 +1,12 @@
 """Whose fault an exception is, which decides what becomes of it.
 
-The model's own error becomes a node that raises. Code that could not cope with a graph value marks a limit of tracing,
+The model's own error becomes a node that raises. Code that could not cope with a graph value is unsupported,
 and the next attempt works around it. Anything else that comes out of astfx's own code is a bug in astfx.
+
+The traceback tells them apart. Going outwards from where it was raised, the first frame that is astfx's or rewritten
+decides. `table["missing"]` in a model raises KeyError under `native.run`, so it is the model's. The same KeyError
+straight from one of the tracer's tables is a bug. A message that names `GraphValue`, as that of `struct.pack("f", x)`
+may, makes it unsupported wherever it came from.
 """
 
 from __future__ import annotations

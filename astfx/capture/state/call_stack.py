@@ -11,7 +11,7 @@ import astfx
 from astfx.errors import Location
 
 PACKAGE = os.path.dirname(astfx.__file__) + os.sep
-ATTEMPT_FRAME = "_run_attempt"  # the function of driver/retry.py at which walks over the stack stop
+ATTEMPT_FRAME = "_run_attempt"  # the function of driver/retry.py at which searches of the stack stop
 
 
 def user_frames(frame: types.FrameType | None = None) -> Iterator[types.FrameType]:
@@ -28,6 +28,7 @@ def location_of(frame: types.FrameType) -> Location:
 
 
 def traceback_frames(error: BaseException) -> list[tuple[types.FrameType, int]]:
+    """The frames that the error has come through so far, outermost first, each with its line."""
     frames, entry = [], error.__traceback__
     while entry is not None:
         frames.append((entry.tb_frame, entry.tb_lineno))

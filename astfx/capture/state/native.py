@@ -7,10 +7,12 @@ fault of the tracer, and must never become a node that raises.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
+
+from astfx.value import Value
 
 
-def run(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def run(function: Callable[..., Value], /, *args: Value, **kwargs: Value) -> Value:
     return function(*args, **kwargs)
 
 

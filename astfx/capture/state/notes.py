@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 from astfx.errors import Location
 
+NoteKind = Literal["staged", "checked", "raises", "guarded", "specialized", "opaque", "proxied"]
+
 
 class Note(NamedTuple):
-    """A decision that `explain` reports. The kinds are staged, checked, raises, guarded, specialized and opaque."""
+    """A decision that `explain` reports."""
 
-    kind: str
+    kind: NoteKind
     location: Location | None
     detail: str
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, str | int]:
         file, line, function = self.location or ("", 0, "")
         source = self.location.text if self.location else ""
         return {

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import types
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from torch import fx, nn
-from torch.fx.node import Argument
+from torch.fx.node import Argument, Target
 
 from astfx.analysis.values import Values
 from astfx.capture.state.blocks import Block, StagedRegion, inputs_of
 from astfx.capture.state.model import Model
 from astfx.capture.state.plan import Plan
 from astfx.capture.state.stack_traces import StackTraces
-from astfx.capture.state.values import UNSET, Choice, GraphValue
+from astfx.capture.state.values import UNSET, Choice, GraphValue, Marker
 from astfx.torch_private import graphs, tracing
+from astfx.value import Value
 
-_NO_KEYWORDS: dict[str, Any] = {}
+_NO_KEYWORDS: dict[str, Argument] = {}
 _RECORDING_HOOKS = ("create_proxy", "create_node", "create_arg", "proxy")
 
 
@@ -58,14 +60,17 @@ class Recorder(abc.ABC):
     def emit(
         self,
         op: str,
-        target: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] = _NO_KEYWORDS,
+        target: Target,
+        args: tuple[Argument | types.EllipsisType, ...] = (),
+        kwargs: dict[str, Argument] = _NO_KEYWORDS,
         *,
         name: str | None = None,
         removable: bool = False,
     ) -> GraphValue:
-        """Add a node whose arguments are node arguments already."""
+        """Add a node to the current block. Its arguments must be node arguments already.
+
+        A node that is not `removable` may raise, so what the model has changed by now is written out before it.
+        """
         if not removable:
             self.prepare_for_error()
         tracer = self.tracer
@@ -82,7 +87,7 @@ class Recorder(abc.ABC):
             self.removable.add(node)
         return GraphValue(node, tracer)
 
-    def compute(self, function: Callable[..., Any], *args: Any, name: str | None = None) -> GraphValue:
+    def compute(self, function: Callable[..., Value], *args: Argument, name: str | None = None) -> GraphValue:
         """A removable call of a function."""
         return self.emit("call_function", function, args, name=name, removable=True)
 
@@ -91,10 +96,11 @@ class Recorder(abc.ABC):
         self.removable.discard(value.node)
         return value
 
-    def proxies(self, argument: Any) -> Any:
+    def proxies(self, argument: Argument) -> Value:
         return fx.node.map_arg(argument, self.tracer.proxy)  # type: ignore[arg-type]
 
-    def value_of(self, argument: Any) -> Any:
+    def value_of(self, argument: Argument) -> Value:
+        """The inverse of lifting: the same nesting, with a graph value for each node."""
         return fx.node.map_arg(argument, lambda node: GraphValue(node, self.tracer))  # type: ignore
 
     def sweep(self) -> None:
@@ -112,6 +118,7 @@ class Recorder(abc.ABC):
         return nodes
 
     def discard(self) -> None:
+        """Take this attempt's nodes out of a graph that goes on being used."""
         for node in self.own_nodes():
             node.args, node.kwargs = (), {}
         for node in self.own_nodes():
@@ -136,7 +143,7 @@ class Recorder(abc.ABC):
         if self._room < 0:
             self._overflow()
 
-    def get_attr(self, path: str, value: Any) -> GraphValue:
+    def get_attr(self, path: str, value: Value) -> GraphValue:
         """The one node that reads this attribute of the graph's root. It ends up outside all regions."""
         found = self.attributes.get(path)
         if found is None:
@@ -144,16 +151,17 @@ class Recorder(abc.ABC):
             self.values.declare_object(found.node, value)
         return found
 
-    def constant(self, value: Any) -> GraphValue:
+    def constant(self, value: Value) -> GraphValue:
         return self.get_attr(self.model.constant(value), value)
 
     def add_region(self, staged: StagedRegion) -> None:
+        """Add the node that calls a region. Assembly makes the module that it names."""
         name = self.model.fresh_name(f"{staged.kind}_region")
         staged.node = self.emit("call_module", name, removable=True).node
         self.regions[staged.node] = staged
         self.values.declare_unknown(staged.node)
 
-    def add_result(self, staged: StagedRegion, per_block: Sequence[Any]) -> GraphValue:
+    def add_result(self, staged: StagedRegion, per_block: Sequence[Argument | Marker]) -> GraphValue:
         """A further result of a region, from a node argument or UNSET for each of its blocks."""
         for block, argument in zip(staged.blocks, per_block):
             block.results.append(argument)
@@ -177,13 +185,14 @@ class Recorder(abc.ABC):
 
     @contextlib.contextmanager
     def inside(self, block: Block) -> Iterator[None]:
+        """Have new nodes go into this block."""
         outer, self.block = self.block, block
         try:
             yield
         finally:
             self.block = outer
 
-    def cause(self, value: Any) -> str:
+    def cause(self, value: Value) -> str:
         """Why a value is not known while tracing."""
         if isinstance(value, Choice):
             value = value.selector

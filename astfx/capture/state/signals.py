@@ -5,12 +5,13 @@ from __future__ import annotations
 import types
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 from torch import fx
 
 from astfx.errors import Location
 from astfx.rewriting import original_code
+from astfx.value import Value
 
 
 class TraceError(fx.proxy.TraceError):
@@ -29,7 +30,7 @@ class TraceError(fx.proxy.TraceError):
         lines += [f"{label}: {text}" for label, text in (("Why", self.cause), ("Fix", self.fix)) if text]
         return "\n".join(lines)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return TraceError, (self.reason, self.location, self.cause, self.fix)
 
 
@@ -46,6 +47,8 @@ class Retrace(Signal):
 
 
 class Callee(NamedTuple):
+    """A function that was running when an attempt ended: its code before rewriting, and its top-level package."""
+
     code: types.CodeType
     package: str
 
@@ -66,7 +69,7 @@ class Unsupported(Signal):
 class RunTimeError(BaseException):
     """The model raises an exception that is a graph value; None if a node has raised it already."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: Value) -> None:
         self.value = value
 
 

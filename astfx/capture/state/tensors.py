@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from torch import fx
 
 from astfx.torch_private import tracing
 
@@ -14,7 +14,8 @@ class Tensors:
         self.are_guarded = False
         """Whether the dtype, device or size of any tensor may be under a guard."""
         self.dtypes_change = False
+        """Whether the model changes the default dtype, or that of a tensor in place."""
         self.has_subclasses = False
         self.uses_autocast = tracing.any_autocast()
-        self.parameter_proxies: dict[str, Any] = {}
+        self.parameter_proxies: dict[str, fx.Proxy] = {}
         """The cache that `Tracer.getattr` takes."""

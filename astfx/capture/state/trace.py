@@ -8,7 +8,7 @@ import gc
 import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NoReturn, Protocol
+from typing import Final, Literal, NoReturn, Protocol, TypeAlias
 
 import numpy as np
 from torch import fx, nn
@@ -17,8 +17,8 @@ from astfx import structures
 from astfx.capture.state import call_stack, signals, tensors
 from astfx.capture.state.arguments import Arguments
 from astfx.capture.state.exceptions import Errors
-from astfx.capture.state.journal import Changes, Contents, Homes, Journal, LastStore, Mark, PathFact
-from astfx.capture.state.notes import Note
+from astfx.capture.state.journal import Changes, Contents, Homes, Journal, LastStore, Mark, PathFact, Slot
+from astfx.capture.state.notes import Note, NoteKind
 from astfx.capture.state.options import Options
 from astfx.capture.state.plan import Plan
 from astfx.capture.state.provenance import Past, Provenance
@@ -32,6 +32,7 @@ from astfx.ir import checks, ops
 from astfx.runtime import protocol
 from astfx.runtime.active import ACTIVE
 from astfx.torch_private import tracing
+from astfx.value import Value
 
 _UNBOUND_LOCAL = (
     "cannot access local variable {!r} where it is not associated with a value"
@@ -40,8 +41,22 @@ _UNBOUND_LOCAL = (
 )
 
 
-GRAD, AUTOCAST, SETTINGS = "grad", "autocast", "other settings"
-"""Keys of `Trace.last_stores`, absent while the model has left that mode alone. None stands for "not known"."""
+Setting = Literal["grad", "autocast", "other settings"]
+GRAD: Final = "grad"
+AUTOCAST: Final = "autocast"
+SETTINGS: Final = "other settings"
+
+StoreKey: TypeAlias = Hashable
+"""A key of `Trace.last_stores`. Value slot's key can be one, so the type is no narrower.
+
+| Key | Entry | Written by |
+| --- | --- | --- |
+| a `Setting` | None once the model has changed it, or the grad mode if that is known | `calls/settings`, `contexts` |
+| `(id(owner), name)` of state | the attribute's value | `side_effects/attribute_state` |
+| `(id(stand_in), name)` of an argument | the attribute's value, in a tuple of one | `side_effects/arguments` |
+| the `key` of a global or closure variable | its value, in a tuple of one | `side_effects/write_through` |
+| the key of a variable's copy for handlers | its value, in a tuple of one | `control/saved_variables` |
+"""
 
 _MAY_STAND_FOR_ANOTHER = frozenset(
     {list, MaybeUnbound, Choice, Poison, np.ndarray, *structures.DICT_VIEWS, *weakref.ProxyTypes}
@@ -49,25 +64,29 @@ _MAY_STAND_FOR_ANOTHER = frozenset(
 
 
 class Known(enum.Enum):
-    """Together with a subject, the key of something that holds on the current path."""
+    """Together with a subject, the key of a path fact."""
 
-    TRUTH = "the truth of a node's value"
-    IS_NONE = "whether a node's value is None"
-    GUARDED = "that an expression has its guard"
-    VIEW = "the graph value for a view of an array that has moved"
-    BUILDING = "that an object is on its way into the graph"
+    TRUTH = "for a node: the truth of its value"
+    IS_NONE = "for a node: whether its value is None"
+    GUARDED = "for an expression's key from `ConstantEvaluator`: True once it has its guard"
+    VIEW = "for the id of a view of an array that has escaped: the view's graph value"
+    BUILDING = "for an object's id: True while it is being lifted, which shows a cycle"
+
+
+FactKey: TypeAlias = fx.Node | tuple[Known, Hashable]
+"""A key of `Trace.path_facts`. Under a node itself stands its plain value."""
 
 
 class Interpreter(protocol.Stager, Protocol):
     """How the lower layers have the higher ones do what the model's code would, so that imports go one way."""
 
-    def torch_function(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
-    def native_iter(self, value: Any) -> Iterator[Any]: ...
+    def torch_function(self, function: Value, args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value: ...
+    def native_iter(self, value: Value) -> Iterator[Value]: ...
     def flush(self) -> None: ...
 
 
 class ExampleValues(Protocol):
-    def value_of(self, node: fx.Node) -> Any: ...
+    def value_of(self, node: fx.Node) -> Value: ...
 
 
 class Trace(Recorder):
@@ -85,23 +104,24 @@ class Trace(Recorder):
         self.has_ended = False
         """Whether the model's code has run to its end."""
         self.recover: Callable[[BaseException], signals.Retrace | None] | None = None
-        """Only a scout has this. It adds to the plan what gets round a limit, or gives None if nothing does."""
+        """Only a scout has this. It adds to the plan what gets round an error, or gives None if nothing does."""
         self.notes: dict[fx.Node | Note, Note] = {}
         """What `explain` will list. A note under a node counts only if the node stays."""
 
         # The path that is being traced
         self.open_sites: list[Location | None] = []
         """The staged constructs that the running code is inside."""
-        self.path_facts: dict[Hashable, Any] = {}
-        """What tests and guards have shown: a node's value under the node, and the rest under a `Known`."""
-        self.last_stores: dict[Hashable, Any] = {}
-        """What the graph has last put in each place that it may overwrite. The module that writes it picks the key."""
+        self.path_facts: dict[FactKey, Value] = {}
+        """What tests and guards have shown. `learn` journals it, and where arms disagree it is forgotten."""
+        self.last_stores: dict[StoreKey, Value] = {}
+        """What the graph has last put in each place that it may overwrite, which saves a read or a second write."""
         self.foldable: dict[fx.Node, str | None] = {}
         """The nodes that stay live as values, but are folded under a guard in a test, such as `self.training`.
 
         Each has a description for its guard. An argument has None, since its guard stands at the start of the graph.
         """
-        self.implied: dict[fx.Node, Any] = {}
+        self.implied: dict[fx.Node, dict[Hashable, tuple[Slot, Value, Value]]] = {}
+        """For a merged flag, the slots that are known better where it is true, with their merged and better values."""
 
         # The model's Python
         self.journal = Journal()
@@ -112,6 +132,11 @@ class Trace(Recorder):
         self.python, self.tensors = PythonObjects(), tensors.Tensors()
         self.reads: Reads | None = None
 
+    @property
+    def is_scout(self) -> bool:
+        """Whether this attempt only looks for what the plan lacks."""
+        return self.recover is not None
+
     def prepare_for_error(self) -> None:
         if self.arguments.unwritten or self.arguments.variables:
             self.stager.flush()
@@ -121,10 +146,10 @@ class Trace(Recorder):
     def _overflow(self) -> NoReturn:
         self.refuse(f"the graph has grown past {self.options.max_nodes} nodes", "if that is intended, raise max_nodes")
 
-    def resolve(self, value: Any) -> Any:
+    def resolve(self, value: Value) -> Value:
         """What an operation on the value really works on.
 
-        This counts as a use: it adds the check that a variable is bound, and ends the attempt for a value that is lost.
+        This counts as a use: it adds the check that a variable is bound, and ends the attempt for a `Poison`.
         """
         while True:
             cls = type(value)
@@ -145,13 +170,13 @@ class Trace(Recorder):
             elif cls in weakref.ProxyTypes:
                 value = value.__repr__.__self__
             elif cls is np.ndarray and id(value.base) in self.homes:
-                return self._view_of_moved(value)
+                return self._view_of_escaped(value)
             elif cls is Poison:
                 value.complain()
             else:
                 return value
 
-    def _view_of_moved(self, view: Any) -> GraphValue:
+    def _view_of_escaped(self, view: Value) -> GraphValue:
         if (Known.VIEW, id(view)) in self.path_facts:
             return self.path_facts[Known.VIEW, id(view)]
         offset = view.__array_interface__["data"][0] - view.base.__array_interface__["data"][0]
@@ -163,14 +188,15 @@ class Trace(Recorder):
         self.learn((Known.VIEW, id(view)), made)
         return made
 
-    def require_bound(self, value: MaybeUnbound, error: str, message: str) -> Any:
+    def require_bound(self, value: MaybeUnbound, error: str, message: str) -> Value:
+        """What the variable holds, after a check that raises the named error on the paths where it is unbound."""
         flag = value.is_bound.node
         if self.path_facts.get(flag) is not True:
             self.emit("call_function", checks.check, (flag, error, message))
             self.learn(flag, True)
         return value.value
 
-    def depends_on_graph(self, value: Any) -> bool:
+    def depends_on_graph(self, value: Value) -> bool:
         """Like `objects.holds_dynamic`, but also true of objects that only look plain, since the graph changes them."""
         return any(
             issubclass(type(each), structures.DYNAMIC)
@@ -180,28 +206,30 @@ class Trace(Recorder):
             if type(each) not in structures.LITERALS
         )
 
-    def has_state(self, value: Any) -> bool:
+    def has_state(self, value: Value) -> bool:
         """Whether the graph assigns attributes of this object, which is no module."""
         return id(value) in self.plan.state_names and structures.is_record(value)
 
-    def make_foldable(self, node: fx.Node, value: Any, description: str) -> None:
+    def make_foldable(self, node: fx.Node, value: Value, description: str) -> None:
         """A test of the node may take it for this value, under a guard that names the description."""
         self.values.declare_object(node, value)
         self.foldable[node] = description
 
-    def learn(self, key: Hashable, value: Any = UNBOUND) -> None:
+    def learn(self, key: FactKey, value: Value = UNBOUND) -> None:
         """Note something that holds on this path from here on; with no value, forget it."""
         self.journal.store(PathFact(self.path_facts, key), value)
 
-    def remember(self, key: Hashable, value: Any = UNBOUND) -> None:
+    def remember(self, key: StoreKey, value: Value = UNBOUND) -> None:
+        """Note what the graph has put in a place on this path; with no value, that this is no longer known."""
         self.journal.store(LastStore(self.last_stores, key), value)
 
-    def contents(self, container: Any) -> Contents:
+    def contents(self, container: Value) -> Contents:
         slot = Contents(container, self.homes)
         slot.born = self.provenance.born(container)
         return slot
 
-    def will_change(self, container: Any) -> None:
+    def will_change(self, container: Value) -> None:
+        """Call before a container or an array is changed, so that the change can be undone."""
         while isinstance(container, np.ndarray) and isinstance(container.base, np.ndarray):
             container = container.base
         self.arguments.note_change(container)
@@ -219,7 +247,7 @@ class Trace(Recorder):
             slot.write(after)
         return changes
 
-    def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self, function: Value, /, *args: Value, **kwargs: Value) -> Value:
         """Call as the model's code would."""
         return self.stager.callee(function)(*args, **kwargs)
 
@@ -238,7 +266,7 @@ class Trace(Recorder):
         frame = next(call_stack.user_frames(), None)
         return frame and call_stack.location_of(frame)
 
-    def note(self, kind: str, detail: str, node: fx.Node | None = None, site: Location | None = None) -> None:
+    def note(self, kind: NoteKind, detail: str, node: fx.Node | None = None, site: Location | None = None) -> None:
         note = Note(kind, site or self.site(), detail)
         self.notes[note if node is None else node] = note
 
@@ -248,21 +276,21 @@ class Trace(Recorder):
         raise signal
 
     def unsupported(
-        self, reason: str, value: Any = None, fix: str = "", sites: Sequence[Location | None] = ()
+        self, reason: str, value: Value = None, fix: str = "", sites: Sequence[Location | None] = ()
     ) -> NoReturn:
         """Give up on the running code. Specializing `sites`, or else keeping a callee opaque, may get further."""
-        self.signal(self._limit(reason, value, fix, sites))
+        self.signal(self._unsupported(reason, value, fix, sites))
 
-    def specialize_line(self, reason: str, value: Any) -> None:
+    def specialize_line(self, reason: str, value: Value) -> None:
         """The running line needs the example's value. Only a scout comes back, and finds the line specialized."""
-        limit, site = self._limit(reason, value, "", [self.site()]), self.site()
+        signal, site = self._unsupported(reason, value, "", [self.site()]), self.site()
         is_new = site not in self.plan.specialized
-        if self.recover is None or self.errors.trials or self.failure or not is_new or not self.recover(limit):
-            self.signal(limit)
+        if self.recover is None or self.errors.trials or self.failure or not is_new or not self.recover(signal):
+            self.signal(signal)
         if site not in self.plan.specialized:  # the plan has taken another way round
             self.signal(signals.Retrace(reason))
 
-    def _limit(self, reason: str, value: Any, fix: str, sites: Sequence[Location | None]) -> Unsupported:
+    def _unsupported(self, reason: str, value: Value, fix: str, sites: Sequence[Location | None]) -> Unsupported:
         fix = fix or "move this into a function and mark that with @astfx.wrap"
         cause = self.cause(value) if self.recover is None else ""  # it searches the graph, and no user sees a scout's
         error = TraceError(reason, self.site(), cause, fix)
