@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 import operator
 from collections.abc import Iterable
-from typing import Any
+from typing import TypeAlias
 
 import torch
 from torch import Tensor, fx
@@ -18,6 +18,9 @@ from astfx.capture.state.blocks import nested_nodes
 from astfx.capture.state.trace import Trace
 from astfx.ir import checks, modes, ops
 from astfx.ir.nodes import calls
+
+Catchable: TypeAlias = "type[BaseException] | tuple[Catchable, ...]"
+"""What an `except` clause names."""
 
 _GUARDS = (checks.guard, checks.guard_argument, checks.guard_distinct)
 _RAISERS = {checks.check: 1, checks.check_not: 1, checks.fail: 0}  # the position of the error's class
@@ -101,7 +104,7 @@ def _errors_of(trace: Trace, node: fx.Node) -> tuple[type[BaseException], ...] |
     if node in trace.notes and trace.notes[node].kind == "opaque":
         return None
     if calls(node, *_RAISERS):
-        error: Any = node.args[_RAISERS[target]]  # type: ignore[index]
+        error = node.args[_RAISERS[target]]  # type: ignore[index]
         return (getattr(builtins, error) if isinstance(error, str) else values.peek_object(error),)
     if node.op == "call_module":
         return OPERATION_ERRORS if values.calls_known_layer(node) else None
@@ -124,9 +127,9 @@ def _is_found(trace: Trace, node: fx.Node) -> bool:
     return is_plain or values.is_valid_access(node)
 
 
-def may_raise(trace: Trace, nodes: Iterable[fx.Node], wanted: Any = Exception) -> bool:
+def may_raise(trace: Trace, nodes: Iterable[fx.Node], wanted: Catchable = Exception) -> bool:
     """Whether any of the nodes may raise an exception that `except wanted` would catch."""
-    if not any(issubclass(kind, Exception) or kind is BaseException for kind in _flat(wanted)):
+    if not any(issubclass(cls, Exception) or cls is BaseException for cls in _flat(wanted)):
         return False
     for node in nested_nodes(nodes, trace.regions):
         errors = _errors_of(trace, node)
@@ -137,5 +140,5 @@ def may_raise(trace: Trace, nodes: Iterable[fx.Node], wanted: Any = Exception) -
     ) and issubclass(RuntimeError, wanted)
 
 
-def _flat(wanted: Any) -> list[type]:
-    return [kind for part in wanted for kind in _flat(part)] if isinstance(wanted, tuple) else [wanted]
+def _flat(wanted: Catchable) -> list[type]:
+    return [cls for part in wanted for cls in _flat(part)] if isinstance(wanted, tuple) else [wanted]

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import builtins
-from typing import Any
 
 from torch import fx
+from torch.fx.node import Argument
 
 from astfx import structures
 from astfx.capture.builder import lifting, node_effects
@@ -49,7 +49,7 @@ def record_raise(trace: Trace, error: BaseException) -> None:
         trace.note("raises", f"this path cannot run for this model: {cls.__name__}: {message}", node, site)
 
 
-def _deferred(argument: Any, inlined: frozenset[fx.Node]) -> Any:
+def _deferred(argument: Argument, inlined: frozenset[fx.Node]) -> checks.Deferred:
     """The argument as `checks.fail` takes it, with the `inlined` nodes left to be computed on failure."""
     if isinstance(argument, tuple):
         return ("tuple_of", *(_deferred(item, inlined) for item in argument))
@@ -65,7 +65,7 @@ def _deferred(argument: Any, inlined: frozenset[fx.Node]) -> Any:
     return (name, *(_deferred(item, inlined) for item in argument.args))
 
 
-def _inline(step: Any, inlined: frozenset[fx.Node]) -> Any:
+def _inline(step: checks.Deferred, inlined: frozenset[fx.Node]) -> checks.Deferred:
     if isinstance(step, list):
         return [_inline(item, inlined) for item in step]
     if not isinstance(step, tuple):

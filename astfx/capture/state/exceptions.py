@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any, Protocol
+from typing import Protocol
 
 from astfx.capture.state.journal import Changes
+from astfx.value import Value
 
 
 class Watcher(Protocol):
     """Keeps copies of some variables for the handlers of a `try`."""
 
     def __call__(self) -> None: ...
-    def values(self) -> tuple[Any, ...]: ...
+    def values(self) -> tuple[Value, ...]: ...
+
+
+class Protected(Protocol):
+    """A `try` or `with` statement whose handlers may see the errors of the running code."""
+
+    is_interrupted: bool
+
+    def mark_again(self) -> None: ...
 
 
 class Errors:
@@ -22,7 +31,7 @@ class Errors:
         """The exception of the latest `raise` or `assert`."""
         self.abandoned: list[Changes] = []
         """What paths changed before they raised."""
-        self.protections: list[Any] = []
+        self.protections: list[Protected] = []
         """The `try` and `with` statements whose body is running, perhaps in a suspended generator."""
         self.watchers: list[Watcher] = []
         """Called before each node that may raise, to save what a handler would read."""

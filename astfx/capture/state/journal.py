@@ -1,6 +1,15 @@
-"""The record of what the model's Python has changed, so that a change can be observed and undone.
+"""The undo log of what the model's Python changes, so that a change can be observed and taken back.
 
-Undoing costs what was touched: a slot is saved on its first store after each mark.
+A *slot* is any place that holds a value: a variable, an attribute, a dict's key, or all the items of a container.
+
+    mark = journal.mark()           # x holds 1
+    journal.store(x, 2)             # the trail gets (x, 1)
+    journal.store(x, 3)             # x has been saved since the mark, so the trail stays as it is
+    changes = journal.rewind(mark)  # x holds 1 again, and `changes` has Change(x, before=1, after=3)
+    journal.redo(changes.values())  # x holds 3
+
+Going back thus costs what was touched, not the size of the model. Assignments to variables run as ordinary Python and
+call nothing, so whoever sets a mark touches the running function's variables at once (`Activation.touch`).
 """
 
 from __future__ import annotations
@@ -8,7 +17,7 @@ from __future__ import annotations
 import contextvars
 import types
 from collections.abc import Hashable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from torch import nn
@@ -18,20 +27,24 @@ from astfx.capture.state import objects
 from astfx.capture.state.values import UNBOUND, GraphValue, VarArgs
 from astfx.ir import ops
 from astfx.torch_private import modules
+from astfx.value import Value
 
 
 class Slot:
-    """A place that holds a value. `born` is the journal's clock when it came to exist, if that is known."""
+    """A place that holds a value, or UNBOUND. Two Slot objects are the same place if their keys are equal.
+
+    `born` is the journal's clock when the place came to exist, if that is known, and -1 for one older than the trace.
+    """
 
     key: Hashable
-    owner: Any
+    owner: Value
     name: str = ""
     born: int | None = None
 
-    def read(self) -> Any:
+    def read(self) -> Value:
         raise NotImplementedError
 
-    def write(self, value: Any) -> None:
+    def write(self, value: Value) -> None:
         raise NotImplementedError
 
 
@@ -41,13 +54,13 @@ class Variable(Slot):
     def __init__(self, cell: types.CellType, name: str, born: int | None) -> None:
         self.key, self.owner, self.name, self.born = id(cell), cell, name, born
 
-    def read(self) -> Any:
+    def read(self) -> Value:
         try:
             return self.owner.cell_contents
         except ValueError:
             return UNBOUND
 
-    def write(self, value: Any) -> None:
+    def write(self, value: Value) -> None:
         self.owner.cell_contents = value
         if value is UNBOUND:
             del self.owner.cell_contents
@@ -56,18 +69,21 @@ class Variable(Slot):
 class Register(Slot):
     """A variable of the tracer's own, such as "this function has returned"."""
 
-    def __init__(self, value: Any, name: str, born: int | None, owner: Any = None) -> None:
+    def __init__(self, value: Value, name: str, born: int | None, owner: object = None) -> None:
         self.key, self.owner, self.name, self.born, self.value = id(self), owner, name, born, value
 
-    def read(self) -> Any:
+    def read(self) -> Value:
         return self.value
 
-    def write(self, value: Any) -> None:
+    def write(self, value: Value) -> None:
         self.value = value
 
 
 class Flag(Register):
-    """True until an exit or a taken arm makes it False. Where a merged flag is True, the path is known again."""
+    """True until an exit or a taken arm makes it False. If only some arms of a branch do, it becomes a graph value.
+
+    `activations` says how flags stand for `return`, `break` and `continue`.
+    """
 
     is_retired = False
     """Whether its statement has ended, so that nothing will read it again."""
@@ -76,13 +92,13 @@ class Flag(Register):
 class Entry(Slot):
     """One key of a dict."""
 
-    def __init__(self, table: dict[Any, Any], entry: Any) -> None:
+    def __init__(self, table: dict[Value, Value], entry: Hashable) -> None:
         self.key, self.owner, self.table, self.entry = (id(table), entry), table, table, entry
 
-    def read(self) -> Any:
+    def read(self) -> Value:
         return self.table.get(self.entry, UNBOUND)
 
-    def write(self, value: Any) -> None:
+    def write(self, value: Value) -> None:
         if value is UNBOUND:
             self.table.pop(self.entry, None)
         else:
@@ -92,8 +108,8 @@ class Entry(Slot):
 class Global(Entry):
     born = -1
 
-    def __init__(self, scope: dict[str, Any], name: str) -> None:
-        super().__init__(scope, name)
+    def __init__(self, namespace: dict[str, Value], name: str) -> None:
+        super().__init__(namespace, name)
         self.name = name
 
 
@@ -108,28 +124,28 @@ class LastStore(PathFact):
 
 
 class LastVariableStore(LastStore):
-    """What the graph last put in a variable outside it. Each round of a loop ends with that up to date."""
+    """What the graph last put in a variable outside it. Each iteration of a loop ends with that up to date."""
 
 
 class Attribute(Slot):
     """An attribute of an instance, a class or a torch module, stored with no descriptor or `__setattr__` involved."""
 
-    def __init__(self, owner: Any, name: str, table: dict[str, Any] | None = None) -> None:
+    def __init__(self, owner: Value, name: str, table: dict[str, Value] | None = None) -> None:
         self.owner, self.name = owner, name
         if table is None and isinstance(owner, nn.Module):
             table = modules.table_holding(owner, name)
         self.entry = None if table is None else Entry(table, name)
         self.key = (id(owner), name, id(table))
 
-    def read(self) -> Any:
+    def read(self) -> Value:
         if self.entry is not None:
             return self.entry.read()
         if isinstance(self.owner, type):
             return vars(self.owner).get(self.name, UNBOUND)
         return structures.attributes(self.owner).get(self.name, UNBOUND)
 
-    def write(self, value: Any) -> None:
-        base: Any = type if isinstance(self.owner, type) else object
+    def write(self, value: Value) -> None:
+        base: Value = type if isinstance(self.owner, type) else object
         if self.entry is not None:
             self.entry.write(value)
         elif value is not UNBOUND:
@@ -143,7 +159,7 @@ class ContextVariable(Entry):
 
     born = -1
 
-    def __init__(self, variable: contextvars.ContextVar[Any], table: dict[Any, Any]) -> None:
+    def __init__(self, variable: contextvars.ContextVar[Value], table: dict[Value, Value]) -> None:
         super().__init__(table, variable)
         self.name = variable.name
 
@@ -151,31 +167,34 @@ class ContextVariable(Entry):
 class Escaped(NamedTuple):
     """The state of an object that now lives elsewhere: in the graph, or in the object that it was merged into."""
 
-    home: Any
+    home: Value
 
 
-class Homes(dict[int, Any]):
+class Homes(dict[int, Value]):
     """Where objects live now, by id. It keeps them alive, or a new object could take over an id and its home."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.kept: list[Any] = []
+        self.kept: list[object] = []
 
 
 class Contents(Slot):
-    """The items of a container or array, as a tuple, or `Escaped`. Other objects have only the latter state."""
+    """The items of a container as a tuple, the bytes of an array, or `Escaped` once the object lives elsewhere.
 
-    def __init__(self, owner: Any, homes: Homes) -> None:
+    Value other object has no items, so this slot only says whether it has escaped.
+    """
+
+    def __init__(self, owner: Value, homes: Homes) -> None:
         self.key, self.owner, self.homes = (id(owner), "contents"), owner, homes
 
-    def read(self) -> Any:
+    def read(self) -> Value:
         if id(self.owner) in self.homes:
             return Escaped(self.homes[id(self.owner)])
         if isinstance(self.owner, np.ndarray):
             return self.owner.tobytes()
         return structures.contents(self.owner) if structures.is_container(self.owner) else ()
 
-    def write(self, value: Any) -> None:
+    def write(self, value: Value) -> None:
         owner = self.owner
         if isinstance(value, Escaped):
             self.homes[id(owner)] = value.home
@@ -201,8 +220,8 @@ class Contents(Slot):
 
 class Change(NamedTuple):
     slot: Slot
-    before: Any
-    after: Any
+    before: Value
+    after: Value
 
     @property
     def is_void(self) -> bool:
@@ -220,7 +239,7 @@ class Mark(NamedTuple):
 class Journal:
     def __init__(self) -> None:
         self.clock = 0
-        self._trail: list[tuple[Slot, Any]] = []
+        self._trail: list[tuple[Slot, Value]] = []
         self._saved: set[Hashable] = set()
         self._firsts: dict[str, dict[Hashable, int]] = {}  # where each slot first stands in the trail, by its name
         self._indexed = 0  # how much of the trail `_firsts` covers
@@ -232,18 +251,20 @@ class Journal:
             self._saved.add(slot.key)
             self._trail.append((slot, slot.read()))
 
-    def store(self, slot: Slot, value: Any) -> None:
+    def store(self, slot: Slot, value: Value) -> None:
         self.touch(slot)
         slot.write(value)
         if type(slot) is Attribute:
             self._unreported[slot.key] = slot
 
     def mark(self) -> Mark:
+        """A point to go back to. Marks nest: a rewind voids the marks that were set after its own."""
         self.clock += 1
         self._saved = set()
         return Mark(len(self._trail), self.clock)
 
     def touched_since(self, mark: Mark) -> Changes:
+        """Each slot touched since the mark, with its value then and now. The two may be the same."""
         found: Changes = {}
         for slot, before in self._trail[mark.position :]:
             if slot.key not in found:
@@ -273,7 +294,7 @@ class Journal:
         return {slot.key: Change(slot, before, slot.read()) for slot, before in entries}
 
     def rewind(self, mark: Mark) -> Changes:
-        """Undo all that changed since the mark, and say what that was."""
+        """Undo all that changed since the mark, and give those changes. The mark can be used again."""
         touched = self.touched_since(mark)
         changes = {key: change for key, change in touched.items() if not change.is_void}
         for change in changes.values():

@@ -27,9 +27,9 @@ class LoopHints:
     moved: set[str] = field(default_factory=set)
     """The variables whose containers had to move into the graph."""
     forgotten: dict[Hashable, Slot] = field(default_factory=dict)
-    """The facts that held before the loop, and not in every round."""
+    """The path facts that held before the loop, and not in every iteration."""
     is_staged_at_once: bool = False
-    """Whether an exit in its first round depended on the inputs."""
+    """Whether an exit in its first iteration depended on the inputs."""
     inner: list[LoopHints] = field(default_factory=list)
     met: int = 0
     """How many of the inner loops this pass has met. Set it back before tracing the same code again."""

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import fx
 
+from astfx.errors import Location
 from astfx.runtime.active import ACTIVE
+from astfx.value import Value
 
 
 class Marker:
@@ -26,6 +28,7 @@ UNSET = Marker("unset")
 
 
 def _stager() -> Any:
+    """The running trace's `Stager`. Its class lies in a higher layer, so it has no type here."""
     stager = ACTIVE.get()
     if stager is None:
         raise fx.proxy.TraceError("a graph value was used after its trace ended, or on another thread")
@@ -39,54 +42,60 @@ class GraphValue(fx.Proxy):
     that was not rewritten.
     """
 
-    def __init__(self, node: fx.Node, tracer: Any) -> None:
+    def __init__(self, node: fx.Node, tracer: fx.proxy.TracerBase) -> None:
         own = vars(self)
         own["node"], own["tracer"] = node, tracer
 
     def __repr__(self) -> str:
         return f"GraphValue({vars(self).get('node', '...')})"
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Value:
         if name.startswith("__") and name.endswith("__"):
             raise AttributeError(name)
         return _stager().attr(self, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: Value) -> None:
         setattr(_stager().of(self, False), name, value)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Value, **kwargs: Value) -> Value:
         return _stager().callee(self)(*args, **kwargs)
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: Value) -> Value:
         return _stager().at(self, False)[key]
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: Value, value: Value) -> None:
         _stager().at(self, False)[key] = value
 
-    def __delitem__(self, key: Any) -> None:
+    def __delitem__(self, key: Value) -> None:
         del _stager().at(self, False)[key]
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Value]:
         return _stager().native_iter(self)
 
     def __hash__(self) -> int:
         return _stager().native_hash(self) if ACTIVE.get() is not None else id(self)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+    def __deepcopy__(self, memo: dict[int, Value]) -> Value:
         return self
 
     def __format__(self, spec: str) -> str:
         return format(_stager().native_conversion(self, None), spec)
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls,
+        function: Callable[..., Value],
+        types: object,
+        args: tuple[Value, ...] | None = (),
+        kwargs: dict[str, Value] | None = None,
+    ) -> Value:
         return _stager().torch_function(function, args, kwargs or {})
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+    def __array_ufunc__(self, ufunc: Value, method: str, *args: Value, **kwargs: Value) -> Value:
         return _stager().callee(ufunc if method == "__call__" else getattr(ufunc, method))(*args, **kwargs)
 
 
-def _define(name: str, method: Callable[..., Any]) -> None:
+def _define(name: str, method: Callable[..., Value]) -> None:
     setattr(GraphValue, f"__{name}__", method)
 
 
@@ -111,10 +120,11 @@ class Choice(GraphValue):
     """One of a few objects, picked by a graph value. A use of it becomes a branch over the options."""
 
     selector: GraphValue
-    options: Sequence[Any]
-    sites: Sequence[Any]
+    options: Sequence[Value]
+    sites: Sequence[Location | None]
+    """The branches that made it. Specializing them would leave one option."""
 
-    def __init__(self, selector: GraphValue, options: Sequence[Any], sites: Sequence[Any] = ()) -> None:
+    def __init__(self, selector: GraphValue, options: Sequence[Value], sites: Sequence[Location | None] = ()) -> None:
         vars(self).update(selector=selector, options=options, sites=sites, tracer=selector.tracer)
 
     @property
@@ -126,10 +136,10 @@ class MaybeUnbound(GraphValue):
     """What a variable or attribute holds when only some paths assign it. A use of it becomes a check."""
 
     is_bound: GraphValue
-    value: Any
+    value: Value
     variable: str
 
-    def __init__(self, is_bound: GraphValue, value: Any, variable: str) -> None:
+    def __init__(self, is_bound: GraphValue, value: Value, variable: str) -> None:
         vars(self).update(is_bound=is_bound, value=value, variable=variable, tracer=is_bound.tracer)
 
     @property
@@ -137,7 +147,7 @@ class MaybeUnbound(GraphValue):
         return _stager().node_of(self)
 
 
-def split_bound(value: Any) -> tuple[Any, Any]:
+def split_bound(value: Value) -> tuple[Value, Value]:
     """Whether a slot with this value is bound, and what it holds if so."""
     if type(value) is MaybeUnbound:
         return value.is_bound, value.value
@@ -146,7 +156,8 @@ def split_bound(value: Any) -> tuple[Any, Any]:
     return (False, UNSET) if value is UNBOUND else (True, value)
 
 
-def join_bound(is_bound: Any, value: Any, variable: str) -> Any:
+def join_bound(is_bound: Value, value: Value, variable: str) -> Value:
+    """The inverse of `split_bound`."""
     if isinstance(is_bound, GraphValue):
         return MaybeUnbound(is_bound, value, variable)
     return value if is_bound else UNBOUND
@@ -155,9 +166,9 @@ def join_bound(is_bound: Any, value: Any, variable: str) -> Any:
 class Poison(GraphValue):
     """What a slot holds when no graph value can express it. Only a use of it is a problem."""
 
-    complain: Callable[[], Any]
+    complain: Callable[[], NoReturn]
 
-    def __init__(self, complain: Callable[[], Any]) -> None:
+    def __init__(self, complain: Callable[[], NoReturn]) -> None:
         vars(self)["complain"] = complain
 
     @property

@@ -1,14 +1,27 @@
-"""Turns blocks into graphs: each region's nodes move out of the flat graph, which is left as the root graph."""
+"""Turns blocks into graphs: each region's nodes move out of the flat graph, which is left as the root graph.
+
+    while tracing                               afterwards
+    gt = x.sum() > 0                            gt = x.sum() > 0
+    region   block 1: mul = x * w  -> mul       if_0 = self.if_0(gt, x, w)      then(x, w): return (x * w,)
+             block 0:              -> x                                         orelse(x, w): return (x,)
+    result 0 of the region                      getitem = if_0[0]
+
+1. `pruning` finds the live nodes, and takes the others out of their blocks.
+2. `_export` gives a region a further result for each node that is used outside its block, as those of a `try` body are.
+3. `_outline_regions` works from the inside out. All that any block of a region uses from outside becomes an operand of
+   every one of its graphs. That includes attributes and submodules, so a region owns no state.
+4. `_arrange` puts the root's nodes in order, and erases the rest from the flat graph.
+"""
 
 from __future__ import annotations
 
 import operator
-from typing import Any
 
 from torch import fx, nn
+from torch.fx.node import Argument
 
 from astfx.capture.builder.finishing.pruning import Pruner
-from astfx.capture.state.blocks import Block, StagedRegion, inputs_of
+from astfx.capture.state.blocks import Block, Nested, Output, StagedRegion, as_argument, inputs_of, map_nodes
 from astfx.capture.state.notes import Note
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import UNSET
@@ -20,11 +33,7 @@ from astfx.torch_private import graphs, modules
 _DESCRIPTIONS = {"if": "a branch", "switch": "a branch of several ways", "while": "a loop", "try": "a try block"}
 
 
-def _without_unset(arguments: list[Any]) -> list[Any]:
-    return [None if argument is UNSET else argument for argument in arguments]
-
-
-def _unset_positions(arguments: list[Any]) -> tuple[int, ...]:
+def _unset_positions(arguments: list[Output]) -> tuple[int, ...]:
     return tuple(index for index, argument in enumerate(arguments) if argument is UNSET)
 
 
@@ -35,7 +44,7 @@ def _leaves_mode_open(block: Block) -> bool:
 
 
 class Assembly:
-    def __init__(self, trace: Trace, result: Any) -> None:
+    def __init__(self, trace: Trace, result: Argument) -> None:
         self._trace = trace
         pruner = Pruner(trace, result)
         self._block_of, self._region_of, self.live = pruner.block_of, pruner.region_of, pruner.live
@@ -88,7 +97,8 @@ class Assembly:
     def _kept(self, staged: StagedRegion) -> dict[int, fx.Node]:
         return {index: result for index, result in enumerate(staged.results) if result in self.live}
 
-    def _visible(self, argument: Any, block: Block) -> Any:
+    def _visible(self, argument: Nested, block: Block) -> Nested:
+        """The argument as `block` can use it, with a region's result for each node that lies inside that region."""
         around = self._blocks_around(block)
 
         def visible(node: fx.Node) -> fx.Node:
@@ -101,7 +111,7 @@ class Assembly:
                 node = self._exports[node]
             return node
 
-        return fx.node.map_arg(argument, visible)
+        return map_nodes(argument, visible)
 
     def _result_for(self, staged: StagedRegion, node: fx.Node) -> fx.Node:
         trace, home = self._trace, self._block_of[node]
@@ -165,7 +175,7 @@ class Assembly:
         ]
         initial = [staged.initial[index] for index in varying]
         leading = [staged.test] if kind in ("if", "switch", "while") else []
-        staged.node.args = (*leading, *_without_unset(initial), *operands)
+        staged.node.args = (*leading, *map(as_argument, initial), *operands)
         if unset := _unset_positions(initial):
             staged.node.meta[regions.UNUSED] = unset
         if kind == "if":
@@ -180,7 +190,7 @@ class Assembly:
         }[kind]
         return container(bodies[0], len(outputs[0] if kind == "try" else initial), *staged.settings)
 
-    def _graph(self, block: Block, inputs: list[fx.Node], results: list[Any]) -> fx.GraphModule:
+    def _graph(self, block: Block, inputs: list[fx.Node], results: list[Output]) -> fx.GraphModule:
         graph, holder, copies = Graph(in_region=True), nn.Module(), {}
         taken = {"self", *(node.name for node in block.nodes)}
         for node in inputs:
@@ -205,7 +215,7 @@ class Assembly:
             if node in self._modules:
                 modules.children(holder)[str(node.target)] = self._modules[node]
             copies[node] = twin
-        output = graph.output(fx.node.map_arg(tuple(_without_unset(results)), copies.__getitem__))
+        output = graph.output(fx.node.map_arg(tuple(map(as_argument, results)), copies.__getitem__))
         if unset := _unset_positions(results):
             output.meta[regions.UNUSED] = unset
         return adopt(holder, graph)

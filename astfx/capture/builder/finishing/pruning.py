@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable
-from typing import Any
 
 from torch import fx
+from torch.fx.node import Argument
 
 from astfx.analysis.abstract import PLAIN
 from astfx.capture.builder import node_effects
-from astfx.capture.state.blocks import Block, StagedRegion, inputs_of
+from astfx.capture.state.blocks import Block, Output, StagedRegion, as_argument, inputs_of
 from astfx.capture.state.notes import Note
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import UNSET
@@ -22,14 +22,20 @@ from astfx.ir import checks, ops
 
 
 class Pruner:
-    def __init__(self, trace: Trace, result: Any) -> None:
+    """Does all its work when it is made, as mark and sweep over the blocks.
+
+    The roots are the result and every node that is neither removable nor size arithmetic. A live node keeps its inputs
+    and the regions around it. A region's result keeps what each block gives for it, so an unused result costs nothing.
+    """
+
+    def __init__(self, trace: Trace, result: Argument) -> None:
         self._trace = trace
         self.block_of: dict[fx.Node, Block] = {}
         self.region_of: dict[Block, StagedRegion] = {}
         self.live: set[fx.Node] = set()
         self._parameters: dict[fx.Node, tuple[StagedRegion, int]] = {}
         self._guards: dict[fx.Node, fx.Node] = {}
-        self._merged: dict[fx.Node, list[Any]] = {}  # what each result and carried value may be, UNSET included
+        self._merged: dict[fx.Node, list[Output]] = {}  # what each result and carried value may be, UNSET included
         self._own = set(trace.own_nodes())
         roots: list[fx.Node] = []
         self._index(trace.root_block, roots, False)
@@ -171,7 +177,7 @@ class Pruner:
                 else:
                     result.target, result.args = (
                         ops.choose,
-                        (test, *(None if each is UNSET else each for each in (if_true, if_false))),
+                        (test, as_argument(if_true), as_argument(if_false)),
                     )
                 trace.rename(result, result.target.__name__)
         self.block_of.update(dict.fromkeys(nodes, block))

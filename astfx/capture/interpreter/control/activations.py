@@ -1,8 +1,25 @@
 """The state of one running function: its variables, its pending exits, and the constructs that are open in it.
 
-An exit only clears flags. When one arm of a staged branch exits, the branch stays open (it is *deferred*) and the rest
-of the block is traced into its other arm. When too many pile up they are joined, and the rest runs under a branch on
-the merged flag, so that a long run of exits is a flat row.
+Rewritten code never jumps. `return`, `break` and `continue` only clear flags, and the statements after a possible exit
+stand under `if frame.live():`, which asks for `running`.
+
+    exit        clears
+    continue    running
+    break       running, and `going` and `unbroken` of the innermost loop
+    return      running, unreturned, and `going` and `unbroken` of all loops; it also stores `value`
+
+Flags are journaled like variables, so a fork undoes and merges them.
+
+    if x.sum() > 0:
+        return x
+    y = f(x)
+
+The first arm ends with `running` False. Joining here would make `running` a graph value, and `f(x)` would need a second
+branch on it. So the fork is *deferred*: it stays on `open` with its other arm entered, the rest of the block is traced
+into that arm, and `join_deferred` joins it where the block ends.
+
+Each deferred fork nests the graph one level deeper. When more than `MOST_DEFERRED` pile up they are joined, and
+`go_on_if` defers one fork on the merged flag in their place. So a long run of exits becomes a flat row of branches.
 """
 
 from __future__ import annotations
@@ -11,7 +28,7 @@ import contextlib
 import inspect
 import types
 from collections.abc import Iterable
-from typing import Any
+from typing import Protocol, TypeVar
 
 from astfx import structures
 from astfx.capture.builder.side_effects import write_through
@@ -22,34 +39,54 @@ from astfx.capture.state.blame import is_models_own
 from astfx.capture.state.journal import Flag, Global, Mark, Register, Slot, Variable
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import UNSET, GraphValue
+from astfx.runtime.protocol import Thunk
+from astfx.value import Value
 
 MOST_DEFERRED = 3
 
+C = TypeVar("C", bound="Construct")
+
 
 class Construct:
-    """An entry of `Activation.open`."""
+    """A statement that has begun and not ended: an `if`, a loop, a `try` or a `with`."""
 
     is_staged = False
 
     def takes(self, error: BaseException) -> bool:
-        """Offer an exception that ends the construct's current arm or round. True swallows it."""
+        """Offer an exception that ends the construct's current arm or iteration. True swallows it."""
         return False
 
 
+class LoopFlags(Protocol):
+    """What exits need of a loop whose body is running."""
+
+    going: Flag
+    """Whether there may be another iteration."""
+    unbroken: Flag
+    """Whether the loop's `else` is to run."""
+    may_end: bool
+    """Whether any path leaves the loop other than by `return`."""
+
+
 class Activation(structures.Internal):
-    def __init__(self, trace: Trace, variables: Any = None, code: types.CodeType | None = None) -> None:
+    """`variables` is the lambda that closes over all that the function assigns. A comprehension has none."""
+
+    def __init__(self, trace: Trace, variables: Thunk | None = None, code: types.CodeType | None = None) -> None:
         self.trace = trace
         born = self.born = trace.journal.clock
         self.running = Flag(True, "running", born)
         self.unreturned = Flag(True, "unreturned", born)
         self.value = Register(UNSET, RESULT, born)
-        self.open: list[Any] = []
-        self.loops: list[Any] = []
-        """The loops whose body is running. Each has the flags `going` and `unbroken`."""
+        self.open: list[Construct | Fork] = []
+        """Outermost first. Each fork is deferred within the construct below it, and has one arm entered."""
+        self.loops: list[LoopFlags] = []
+        """The loops whose body is running, outermost first."""
         self._thunk, self._code = variables, code
         self._variables: list[Slot] | None = None
-        if code is not None and (
-            variables.__code__.co_names or not set(code.co_freevars).isdisjoint(variables.__code__.co_freevars)
+        if (
+            code is not None
+            and variables is not None
+            and (variables.__code__.co_names or not set(code.co_freevars).isdisjoint(variables.__code__.co_freevars))
         ):
             for slot in self.variables:  # it assigns variables that are not its own
                 trace.journal.touch(slot)
@@ -58,7 +95,7 @@ class Activation(structures.Internal):
     def variables(self) -> list[Slot]:
         if self._variables is None:
             self._variables = []
-            if self._code is not None:
+            if self._code is not None and self._thunk is not None:
                 thunk, free = self._thunk, self._code.co_freevars
                 for name, cell in zip(thunk.__code__.co_freevars, thunk.__closure__ or ()):
                     self._variables.append(Variable(cell, name, None if name in free else self.born))
@@ -74,15 +111,16 @@ class Activation(structures.Internal):
         return self._code is not None and self._code.co_filename == contextlib.__file__
 
     def interleaved(self) -> list[Activation]:
-        """The scopes whose code may run while a construct of this one is open, as a `with` body does at a `yield`."""
+        """The activations that may run while a construct of this one is open, as a `with` body does at a `yield`."""
         if not self.is_generator:
             return [self]
         return [activation for activation in self.trace.python.activations if not activation.is_contextlibs]
 
-    def holds(self) -> Iterable[Any]:
+    def holds(self) -> Iterable[object]:
         return self._thunk, self.value.value, *self.open
 
     def touch(self) -> None:
+        """Save the variables in the journal. Call it after each mark or rewind, since assignments are not observed."""
         journal, names = self.trace.journal, self.trace.variable_names
         for slot in self.variables:
             journal.touch(slot)
@@ -99,7 +137,7 @@ class Activation(structures.Internal):
     def flags(self) -> list[Flag]:
         return [self.running, self.unreturned, *(flag for loop in self.loops for flag in (loop.going, loop.unbroken))]
 
-    def set(self, register: Register, value: Any) -> None:
+    def set(self, register: Register, value: Value) -> None:
         if register.value is not value:
             self.trace.journal.store(register, value)
 
@@ -125,7 +163,7 @@ class Activation(structures.Internal):
         return fork
 
     def go_on_if(self, flag: Flag) -> bool:
-        """Whether to trace what comes next, which runs only while the flag is True."""
+        """Whether to trace what comes next, which runs only while the flag is True. It may defer a fork."""
         holds = forks.truth(self.trace, flag.value)
         if type(holds) is bool:
             self.set(flag, holds)
@@ -136,9 +174,13 @@ class Activation(structures.Internal):
         return holds is not False
 
     def join_deferred(self, error: BaseException | None = None, floor: int = 0) -> BaseException | None:
-        """Join the deferred branches on top of `open`. Gives `error`, which ended the code, unless one took it."""
-        while len(self.open) > floor and type(self.open[-1]) is Fork:
-            fork = self.open.pop()
+        """Join the deferred forks on top of `open`, down to `floor` entries.
+
+        `error` is the exception that ended the innermost arm, if one did. It becomes a node in that arm. The result is
+        None if some path goes on, and otherwise the exception for the caller to raise.
+        """
+        while len(self.open) > floor and isinstance(fork := self.open[-1], Fork):
+            self.open.pop()
             fork.leave(error)
             error = fork.try_join()
         return error
@@ -147,12 +189,13 @@ class Activation(structures.Internal):
         """Close what an exception has cut short, down to `depth` entries. Gives the error unless an arm took it."""
         if error is None or not is_models_own(error):
             return error
-        kept: list[Any] = []
+        kept: list[Fork] = []
         while len(self.open) > depth:
             entry = self.open[-1]
-            if type(entry) is Fork:
+            if isinstance(entry, Fork):
                 if error is None:
-                    kept.append(self.open.pop())
+                    kept.append(entry)
+                    self.open.pop()
                 else:
                     error = self.join_deferred(error, len(self.open) - 1)
             elif entry.is_staged:
@@ -171,5 +214,6 @@ class Activation(structures.Internal):
         else:
             self.open.remove(construct)
 
-    def innermost(self) -> Any:
-        return next(entry for entry in reversed(self.open) if type(entry) is not Fork)
+    def innermost(self, cls: type[C]) -> C:
+        """The innermost open construct of this class."""
+        return next(entry for entry in reversed(self.open) if isinstance(entry, cls))

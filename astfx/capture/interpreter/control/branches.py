@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from astfx.capture.interpreter.control import forks
 from astfx.capture.interpreter.control.activations import MOST_DEFERRED, Activation, Construct
 from astfx.capture.interpreter.control.forks import Fork
 from astfx.capture.state.blame import is_models_own
 from astfx.capture.state.journal import Flag
+from astfx.value import Value
 
 
 class Branch(Construct):
@@ -27,7 +27,8 @@ class Branch(Construct):
         self._in_staged_arm = False
         self._error: BaseException | None = None
 
-    def test(self, test: Any) -> bool:
+    def test(self, test: Value) -> bool:
+        """Start the arm that has this test, and say whether to run its statements."""
         activation = self._activation
         holds = test if type(test) is bool else forks.truth(activation.trace, test)
         if type(holds) is bool:
@@ -52,7 +53,7 @@ class Branch(Construct):
             self._forks[-1].enter(0)
             self._in_staged_arm, self._error = False, None
 
-    def elif_(self, test: Callable[[], Any]) -> bool:
+    def elif_(self, test: Callable[[], Value]) -> bool:
         if self._is_decided:
             return False
         self._next_arm()
@@ -85,6 +86,7 @@ class Branch(Construct):
         self._join(defer=True)
 
     def _join(self, defer: bool) -> None:
+        """Join the forks from the inside out. With `defer`, the last stays open if only one of its arms goes on."""
         activation, error = self._activation, self._error
         while self._forks:
             fork = self._forks.pop()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -20,12 +19,13 @@ from astfx.capture.state.trace import AUTOCAST, GRAD, SETTINGS, Trace
 from astfx.capture.state.values import UNBOUND, Choice, GraphValue
 from astfx.ir import modes
 from astfx.torch_private import tracing
+from astfx.value import Value
 
 
 class Mode(structures.Internal):
     """What `torch.no_grad()` and its kin give while tracing."""
 
-    def __init__(self, trace: Trace, kind: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, trace: Trace, kind: str, args: tuple[Value, ...], kwargs: dict[str, Value]) -> None:
         self._trace, self._kind, self._args, self._kwargs = trace, kind, args, kwargs
         self._entered: list[GraphValue] = []
         self._call = None
@@ -33,7 +33,7 @@ class Mode(structures.Internal):
             self._call = lifting.call(trace, torch.set_grad_enabled, *args, **kwargs)
             self._previous = self._take_effect()
 
-    def _take_effect(self) -> Any:
+    def _take_effect(self) -> dict[str, object]:
         """Note what is known of the modes from here on. Gives what was known before."""
         trace, given = self._trace, (*self._args, *self._kwargs.values(), True)[0]
         grad = {"no_grad": False, "enable_grad": True, "set_grad_enabled": given, "inference_mode": None}
@@ -49,7 +49,7 @@ class Mode(structures.Internal):
             trace.remember(key, value)
         return previous
 
-    def __enter__(self) -> Any:
+    def __enter__(self) -> Value:
         trace = self._trace
         if self._call is not None:
             entered, self._call = self._call, None
@@ -61,26 +61,26 @@ class Mode(structures.Internal):
         self._entered.append(entered)
         return self._args[0] if self._kind == "device" else None
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         lifting.call(
             self._trace, modes.exit_mode, self._entered[-1] if len(self._entered) == 1 else self._entered.pop()
         )
         for key, value in self._previous.items():
             self._trace.remember(key, value)
 
-    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def __call__(self, function: Callable[..., Value]) -> Callable[..., Value]:
         if self._call is not None:  # as a decorator, it takes its switch back
             self.__enter__()
             self.__exit__()
 
-        def inside(*args: Any, **kwargs: Any) -> Any:
+        def inside(*args: Value, **kwargs: Value) -> Value:
             with Mode(self._trace, self._kind, self._args, self._kwargs):
                 return self._trace.call(function, *args, **kwargs)
 
         return inside
 
 
-def as_mode(trace: Trace, manager: Any) -> Mode | None:
+def as_mode(trace: Trace, manager: Value) -> Mode | None:
     """The Mode for one of torch's managers that was made before the trace, as a decorator's is."""
     if isinstance(manager, Mode):
         return manager
@@ -97,7 +97,7 @@ def as_mode(trace: Trace, manager: Any) -> Mode | None:
 class Managed(Construct):
     """Stands in for one item of a `with`."""
 
-    def __init__(self, activation: Activation, manager: Any) -> None:
+    def __init__(self, activation: Activation, manager: Value) -> None:
         self._activation, trace = activation, activation.trace
         manager = trace.resolve(manager)
         if type(manager) is not Choice:
@@ -111,8 +111,8 @@ class Managed(Construct):
         self._manager = manager
         self._protection: Protection | None = None
 
-    def _call(self, name: str, *args: Any) -> Any:
-        def call(manager: Any) -> Any:
+    def _call(self, name: str, *args: Value) -> Value:
+        def call(manager: Value) -> Value:
             method = objects.class_attribute(type(manager), name)
             if method is UNBOUND:
                 native.throw(
@@ -123,7 +123,7 @@ class Managed(Construct):
         manager = self._manager
         return forks.over_options(self._activation.trace, manager, call) if type(manager) is Choice else call(manager)
 
-    def __enter__(self) -> Any:
+    def __enter__(self) -> Value:
         entered, activation, cls = self._call("__enter__"), self._activation, type(self._manager)
         # A generator's own `try` answers for contextlib's managers.
         if (
@@ -142,10 +142,10 @@ class Managed(Construct):
         self._depth = len(activation.open)
         return entered
 
-    def __exit__(self, kind: Any, raised: BaseException | None, traceback: Any) -> bool:
+    def __exit__(self, cls: object, raised: BaseException | None, traceback: object) -> bool:
         activation, protection = self._activation, self._protection
         if raised is not None and not is_models_own(raised):
-            self._call("__exit__", kind, raised, traceback)  # the manager may hold something real, such as a lock
+            self._call("__exit__", cls, raised, traceback)  # the manager may hold something real, such as a lock
             return False
         error = activation.join_deferred(activation.unwind(raised, self._depth))
         activation.open.pop()
@@ -161,7 +161,7 @@ class Managed(Construct):
     def _leave(self, error: BaseException | None) -> BaseException | None:
         """Call `__exit__`, and give the exception that is in flight afterwards."""
         trace = self._activation.trace
-        details: tuple[Any, ...] = (None, None, None) if error is None else (type(error), error, error.__traceback__)
+        details: tuple[Value, ...] = (None, None, None) if error is None else (type(error), error, error.__traceback__)
         if self._protection is not None and error is self._protection.probe and isinstance(error, RunTimeError):
             details = (trace.compute(type, error.value.node), error.value, None)
         try:

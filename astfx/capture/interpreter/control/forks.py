@@ -1,9 +1,24 @@
-"""Interpreter a branch: run each arm from the same state, undo it, and merge what the arms did."""
+"""Stages a branch: runs each arm from the same state, undoes it, and merges what the arms did.
+
+    scale = 1
+    if x.max() > 1:
+        scale = x.max()
+        seen.append(scale)
+
+1. `Fork(trace, test)` sets a mark in the journal.
+2. `enter(1)` sends new nodes to the first arm's block, and notes that the test holds there. The arm runs as Python.
+3. `leave()` rewinds to the mark. `scale` and `seen` are as before, and the arm keeps a list of its changes.
+4. `enter(0)` and `leave()` do the same for the missing `else`.
+5. `join()` adds the region's node, and stores in each changed slot what `merging` makes of the arms' values.
+
+An arm that was left can be entered again, which redoes its changes. An arm that raises ends in a node that raises, and
+has no part in the merge. If only one arm survives, the test becomes a check and that arm's nodes follow it directly.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable
+from typing import TypeAlias
 
 from torch import Tensor, fx
 
@@ -12,13 +27,15 @@ from astfx.capture.builder.side_effects import discovery, write_through
 from astfx.capture.interpreter.control.merging import Arm, Merger
 from astfx.capture.state import objects
 from astfx.capture.state.blame import is_models_own
-from astfx.capture.state.blocks import StagedRegion
+from astfx.capture.state.blocks import RegionKind, StagedRegion
 from astfx.capture.state.journal import Escaped, Flag, LastStore, Mark, PathFact, Slot
 from astfx.capture.state.objects import same
 from astfx.capture.state.signals import RunTimeError
 from astfx.capture.state.trace import Known, Trace
 from astfx.capture.state.values import UNBOUND, UNSET, Choice, GraphValue
+from astfx.errors import Location
 from astfx.structures import LITERALS
+from astfx.value import Value
 
 RESULT = "the result"
 _DEEPEST_RECURSION = 12
@@ -26,11 +43,15 @@ _DEEPEST_NESTING = 80
 _MOST_IMPLIED_FACTS = 16
 _OUTCOMES = (Known.TRUTH, Known.IS_NONE)
 
-Implied = dict[Hashable, tuple[Slot, Any, Any]]
+Truth: TypeAlias = bool | GraphValue
+"""The outcome of a test: known while tracing, or a graph value that has the same truth."""
+
+Implied = dict[Hashable, tuple[Slot, Value, Value]]
 """For each slot, its merged value, and the value that it has on the one path where some flag is still True."""
 
 
-def enter_staged(trace: Trace, site: Any) -> None:
+def enter_staged(trace: Trace, site: Location | None) -> None:
+    """Note that a region begins at this line. The caller pops `trace.open_sites` when it ends."""
     if trace.open_sites.count(site) >= _DEEPEST_RECURSION or len(trace.open_sites) >= _DEEPEST_NESTING:
         trace.unsupported(
             "a function calls itself under a condition that depends on the inputs",
@@ -62,7 +83,7 @@ class Fork:
         self._parent = trace.block
         self._mark = mark or trace.journal.mark()
         self._past = trace.past(self._mark)
-        self._restored: list[tuple[Slot, Any, Any]] = []
+        self._restored: list[tuple[Slot, Value, Value]] = []
         self._entered: set[int] = set()
         self.arms = [Arm(index) for index in range(count)]
         self.current: Arm | None = None
@@ -88,6 +109,7 @@ class Fork:
                     self._restored.append((slot, merged, precise))
 
     def leave(self, error: BaseException | None = None) -> None:
+        """Undo the current arm and keep its changes. `error` is the model's exception that ended it, if one did."""
         trace, arm = self._trace, self.current
         assert arm is not None
         write_through.flush(trace)
@@ -104,7 +126,7 @@ class Fork:
             trace.errors.abandoned.append(arm.changes)
         trace.block, self.current = self._parent, None
 
-    def run(self, index: int, action: Callable[[], Any]) -> None:
+    def run(self, index: int, action: Callable[[], object]) -> None:
         self.enter(index)
         try:
             action()
@@ -138,7 +160,7 @@ class Fork:
         return None
 
     def _region(self) -> StagedRegion:
-        kind = "if" if len(self.arms) == 2 else "switch"
+        kind: RegionKind = "if" if len(self.arms) == 2 else "switch"
         staged = StagedRegion(kind, [arm.block for arm in self.arms], self._site, self.selector)
         self._trace.add_region(staged)
         staged.node.meta["stack_trace"] = self._stack_trace
@@ -156,7 +178,7 @@ class Fork:
 
     def _merge(self, arms: list[Arm]) -> None:
         trace, staged = self._trace, self._region()
-        while True:
+        while True:  # an object can escape only inside its own arm, and the merge then starts again
             merger = Merger(trace, staged, arms, self._past)
             slots = {key: change.slot for arm in arms for key, change in arm.changes.items()}
             ordered = sorted(slots.values(), key=lambda slot: slot.name is not RESULT)
@@ -175,13 +197,13 @@ class Fork:
             trace.journal.store(slot, value)
         trace.implied.update(implied)
 
-    def _implications(self, arms: list[Arm], merged: dict[Hashable, tuple[Slot, Any]]) -> dict[Any, Implied]:
+    def _implications(self, arms: list[Arm], merged: dict[Hashable, tuple[Slot, Value]]) -> dict[fx.Node, Implied]:
         """For each merged flag that only one arm leaves true: what the other slots held in that arm.
 
         A later branch on the flag is on that arm's path again, and can use those values in place of the merged ones. So
         the code after an early `return` still sees plain values. What the arm's own flag implied is carried along.
         """
-        found: dict[Any, Implied] = {}
+        found: dict[fx.Node, Implied] = {}
         for flag, value in merged.values():
             live = [arm for arm in arms if arm.value_in(flag) is not False] if isinstance(flag, Flag) else []
             if len(live) != 1 or type(value) is not GraphValue or value.node in found:
@@ -223,7 +245,9 @@ def _is_outcome(slot: Slot) -> bool:
     return isinstance(key, fx.Node) or (type(key) is tuple and key[0] in _OUTCOMES)
 
 
-def _staged_value(trace: Trace, selector: GraphValue, actions: list[Callable[[], Any]], order: Any) -> Any:
+def _staged_value(
+    trace: Trace, selector: GraphValue, actions: list[Callable[[], Value]], order: Iterable[int]
+) -> Value:
     result = Flag(UNSET, RESULT, trace.journal.clock)
     fork = Fork(trace, selector, len(actions))
     for index in order:
@@ -232,7 +256,7 @@ def _staged_value(trace: Trace, selector: GraphValue, actions: list[Callable[[],
     return result.value
 
 
-def branch(trace: Trace, test: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+def branch(trace: Trace, test: Value, then: Callable[[], Value], otherwise: Callable[[], Value]) -> Value:
     """`then() if test else otherwise()`"""
     test = truth(trace, test)
     if type(test) is bool:
@@ -240,7 +264,7 @@ def branch(trace: Trace, test: Any, then: Callable[[], Any], otherwise: Callable
     return _staged_value(trace, test, [otherwise, then], (1, 0))
 
 
-def over_options(trace: Trace, choice: Choice, use: Callable[[Any], Any]) -> Any:
+def over_options(trace: Trace, choice: Choice, use: Callable[[Value], Value]) -> Value:
     """`use(choice)`, with one arm for each of its options."""
     decided = folding.decide(trace, choice)
     if type(decided) is not Choice:
@@ -249,8 +273,8 @@ def over_options(trace: Trace, choice: Choice, use: Callable[[Any], Any]) -> Any
     return _staged_value(trace, decided.selector, actions, range(len(actions)))  # type: ignore[arg-type]
 
 
-def truth(trace: Trace, value: Any) -> Any:
-    """True, False, or a graph value that has the same truth."""
+def truth(trace: Trace, value: Value) -> Truth:
+    """What `if value:` tests. It folds where it can, which may add a guard, and enters `__bool__` or `__len__`."""
     if type(value) in LITERALS:
         return bool(value)
     value = trace.resolve(value)

@@ -1,11 +1,18 @@
-"""The `Frame` of `astfx.runtime.protocol`, for a function that runs under a trace."""
+"""The `Frame` of `astfx.runtime.protocol`, for a function that runs under a trace.
+
+Rewritten code calls these methods in place of its control flow (docs/rewriting.md has the forms). Each hands over to
+the construct that does the work: `branches`, `loops`, `handlers` or `contexts`. Exits are explained in `activations`.
+
+Every arm and loop body stands in `with frame:`. That is where an exception of the model's is stopped if it ends only
+one path of a staged construct, so that the other paths can still be traced.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import sys
+import types
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 from astfx.capture.builder import folding
 from astfx.capture.interpreter.control import forks
@@ -18,7 +25,11 @@ from astfx.capture.interpreter.control.iteration import iterate
 from astfx.capture.interpreter.control.loops import Loop, While
 from astfx.capture.state import native
 from astfx.capture.state.blame import is_models_own
+from astfx.capture.state.journal import Register
 from astfx.capture.state.signals import Stopped
+from astfx.capture.state.trace import Trace
+from astfx.runtime.protocol import Thunk
+from astfx.value import Value
 
 
 class _Boundary(Construct):
@@ -26,11 +37,11 @@ class _Boundary(Construct):
 
 
 class Frame(Activation):
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
+    def __init__(self, trace: Trace, variables: Thunk, code: types.CodeType) -> None:
+        super().__init__(trace, variables, code)
         self._depths: list[int] = []  # for each `with frame`, how many constructs were open
-        self._ended: list[Any] = []  # the loops between their last round and `end_loop`, or their `else` branches
-        self._overridden = False
+        self._ended: list[Loop] = []  # the loops between their last iteration and `exhausted` or `end_loop`
+        self._overridden = False  # an exit in a `finally` has cancelled the exception in flight
         self._stopped: StopIteration | None = None  # a `for` statement would swallow it, so the next call raises it
 
     def _raise_stopped(self) -> None:
@@ -45,7 +56,7 @@ class Frame(Activation):
         self._depths.append(len(self.open))
         return self
 
-    def __exit__(self, kind: Any, raised: BaseException | None, traceback: Any) -> bool:
+    def __exit__(self, cls: object, raised: BaseException | None, traceback: object) -> bool:
         depth = self._depths.pop()
         if not self._depths:
             del self.trace.python.activations[self]
@@ -59,7 +70,7 @@ class Frame(Activation):
         overridden, self._overridden = self._overridden, False
         error = None if overridden else self.unwind(raised, depth)
         if error is not None and depth and any(type(entry) is not Fork for entry in self.open):
-            error = None if self.innermost().takes(error) else error
+            error = None if self.innermost(Construct).takes(error) else error
         elif error is not None:
             error = self.join_deferred(error)
         if error is None and not self._depths:
@@ -74,7 +85,8 @@ class Frame(Activation):
         if self.open:
             self.join_deferred()
 
-    def return_(self, value: Any) -> None:
+    def return_(self, value: Value) -> None:
+        # With no mark since the call began, nothing can go back to these slots, so the journal is skipped.
         if self.born == self.trace.journal.clock and not self.loops:
             self.value.value, self.running.value, self.unreturned.value = value, False, False
             return
@@ -99,31 +111,31 @@ class Frame(Activation):
             self.join_deferred(floor=self._depths[-1] if self._depths else 0)
         return self.running.value is True or self.go_on_if(self.running)
 
-    def result(self) -> Any:
+    def result(self) -> Value:
         return self.value.value
 
-    def if_(self, test: Any) -> bool:
+    def if_(self, test: Value) -> bool:
         test = forks.truth(self.trace, test)
         branch = Branch(self)
         self.open.append(branch)
         return branch.test(test)
 
-    def elif_(self, test: Callable[[], Any]) -> bool:
-        return self.innermost().elif_(test)
+    def elif_(self, test: Callable[[], Value]) -> bool:
+        return self.innermost(Branch).elif_(test)
 
     def else_(self) -> bool:
-        return self.innermost().else_()
+        return self.innermost(Branch).else_()
 
     def end_if(self) -> None:
-        self.innermost().end()
+        self.innermost(Branch).end()
 
-    def for_(self, iterable: Any, orelse: bool = False) -> Iterable[Any]:
+    def for_(self, iterable: Value, orelse: bool = False) -> Iterable[Value]:
         return self._iterations(Loop(self, iterate(self.trace, iterable)))
 
-    def while_(self, test: Callable[[], Any], orelse: bool = False) -> Iterable[Any]:
+    def while_(self, test: Callable[[], Value], orelse: bool = False) -> Iterable[Value]:
         return self._iterations(Loop(self, While(test)))
 
-    def _iterations(self, loop: Loop) -> Iterator[Any]:
+    def _iterations(self, loop: Loop) -> Iterator[Value]:
         try:
             yield from loop.iterations()
         except Stopped as stopped:
@@ -146,7 +158,7 @@ class Frame(Activation):
         else:
             self.end_if()
 
-    def with_(self, manager: Any) -> Managed:
+    def with_(self, manager: Value) -> Managed:
         return Managed(self, manager)
 
     def try_(self) -> Iterator[None]:
@@ -160,9 +172,9 @@ class Frame(Activation):
             yield
 
     def protected(self) -> _Protected:
-        return _Protected(self, self.innermost())
+        return _Protected(self, self.innermost(Protection))
 
-    def catches(self, kinds: Any) -> Any:
+    def catches(self, kinds: Value) -> Value:
         error, protection = sys.exc_info()[1], self._protection()
         if error is not None and protection is not None and error is protection.probe:
             return (
@@ -175,13 +187,13 @@ class Frame(Activation):
     def _protection(self) -> Protection | None:
         return next((entry for entry in reversed(self.open) if isinstance(entry, Protection)), None)
 
-    def caught(self, error: Any = None) -> Any:
+    def caught(self, error: Value = None) -> Value:
         self.assume_running()
         return error.value if isinstance(error, Probe) else error
 
     @contextlib.contextmanager
     def cleanup(self) -> Iterator[None]:
-        in_flight: Any = sys.exc_info()[1]
+        in_flight = sys.exc_info()[1]
         protection = self._protection()
         is_tracers_own = in_flight is not None and is_signal_or_fault(in_flight) and not is_models_own(in_flight)
         if is_tracers_own or protection is None:
@@ -194,18 +206,21 @@ class Frame(Activation):
         with _Bounded(self):
             yield
         protection.may_swallow |= self.running.value is not True
-        if self.running.value is not True and protection.is_failing:  # where the clause exits, it cancels the error
+        # Where the clause exits, it cancels the error.
+        if self.running.value is not True and protection.is_failing and in_flight is not None:
             forks.branch(self.trace, self.running.value, lambda: native.throw(in_flight), lambda: None)
             self.set(self.running, False)
             self._overridden = True
         forks.branch(self.trace, self.running.value, lambda: self._restore(pending), lambda: None)
 
-    def _restore(self, pending: list[Any]) -> None:
+    def _restore(self, pending: list[tuple[Register, Value]]) -> None:
         for register, value in pending:
             self.set(register, value)
 
 
 class _Bounded:
+    """Surrounds a `_Boundary`'s statements, and joins the forks that were deferred among them."""
+
     def __init__(self, frame: Frame) -> None:
         self._frame = frame
 
@@ -221,7 +236,7 @@ class _Bounded:
         frame.open.pop()
         return error
 
-    def __exit__(self, kind: Any, raised: BaseException | None, traceback: Any) -> bool:
+    def __exit__(self, cls: object, raised: BaseException | None, traceback: object) -> bool:
         error = self._close(raised)
         if error is not None and error is not raised:
             raise error
@@ -229,6 +244,8 @@ class _Bounded:
 
 
 class _Protected(_Bounded):
+    """Surrounds the body of a `try`. On an error path it raises the probe in place of running the body."""
+
     def __init__(self, frame: Frame, protection: Protection) -> None:
         super().__init__(frame)
         self._protection = protection

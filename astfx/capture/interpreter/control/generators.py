@@ -1,11 +1,27 @@
-"""The model's own generators and iterators, whose items are traced as they are asked for."""
+"""The model's own generators and iterators, whose items are traced as they are asked for.
+
+A generator is a real Python generator over rewritten code. While it yields outside any staged construct, it takes turns
+with its consumer just as in eager mode. That fails once it yields inside one:
+
+    def positives(rows):
+        for row in rows:        # a While region
+            if row.sum() > 0:   # an If region
+                yield row
+
+The consumer's code would land in the generator's open arm, and be traced once for each pass of its loop. So the
+generator *runs ahead*: it is driven to its end at once, each `yield` appends to a list, which escapes into the graph,
+and the consumer then iterates over that list.
+
+This changes the order of the two, so it is unsupported where that could show: if the generator has effects (checked
+here), or if the consumer changes what the generator reads (checked by `Loop._finish`, through `Shared`).
+"""
 
 from __future__ import annotations
 
 import contextlib
 import types
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Literal
 
 from astfx.capture.builder import node_effects
 from astfx.capture.interpreter.control.iterators import IndexIterator, PositionedIterator, Shared, TracedIterator
@@ -18,6 +34,7 @@ from astfx.capture.state.signals import RunTimeError, Signal, TraceError, Unsupp
 from astfx.capture.state.trace import AUTOCAST, GRAD, Trace
 from astfx.capture.state.values import UNBOUND, GraphValue
 from astfx.ir import modes
+from astfx.value import Value
 
 
 class GeneratorIterator(PositionedIterator):
@@ -26,17 +43,18 @@ class GeneratorIterator(PositionedIterator):
     One that yields inside a staged branch or loop runs to its end at once, into a list.
     """
 
-    def __init__(self, trace: Trace, source: Any) -> None:
+    def __init__(self, trace: Trace, source: Value) -> None:
         super().__init__(trace)
         self.position.born, self.position.owner = trace.provenance.born(source), source
         self.source, self.steps = source, 0
-        self.ahead: list[Any] = []
+        """`steps` is not journaled, so `position` differs from it once a fork has undone a step."""
+        self.ahead: list[Value] = []
         self.rest: TracedIterator | None = None
         self._shared: Shared | None = None
-        self.use = "part"
+        self.use: Literal["all", "part", "one"] = "part"
         """How much the consumer takes: "all" before it does anything, "part", or just "one" item."""
 
-    def holds(self) -> Iterable[Any]:
+    def holds(self) -> Iterable[object]:
         return self.source, self.ahead, self.rest
 
     @property
@@ -49,7 +67,8 @@ class GeneratorIterator(PositionedIterator):
     def ran_ahead(self) -> list[Shared]:
         return [] if self._shared is None else [self._shared]
 
-    def _step(self) -> list[Any]:
+    def _step(self) -> list[Value]:
+        """Run the source to its next `yield`. Gives a list of that item, which is empty at the end."""
         trace, errors = self.trace, self.trace.errors
         block, protections, trials = trace.block, list(errors.protections), errors.trials
         try:
@@ -73,7 +92,7 @@ class GeneratorIterator(PositionedIterator):
             protection.is_interrupted = True
         return [item]
 
-    def has_next(self) -> Any:
+    def has_next(self) -> Value:
         trace, position = self.trace, self.position.value
         if type(position) is not int or position != self.steps:
             made = (
@@ -117,7 +136,7 @@ class GeneratorIterator(PositionedIterator):
             self._shared = shared
         self.rest = IndexIterator(trace, rest)
 
-    def take(self) -> Any:
+    def take(self) -> Value:
         if self.rest is not None:
             return self.rest.take()
         self.steps += 1
@@ -142,27 +161,27 @@ def _known_modes(trace: Trace) -> list[int]:
     return [id(trace.last_stores.get(key, UNBOUND)) for key in (GRAD, AUTOCAST)]
 
 
-def _is_same_container(trace: Trace, item: Any, outer: Block) -> bool:
-    """Whether each round of a generator yields one and the same list, dict or set, which the graph changes."""
+def _is_same_container(trace: Trace, item: Value, outer: Block) -> bool:
+    """Whether each iteration of a generator yields one and the same list, dict or set, which the graph changes."""
     item = trace.homes.get(id(item), item)
     return (
         type(item) is GraphValue and trace.values.peek_type(item.node) in (list, dict, set) and item.node in outer.nodes
     )
 
 
-def _suspended(trace: Trace) -> list[Any]:
+def _suspended(trace: Trace) -> list[types.GeneratorType[Value, None, None]]:
     sources = [getattr(cursor, "source", None) for cursor in trace.python.cursors.values()]
     generators = [each for each in sources if isinstance(each, types.GeneratorType) and each.gi_frame is not None]
     return [each for each in generators if not trace.provenance.is_outside(each)]
 
 
-def _close(generator: Any) -> None:
+def _close(generator: types.GeneratorType[Value, None, None]) -> None:
     with contextlib.suppress(Exception, Signal, RunTimeError):
         generator.close()
 
 
 def close_all(trace: Trace) -> None:
-    """Their `finally` clauses would otherwise run after the trace, at some collection of garbage."""
+    """Close the suspended generators, whose `finally` clauses would otherwise run at some time after the trace."""
     for generator in _suspended(trace):
         _close(generator)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import NoReturn
 
 from torch import fx
 
@@ -18,6 +18,7 @@ from astfx.capture.state.signals import Retrace
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import UNBOUND, Poison
 from astfx.errors import Location
+from astfx.value import Value
 
 
 class HandlerState:
@@ -92,7 +93,7 @@ class HandlerState:
         elif not trace.provenance.is_outside(slot.owner):
             trace.journal.store(slot, Escaped(gone))
 
-    def _complain(self, may_retry: bool) -> None:
+    def _complain(self, may_retry: bool) -> NoReturn:
         trace = self._trace
         if may_retry and self._site not in trace.plan.objects_watched:
             trace.plan.objects_watched.add(self._site)
@@ -106,5 +107,5 @@ def _is_bookkeeping(slot: Slot) -> bool:
     return isinstance(slot, (PathFact, Flag)) or slot.name is RESULT
 
 
-def is_poisoned(value: Any) -> bool:
+def is_poisoned(value: Value) -> bool:
     return isinstance(value.home if isinstance(value, Escaped) else value, Poison)

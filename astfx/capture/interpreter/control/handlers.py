@@ -1,20 +1,35 @@
 """Errors that the graph raises at run time, inside a `try` or a `with`.
 
-The body is traced first, in place. If its nodes may raise, each handler is then tried out on a stand-in error. When no
-handler does anything that shows, as with most `finally` clauses, the graph stays flat. Otherwise the body is traced
-again, watched, and becomes a Try region, and the handlers become the arms of a branch on its error.
+    try:
+        y = torch.linalg.cholesky(x)
+    except RuntimeError:
+        y = x
+
+Nothing raises while this is traced, so the handler has to be reached on purpose. The rewritten statement stands in a
+loop, and runs once for each time that `Protection.passes` yields.
+
+1. The normal path. The body is traced in place. If none of its nodes may raise, that is all.
+2. Trials. The statement is undone and run again for each clause, with a `Probe` raised in place of the body. The nodes
+   are thrown away. If no handler does anything that shows, as with most `finally` clauses, the normal path is redone
+   from the journal and the graph stays flat.
+3. The normal path again, *watched*: the graph keeps copies of what the body assigns, since a handler must see the
+   variables as the failing node left them (`handler_state`). These nodes become a Try region, which gives its error.
+4. The error paths, for good. Each is an arm of a fork on which clause takes that error, and arm 0 is the normal path.
+
+The body of a `with`, or of a `try` in a generator, cannot run twice. There step 3 adds the line to the plan, and the
+next attempt watches the body from the start.
 """
 
 from __future__ import annotations
 
 import builtins
 from collections.abc import Generator, Iterator
-from typing import Any
 
 from torch import fx
 
 from astfx.analysis.abstract import NOT_NONE
 from astfx.capture.builder import folding, lifting, node_effects, raising
+from astfx.capture.builder.node_effects import Catchable
 from astfx.capture.builder.side_effects import write_through
 from astfx.capture.interpreter.control.activations import Activation, Construct
 from astfx.capture.interpreter.control.forks import Fork
@@ -22,13 +37,15 @@ from astfx.capture.interpreter.control.handler_state import HandlerState, is_poi
 from astfx.capture.state import objects
 from astfx.capture.state.blame import is_bug, is_models_own
 from astfx.capture.state.blocks import Block, StagedRegion
+from astfx.capture.state.exceptions import Protected
 from astfx.capture.state.journal import Changes
 from astfx.capture.state.provenance import Past
 from astfx.capture.state.signals import Retrace, RunTimeError, Signal, Unsupported, raise_in_generator
 from astfx.capture.state.values import GraphValue
 from astfx.ir import checks
+from astfx.value import Value
 
-Clauses = dict[int, Any]
+Clauses = dict[int, Catchable]
 """The classes that each `except` clause catches, by its number. Clauses that the body cannot reach are left out."""
 
 
@@ -42,8 +59,8 @@ class _ErrorPath:
     def __init__(self, error: GraphValue, after_clause: int, is_trial: bool) -> None:
         self.probe, self.after_clause, self.is_trial = Probe(error), after_clause, is_trial
         self.clause = 0  # the last one that was matched against the probe
-        self.caught: Any = None  # the classes of the one that took it
-        self.fault: BaseException | None = None  # the limit of the tracer that ended a trial
+        self.caught: Value = None  # the classes of the one that took it
+        self.fault: BaseException | None = None  # the unsupported construct that ended a trial
 
 
 class Protection(Construct):
@@ -52,12 +69,12 @@ class Protection(Construct):
     `passes` yields once for each time that the statement is to run. While there is a `probe`, that is an error path.
     """
 
-    def __init__(self, activation: Activation, can_repeat: bool, reacts_to: Any = Exception) -> None:
+    def __init__(self, activation: Activation, can_repeat: bool, reacts_to: Catchable = Exception) -> None:
         self._activation, self._trace, self._site = activation, activation.trace, activation.trace.site()
         self._can_repeat, self._reacts_to = can_repeat, reacts_to
         self._handler_state = HandlerState(self._trace, self._site)
         self._path: _ErrorPath | None = None
-        self._suspended: list[Protection] = []  # those that the body has left open, in generators
+        self._suspended: list[Protected] = []  # those that the body has left open, in generators
         self.is_failing = False
         """Whether an exception has left the body on this run."""
         self.is_interrupted = False
@@ -108,7 +125,7 @@ class Protection(Construct):
             self._body, trace.block, self.is_staged = nodes, self._after, True
         return error
 
-    def selects(self, wanted: Any) -> bool:
+    def selects(self, wanted: Catchable) -> bool:
         """Whether this error path is the one through the `except` clause that comes next."""
         path = self._path
         assert path is not None
@@ -124,7 +141,7 @@ class Protection(Construct):
         return False
 
     def takes_fault(self, error: BaseException) -> bool:
-        """While a handler is only tried out, a limit of the tracer is just one more outcome."""
+        """While a handler is only tried out, an unsupported construct is just one more outcome."""
         if self._path is None or not self._path.is_trial or not isinstance(error, (Unsupported, Exception)):
             return False
         if is_bug(error):
@@ -183,7 +200,10 @@ class Protection(Construct):
         self._trace.journal.redo(changes.values())
         self._trace.block.nodes += self._after.nodes
         for suspended in self._suspended:  # going back to this mark has undone theirs
-            suspended._mark = suspended._activation.mark()
+            suspended.mark_again()
+
+    def mark_again(self) -> None:
+        self._mark = self._activation.mark()
 
     def _start_again(self) -> None:
         """Run the body in such a way that handlers can read what it assigns."""

@@ -1,9 +1,8 @@
-"""What `iter` gives while tracing: the walk for each kind of iterable."""
+"""What `iter` gives while tracing: the iterator for each type of iterable."""
 
 from __future__ import annotations
 
 import types
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,9 +17,10 @@ from astfx.capture.state.values import UNBOUND, Choice, GraphValue
 from astfx.ir import ops
 from astfx.rewriting import is_rewritten
 from astfx.torch_private import modules
+from astfx.value import Value
 
 
-def iterate(trace: Trace, iterable: Any) -> TracedIterator:
+def iterate(trace: Trace, iterable: Value) -> TracedIterator:
     """What `iter(iterable)` gives while tracing."""
     value = trace.resolve(iterable)
     cls = type(value)
@@ -52,8 +52,8 @@ def iterate(trace: Trace, iterable: Any) -> TracedIterator:
     return cursor(trace, value)
 
 
-def cursor(trace: Trace, iterator: Any) -> TracedIterator:
-    """The one walk of an iterator."""
+def cursor(trace: Trace, iterator: Value) -> TracedIterator:
+    """The one TracedIterator that stands for a Python iterator, so that all its consumers share a position."""
     if id(iterator) not in trace.python.cursors:
         if isinstance(iterator, types.GeneratorType):
             runs_model = is_rewritten(iterator.gi_code)
@@ -71,10 +71,10 @@ def _of_graph_value(trace: Trace, value: GraphValue) -> TracedIterator:
         bounds = [folding.decide(trace, bound) for bound in trace.value_of(node.args)]
         start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
         return RangeIterator(trace, start, stop, step)
-    kind = trace.values.peek_type(node)
+    cls = trace.values.peek_type(node)
     if not trace.values.is_a(node, Tensor, torch.Size, tuple, list, range, str, presume=True):
-        kind = queries.type_of(trace, value)
-        if kind is None or not issubclass(kind, (Tensor, tuple, list)):
+        cls = queries.type_of(trace, value)
+        if cls is None or not issubclass(cls, (Tensor, tuple, list)):
             value = lifting.call(trace, ops.sequence, value)
-    is_fixed = kind is not None and issubclass(kind, (Tensor, tuple, range, str))
+    is_fixed = cls is not None and issubclass(cls, (Tensor, tuple, range, str))
     return IndexIterator(trace, value, folding.decide(trace, trace.call(len, value)) if is_fixed else None)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from astfx import structures
 from astfx.capture.builder import folding
@@ -14,32 +14,39 @@ from astfx.capture.state import native
 from astfx.capture.state.journal import Register, Slot, Variable
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import Choice, GraphValue
+from astfx.value import Value
 
 LONGEST_ROW = 32
 """A longer `range` whose loop may end early is staged, not unrolled."""
 
 
 class Shared(NamedTuple):
+    """The closure variables and the objects that a generator can read."""
+
     variables: tuple[str, ...]
-    objects: dict[int, Any]
+    objects: dict[int, object]
 
     def include(self, slot: Slot) -> bool:
         return slot.name in self.variables if isinstance(slot, Variable) else id(slot.owner) in self.objects
 
 
 class TracedIterator(structures.Internal):
-    """`has_next` gives a bool or a graph value; `take` may follow where that is true."""
+    """An iterator whose `__next__` is split in two, so that a loop can stage the test apart from the step.
+
+    `has_next` gives a value whose truth says whether there is an item. `take` may follow on the paths where there is.
+    """
 
     trace: Trace
-    bounded = True  # whether the items run out after a number of rounds that is known while tracing
+    bounded = True  # whether the items run out after a number of iterations that is known while tracing
 
-    def has_next(self) -> Any:
+    def has_next(self) -> Value:
         raise NotImplementedError
 
-    def take(self) -> Any:
+    def take(self) -> Value:
         raise NotImplementedError
 
     def positions(self) -> Iterable[Register]:
+        """The slots that `take` changes, which a staged loop carries from its first pass on."""
         return ()
 
     def ran_ahead(self) -> list[Shared]:
@@ -49,7 +56,7 @@ class TracedIterator(structures.Internal):
     def __iter__(self) -> TracedIterator:
         return self
 
-    def __next__(self) -> Any:
+    def __next__(self) -> Value:
         """For code that was not rewritten."""
         more = forks.truth(self.trace, self.has_next())
         if more is False:
@@ -62,14 +69,14 @@ class TracedIterator(structures.Internal):
 
 
 class PositionedIterator(TracedIterator):
-    def __init__(self, trace: Trace, start: Any = 0) -> None:
+    def __init__(self, trace: Trace, start: Value = 0) -> None:
         self.trace = trace
         self.position = Register(start, "index", trace.journal.clock)
 
     def positions(self) -> Iterable[Register]:
         return (self.position,)
 
-    def advance(self, step: Any = 1) -> Any:
+    def advance(self, step: Value = 1) -> Value:
         """Move on, and give the position before."""
         now = self.position.value
         following = now + step if type(now) is int and type(step) is int else self.trace.stager.binary("add", now, step)
@@ -80,7 +87,7 @@ class PositionedIterator(TracedIterator):
 class RangeIterator(PositionedIterator):
     """Counts from `start`; for ever, if `stop` is None."""
 
-    def __init__(self, trace: Trace, start: Any, stop: Any, step: Any) -> None:
+    def __init__(self, trace: Trace, start: Value, stop: Value, step: Value) -> None:
         super().__init__(trace, start)
         self.stop, self.step = stop, step
         self.is_short = type(start) is int and type(stop) is int and len(range(start, stop, step)) <= LONGEST_ROW
@@ -89,23 +96,23 @@ class RangeIterator(PositionedIterator):
     def bounded(self) -> bool:  # type: ignore[override]
         return self.is_short and type(self.position.value) is int
 
-    def has_next(self) -> Any:
+    def has_next(self) -> Value:
         return self.stop is None or self.trace.stager.binary(
             "lt" if self.step > 0 else "gt", self.position.value, self.stop
         )
 
-    def take(self) -> Any:
+    def take(self) -> Value:
         return self.advance(self.step)
 
 
 class IndexIterator(PositionedIterator):
     """Indexes a sequence. A list is measured again for each item, since the loop may change it."""
 
-    def __init__(self, trace: Trace, sequence: Any, length: Any = None, backwards: bool = False) -> None:
+    def __init__(self, trace: Trace, sequence: Value, length: Value = None, backwards: bool = False) -> None:
         super().__init__(trace)
         self.sequence, self.length, self.backwards = sequence, length, backwards
 
-    def holds(self) -> Iterable[Any]:
+    def holds(self) -> Iterable[object]:
         return (self.sequence,)
 
     def _is_plain(self) -> bool:
@@ -120,11 +127,11 @@ class IndexIterator(PositionedIterator):
         is_known = type(self.length) is int or not any(type(each) is GraphValue for each in self._candidates())
         return type(self.position.value) is int and is_known
 
-    def _candidates(self) -> list[Any]:
+    def _candidates(self) -> list[Value]:
         sequence = self.trace.resolve(self.sequence)
         return [self.trace.resolve(each) for each in sequence.options] if type(sequence) is Choice else [sequence]
 
-    def has_next(self) -> Any:
+    def has_next(self) -> Value:
         if self.length is None and self._is_plain():
             return self.position.value < len(self.sequence)
         if type(self.sequence) is Choice and self.bounded:
@@ -133,7 +140,7 @@ class IndexIterator(PositionedIterator):
         length = folding.decide(self.trace, self.trace.call(len, self.sequence)) if self.length is None else self.length
         return self.trace.stager.binary("lt", self.position.value, length)
 
-    def take(self) -> Any:
+    def take(self) -> Value:
         is_plain, index = self._is_plain(), self.advance()
         if self.backwards:
             index = self.trace.stager.binary("sub", self.trace.stager.binary("sub", self.length, 1), index)
@@ -148,7 +155,7 @@ class IndexIterator(PositionedIterator):
 class NativeIterator(PositionedIterator):
     """An iterator that runs none of the model's code. Its items are kept, so that it can go back."""
 
-    def __init__(self, trace: Trace, iterator: Any) -> None:
+    def __init__(self, trace: Trace, iterator: Iterator[Value]) -> None:
         super().__init__(trace)
         self.iterator, self.items = iterator, []  # type: ignore[var-annotated]
         self.position.born, self.position.owner = trace.provenance.born(iterator), iterator
@@ -156,14 +163,14 @@ class NativeIterator(PositionedIterator):
             isinstance(iterator, itertools.repeat) and not operator.length_hint(iterator)
         )
 
-    def holds(self) -> Iterable[Any]:
+    def holds(self) -> Iterable[object]:
         return self.iterator, self.items
 
     @property
     def bounded(self) -> bool:  # type: ignore[override]
         return not self.is_endless and type(self.position.value) is int
 
-    def has_next(self) -> Any:
+    def has_next(self) -> Value:
         position = self.position.value
         if type(position) is int:
             if position == len(self.items):
@@ -176,20 +183,24 @@ class NativeIterator(PositionedIterator):
         self.items += native.run(list, self.iterator)
         return self.trace.stager.binary("lt", position, len(self.items))
 
-    def take(self) -> Any:
+    def take(self) -> Value:
         index = self.advance()
         return self.items[index] if type(index) is int else self.trace.stager.at(tuple(self.items), False)[index]
 
 
 class ZipIterator(TracedIterator):
-    """The items of several walks together, each round's handed to `combine`."""
+    """The items of several iterators together, each set of them handed to `combine`."""
 
     def __init__(
-        self, trace: Trace, iterators: Sequence[TracedIterator], combine: Any = None, strict: bool = False
+        self,
+        trace: Trace,
+        iterators: Sequence[TracedIterator],
+        combine: Callable[..., Value] | None = None,
+        strict: bool = False,
     ) -> None:
         self.trace, self.iterators, self.combine, self.strict = trace, iterators, combine, strict
 
-    def holds(self) -> Iterable[Any]:
+    def holds(self) -> Iterable[object]:
         return (*self.iterators, self.combine)
 
     @property
@@ -202,7 +213,7 @@ class ZipIterator(TracedIterator):
     def ran_ahead(self) -> list[Shared]:
         return [shared for each in self.iterators for shared in each.ran_ahead()]
 
-    def has_next(self) -> Any:
+    def has_next(self) -> Value:
         trace, tests = self.trace, []
         for each in self.iterators:
             tests.append(forks.truth(trace, each.has_next()))
@@ -221,7 +232,7 @@ class ZipIterator(TracedIterator):
             open_tests[0] = trace.stager.binary("and_", open_tests[0], test)
         return open_tests[0] if open_tests else True
 
-    def take(self) -> Any:
+    def take(self) -> Value:
         items = tuple([each.take() for each in self.iterators])
         return items if self.combine is None else self.trace.call(self.combine, *items)
 

@@ -1,41 +1,51 @@
-"""What a staged loop carries from round to round.
+"""What a staged loop carries from one iteration to the next.
 
-Each changed slot has a template that covers all the values seen in it so far. The body is traced again until no
-template has to widen.
+Each slot that the body changes has a template that covers all the values seen in it so far.
+
+    seen            template
+    1, 1            Fixed(1), which stays a plain value
+    1, 2            Carried(int), a parameter of the body
+    (h, 1), (g, 1)  Items of Carried(Tensor) and Fixed(1)
+    unbound, x      Sometimes(Carried(Tensor)), which also carries whether it is bound
+    relu, gelu      GONE, so the variable holds a Poison
+
+`widen` only ever moves towards GONE, which is why the fixpoint in `staged_loops` ends.
 """
 
 from __future__ import annotations
 
+import builtins
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
+from torch.fx.node import Argument
 
 from astfx import structures
 from astfx.analysis.abstract import NOT_NONE, Basis, join, type_of_object
 from astfx.capture.state import objects
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import UNBOUND, UNSET, GraphValue, MaybeUnbound, Poison, join_bound, split_bound
+from astfx.value import Value
 
 
 @dataclass(frozen=True, eq=False)
 class Fixed:
-    value: Any
+    value: Value
 
 
 @dataclass(frozen=True, eq=False)
 class Carried:
-    """A value of the graph. It has the rank and dtype of its first value while `has_facts` holds."""
+    """A value of the graph. It has the rank and dtype of its first value while `is_like_first` holds."""
 
-    kind: type | None
+    type: builtins.type | None
     basis: int
-    has_facts: bool = True
+    is_like_first: bool = True
 
 
 @dataclass(frozen=True, eq=False)
 class Items:
-    example: tuple[Any, ...]
+    example: tuple[Value, ...]
     parts: tuple[Template, ...]
 
 
@@ -56,7 +66,7 @@ FLAG = Carried(bool, Basis.PROVEN)
 Template = Fixed | Carried | Items | Sometimes | Gone
 
 
-def _kind(trace: Trace, value: Any) -> tuple[type | None, int]:
+def _type_of(trace: Trace, value: Value) -> tuple[type | None, int]:
     """The value's type and its `Basis`. Peeking is enough, since a use of the carried value records the dependency."""
     if type(value) is GraphValue:
         found = trace.values.peek_inferred_type(value.node)
@@ -64,15 +74,15 @@ def _kind(trace: Trace, value: Any) -> tuple[type | None, int]:
     return (None if isinstance(value, GraphValue) else type_of_object(value)), Basis.PROVEN
 
 
-def _can_carry(value: Any) -> bool:
+def _can_carry(value: Value) -> bool:
     return objects.is_data(value) or (structures.is_record(value) and not isinstance(value, BaseException))
 
 
-def carried_like(trace: Trace, value: Any) -> Carried:
-    return Carried(*_kind(trace, value))
+def carried_like(trace: Trace, value: Value) -> Carried:
+    return Carried(*_type_of(trace, value))
 
 
-def widen(trace: Trace, template: Template, value: Any) -> Template:
+def widen(trace: Trace, template: Template, value: Value) -> Template:
     """The narrowest template that also covers the value; the same object if this one does."""
     if value is UNSET or isinstance(template, Gone):
         return template
@@ -105,20 +115,20 @@ def widen(trace: Trace, template: Template, value: Any) -> Template:
                 else Items(template.example, parts)
             )
         return (
-            widen(trace, Carried(type(template.example), Basis.PROVEN, has_facts=False), value)
+            widen(trace, Carried(type(template.example), Basis.PROVEN, is_like_first=False), value)
             if _can_carry(template.example)
             else GONE
         )
     if not _can_carry(value):
         return GONE
-    kind, basis = _kind(trace, value)
-    if template.kind is None or (kind is template.kind and basis | template.basis == template.basis):
+    cls, basis = _type_of(trace, value)
+    if template.type is None or (cls is template.type and basis | template.basis == template.basis):
         return template
-    if kind is template.kind:
-        return Carried(kind, basis | template.basis, template.has_facts)
-    if kind is None or type(None) in (kind, template.kind):
-        return Carried(None, Basis.PROVEN, template.has_facts)
-    return template if template.kind is NOT_NONE else Carried(NOT_NONE, Basis.PROVEN, template.has_facts)
+    if cls is template.type:
+        return Carried(cls, basis | template.basis, template.is_like_first)
+    if cls is None or type(None) in (cls, template.type):
+        return Carried(None, Basis.PROVEN, template.is_like_first)
+    return template if template.type is NOT_NONE else Carried(NOT_NONE, Basis.PROVEN, template.is_like_first)
 
 
 def as_hint(template: Template) -> Template:
@@ -130,19 +140,19 @@ def as_hint(template: Template) -> Template:
     return NOTHING if isinstance(template, Fixed) else template
 
 
-def without_facts(template: Template, doubted: set[Carried]) -> Template:
+def unlike_first(template: Template, doubted: set[Carried]) -> Template:
     if isinstance(template, Sometimes):
-        return Sometimes(without_facts(template.inner, doubted))
+        return Sometimes(unlike_first(template.inner, doubted))
     if isinstance(template, Items):
-        return Items(template.example, tuple(without_facts(part, doubted) for part in template.parts))
+        return Items(template.example, tuple(unlike_first(part, doubted) for part in template.parts))
     return (
-        Carried(template.kind, template.basis, has_facts=False)
+        Carried(template.type, template.basis, is_like_first=False)
         if isinstance(template, Carried) and template in doubted
         else template
     )
 
 
-def flatten(template: Template, value: Any) -> list[tuple[Carried, Any]]:
+def flatten(template: Template, value: Value) -> list[tuple[Carried, Value]]:
     """The parts of the value that the loop carries."""
     if isinstance(template, Carried):
         return [(template, value)]
@@ -155,7 +165,7 @@ def flatten(template: Template, value: Any) -> list[tuple[Carried, Any]]:
     return []
 
 
-def instantiate(template: Template, name: str, take: Callable[[str], Any], gone: Poison) -> Any:
+def instantiate(template: Template, name: str, take: Callable[[str], Value], gone: Poison) -> Value:
     """The inverse of `flatten`, with `take` giving each carried part."""
     if isinstance(template, Carried):
         return take(name)
@@ -167,7 +177,7 @@ def instantiate(template: Template, name: str, take: Callable[[str], Any], gone:
     return template.value if isinstance(template, Fixed) else gone
 
 
-def keeps_facts(trace: Trace, first: Any, later: Any) -> bool:
+def is_like(trace: Trace, first: Argument, later: Argument) -> bool:
     """Whether what is known of a carried value's first node argument also holds for a later one."""
     before = trace.values.peek(first)
     if before is None:

@@ -1,15 +1,48 @@
-"""One loop. It runs as Python until its test or an exit turns symbolic, and from there as a While region."""
+"""One loop. It is unrolled for as long as that is sure to end, and from there on it is a While region.
+
+The rewritten `for` statement runs its body once for each item that `Loop.iterations` yields. So this generator decides
+how often the body is traced, and into which block. A `break` only clears the flags `going`, `unbroken` and `running`
+(see `activations`). What follows from that depends on whether the iterator is *bounded*, that is, known to end.
+
+A bounded loop is unrolled:
+
+    for layer in self.layers:
+        x = layer(x)
+        if x.max() > 1:
+            break
+
+1. The `if` is staged. One arm clears `going` and the other does not, so after the iteration `going` is a graph value.
+2. `go_on_if(going)` defers a fork on it, and the second iteration is traced into the arm where it is true.
+3. That fork is joined when the second iteration ends, which merges `x` and `going` again. Each further iteration gets a
+   branch of its own in the same way, so the graph is a flat row of If regions, however many layers there are.
+4. At the end `running` is set back to `unreturned`, and an `else` clause is a branch on `unbroken`.
+
+An unbounded loop becomes a region. These are a `while`, a loop of symbolic length, and a long `range`:
+
+    while True:
+        x = x / 2
+        if x.max() < 1:
+            break
+
+1. The test is plainly true, so the first iteration runs as above, after a mark. It leaves a graph value in `going`.
+2. Unrolling would never end. The iteration is undone and its nodes are dropped, since the region would only repeat
+   them.
+3. `staged_loops` traces the body into a While region that carries `x`. The body's first output says whether to run
+   again, and is `going and test`. That is all that remains of the `break`.
+
+If the test or `going` first turns symbolic in a later iteration, the earlier ones stay unrolled before the region.
+"""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 from astfx import structures
 from astfx.capture.builder import folding, lifting, node_effects
 from astfx.capture.interpreter.control import forks
 from astfx.capture.interpreter.control.activations import Activation, Construct
+from astfx.capture.interpreter.control.forks import Truth
 from astfx.capture.interpreter.control.generators import GeneratorIterator
 from astfx.capture.interpreter.control.iteration import iterate
 from astfx.capture.interpreter.control.iterators import TracedIterator
@@ -21,16 +54,18 @@ from astfx.capture.state.loop_hints import LoopHints
 from astfx.capture.state.signals import raise_in_generator
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import GraphValue
+from astfx.value import Value
 
 _LONGEST_ROW = 1024
+"""How many iterations may be unrolled under a symbolic `going`."""
 
 
 class While(TracedIterator):
-    """The rounds of a `while` statement."""
+    """The iterations of a `while` statement."""
 
     bounded = False
 
-    def __init__(self, test: Callable[[], Any]) -> None:
+    def __init__(self, test: Callable[[], Value]) -> None:
         self.has_next = test  # type: ignore[method-assign]
 
     def take(self) -> None:
@@ -44,15 +79,15 @@ class Loop(Construct, structures.Internal):
         self.going = Flag(True, "going", clock)
         self.unbroken = Flag(True, "unbroken", clock)
         self.may_end = False
-        """Whether any path leaves the loop other than by `return`."""
         self.error: BaseException | None = None
+        """The exception that has ended the running iteration on all its paths."""
         self.hints, self._has_hints = LoopHints(), False
 
-    def holds(self) -> Iterable[Any]:
+    def holds(self) -> Iterable[object]:
         return (self.source,)
 
     def takes(self, error: BaseException) -> bool:
-        """An exception ends the round: only of one path, if a branch was deferred or the loop is staged."""
+        """An exception ends the iteration: only of one path, if a branch was deferred or the loop is staged."""
         activation = self.activation
         if not self.is_staged and activation.open[-1] is self:
             return False
@@ -61,20 +96,21 @@ class Loop(Construct, structures.Internal):
             activation.set(activation.running, False)
         return True
 
-    def iterations(self) -> Iterator[Any]:
-        return self._rounds() if self.source.bounded else self._with_hints(self._rounds)
+    def iterations(self) -> Iterator[Value]:
+        """Yields the target's value each time that the body is to be traced."""
+        return self._iterations() if self.source.bounded else self._with_hints(self._iterations)
 
-    def _with_hints(self, rounds: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+    def _with_hints(self, iterations: Callable[[], Iterator[Value]]) -> Iterator[Value]:
         trace, self._has_hints = self.activation.trace, True
         outer = trace.python.loop_hints
         self.hints = trace.python.loop_hints = outer.next_inner(trace.site())
         self.hints.met = 0
         try:
-            yield from rounds()
+            yield from iterations()
         finally:
             trace.python.loop_hints = outer
 
-    def _rounds(self) -> Iterator[Any]:
+    def _iterations(self) -> Iterator[Value]:
         activation, trace, source = self.activation, self.activation.trace, self.source
         activation.open.append(self)
         activation.loops.append(self)
@@ -102,7 +138,7 @@ class Loop(Construct, structures.Internal):
             if self.error is not None:
                 raise_in_generator(self.error)
             if first is not None and type(self.going.value) is not bool and not folding.is_specialized(trace):
-                trace.journal.rewind(first[0])  # the first round would only repeat the region's body
+                trace.journal.rewind(first[0])  # the first iteration would only repeat the region's body
                 del trace.block.nodes[first[1] :]
                 activation.touch()
                 self.hints.is_staged_at_once = True
@@ -115,7 +151,8 @@ class Loop(Construct, structures.Internal):
                 )
         self._finish(before)
 
-    def test(self) -> Any:
+    def test(self) -> Truth:
+        """Whether there is a next item. If asking raises on the current path only, that path has none."""
         try:
             test = forks.truth(self.activation.trace, self.source.has_next())
         except BaseException as error:
@@ -125,7 +162,7 @@ class Loop(Construct, structures.Internal):
         self.may_end |= test is not True
         return test
 
-    def iteration(self) -> Iterator[Any]:
+    def iteration(self) -> Iterator[Value]:
         try:
             item = self.source.take()
         except BaseException as error:
@@ -153,12 +190,14 @@ class Loop(Construct, structures.Internal):
                     sites=[trace.site()],
                 )
 
-    def _staged(self, test: Any) -> Iterator[Any]:
+    def _staged(self, test: Truth) -> Iterator[Value]:
         if test is not False:
             self.is_staged = True
-            self.activation.open.append(self)  # so that a round does not join a branch that is open around the region
+            self.activation.open.append(
+                self
+            )  # so that an iteration does not join a branch that is open around the region
 
-            def passes() -> Iterator[Any]:
+            def passes() -> Iterator[Value]:
                 return StagedLoop(self, test).passes()
 
             # A generator seems to be bounded until it gets to a loop of its own.
@@ -168,12 +207,12 @@ class Loop(Construct, structures.Internal):
         self.activation.set(self.going, False)
 
 
-def each(trace: Trace, iterable: Any) -> Iterator[Any]:
-    """The rounds of a loop that has no variables and no exits, as in a comprehension."""
+def each(trace: Trace, iterable: Value) -> Iterator[Value]:
+    """The iterations of a loop that has no variables and no exits, as in a comprehension."""
     return Loop(Activation(trace), iterate(trace, iterable)).iterations()
 
 
-def collect(trace: Trace, iterable: Any) -> Any:
+def collect(trace: Trace, iterable: Value) -> Value:
     """`list(iterable)`: a new list, or a graph value if the length is not known."""
     value = trace.resolve(iterable)
     if type(value) in (list, tuple, range):
@@ -190,7 +229,9 @@ def collect(trace: Trace, iterable: Any) -> Any:
     return trace.resolve(items)
 
 
-def fold_leading(trace: Trace, generator: Any, combine: Any, so_far: list[Any]) -> tuple[list[Any], Any]:
+def fold_leading(
+    trace: Trace, generator: Value, combine: Callable[[Value, Value], Value], so_far: list[Value]
+) -> tuple[list[Value], Value]:
     """Combine each tensor or graph value as it comes, since the generator may change it before the next.
 
     `so_far` holds the running result, or nothing yet. Gives that, and the items that are left.
@@ -209,13 +250,13 @@ def fold_leading(trace: Trace, generator: Any, combine: Any, so_far: list[Any]) 
     return so_far, plain if source.rest is None else trace.stager.binary("add", plain, collect(trace, source))
 
 
-def extend(trace: Trace, items: list[Any], iterable: Any) -> None:
+def extend(trace: Trace, items: list[Value], iterable: Value) -> None:
     """Append item by item, since a generator may look at the list."""
     for item in each(trace, iterable):
         append(trace, items, item)
 
 
-def append(trace: Trace, items: list[Any], item: Any) -> None:
+def append(trace: Trace, items: list[Value], item: Value) -> None:
     if trace.resolve(items) is not items:
         trace.call(items.append, item)
     else:

@@ -1,7 +1,15 @@
 """What the slots hold after a branch, from what each arm left in them.
 
-Equal values stay as they are. Tuples and objects that the arms made keep their structure. Numbers and tensors become a
-result of the region, and other objects a Choice. A container whose size differs moves into the graph.
+    one arm         the other       after the branch
+    3               3               3
+    x + 1           0               a result of the region
+    (a, 1)          (b, 1)          (a result, 1), since tuples keep their structure
+    Output(y=a)     Output(y=b)     the first arm's object with a result in `y`, if both were made in the arms
+    self.left       self.right      a Choice, whose selector is a result
+    a               unbound         a MaybeUnbound
+    [a]             [a, b]          the list escapes into the graph, since its length differs
+
+A path fact on which the arms disagree is forgotten.
 """
 
 from __future__ import annotations
@@ -11,15 +19,15 @@ import operator
 import types
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.fx.node import Argument
 
 from astfx import structures
 from astfx.capture.state import objects
-from astfx.capture.state.blocks import Block, StagedRegion
+from astfx.capture.state.blocks import Block, Output, StagedRegion, as_argument
 from astfx.capture.state.journal import Attribute, Changes, Contents, Escaped, PathFact, Slot
 from astfx.capture.state.objects import same
 from astfx.capture.state.provenance import Past
@@ -28,6 +36,7 @@ from astfx.capture.state.values import UNBOUND, UNSET, Choice, GraphValue, Maybe
 from astfx.errors import Location
 from astfx.ir import ops
 from astfx.structures import LITERALS
+from astfx.value import Value
 
 _MOST_OPTIONS = 256
 _MOST_DATA_OPTIONS = 4
@@ -40,20 +49,21 @@ class Arm:
     block: Block = field(default_factory=Block)
     changes: Changes = field(default_factory=dict)
     error: BaseException | None = None
-    escaped: dict[int, tuple[Any, Any]] = field(default_factory=dict)
+    escaped: dict[int, tuple[Value, Argument]] = field(default_factory=dict)
     """Values that were handed to the graph at the arm's end, by id, each with its node argument."""
 
-    def value_in(self, slot: Slot) -> Any:
+    def value_in(self, slot: Slot) -> Value:
         change = self.changes.get(slot.key)
         return slot.read() if change is None else change.after
 
 
 def poison(trace: Trace, reason: str, site: Location | None) -> Poison:
+    """A value whose use ends the attempt, for this reason."""
     where = f" (line {site.line})" if site else ""
     return Poison(lambda: trace.unsupported(reason + where, sites=[site]))
 
 
-def same_layout(owner: Any, states: list[Any]) -> bool:
+def same_layout(owner: Value, states: list[Value]) -> bool:
     """Whether these states of a container have the same length and keys."""
     if isinstance(owner, (set, np.ndarray)) or any(
         isinstance(state, Escaped) or len(state) != len(states[0]) for state in states
@@ -65,18 +75,22 @@ def same_layout(owner: Any, states: list[Any]) -> bool:
 
 
 class Merger:
-    """One try at merging. It is void if it leaves anything in `to_escape`, which needs the arms' own state."""
+    """One try at merging.
+
+    Objects can only escape in their arm's own state, which is undone by now. So a try that needs this lists them in
+    `to_escape` and is void. The fork lets them escape, and tries again with a new Merger.
+    """
 
     def __init__(self, trace: Trace, staged: StagedRegion, arms: list[Arm], past: Past) -> None:
         self._trace, self._staged, self._arms, self._past = trace, staged, arms, past
-        self._merged: dict[Hashable, tuple[Any, Any]] = {}
-        self._results: dict[Any, GraphValue] = {}
+        self._merged: dict[Hashable, tuple[Value, Value]] = {}
+        self._results: dict[tuple[tuple[type, str], ...], GraphValue] = {}
         self._taken: set[int] = set()
-        self.to_escape: list[tuple[Arm, Any]] = []
-        self.rewrites: list[tuple[Slot, Any]] = []
+        self.to_escape: list[tuple[Arm, Value]] = []
+        self.rewrites: list[tuple[Slot, Value]] = []
         """What has to be written in the objects that the arms made."""
 
-    def slot(self, slot: Slot) -> Any:
+    def slot(self, slot: Slot) -> Value:
         values = [arm.value_in(slot) for arm in self._arms]
         if all(same(value, values[0]) for value in values):
             return values[0]
@@ -89,7 +103,8 @@ class Merger:
         gone = [value for value in values if isinstance(value, Escaped) and isinstance(value.home, Poison)]
         return gone[0] if gone else Escaped(self._result([slot.owner] * len(values)))
 
-    def merge(self, values: list[Any], name: str) -> Any:
+    def merge(self, values: list[Value], name: str) -> Value:
+        """One value for these, one from each arm. The same values give the same object, so aliases stay aliases."""
         given = [value for value in values if value is not UNSET]
         if all(same(value, given[0]) for value in given):
             return given[0] if given else UNSET
@@ -98,7 +113,7 @@ class Merger:
             self._merged[key] = (self._merge_different(values, name), values)
         return self._merged[key][0]
 
-    def _merge_different(self, values: list[Any], name: str) -> Any:
+    def _merge_different(self, values: list[Value], name: str) -> Value:
         if any(value is UNBOUND or type(value) is MaybeUnbound for value in values):
             flags, inner = zip(*map(split_bound, values))
             return join_bound(self.merge(list(flags), name), self.merge(list(inner), name), name)
@@ -118,7 +133,7 @@ class Merger:
             return self._result(values)
         return self._choice(values, name)
 
-    def _home(self, arm: Arm, value: Any) -> Any:
+    def _home(self, arm: Arm, value: Value) -> Value:
         while not isinstance(value, GraphValue) and type(value) not in LITERALS:
             change = arm.changes.get((id(value), "contents"))
             if change is not None and isinstance(change.after, Escaped):
@@ -129,11 +144,11 @@ class Merger:
                 break
         return value
 
-    def _columns(self, rows: list[Any], name: str) -> list[Any]:
+    def _columns(self, rows: list[Value], name: str) -> list[Value]:
         length = next(len(row) for row in rows if row is not UNSET)
         return [self.merge([row if row is UNSET else row[index] for row in rows], name) for index in range(length)]
 
-    def _can_unite(self, given: list[Any]) -> bool:
+    def _can_unite(self, given: list[Value]) -> bool:
         if isinstance(given[0], BaseException) or any(
             id(value) in self._taken or self._past.has(value) for value in given
         ):
@@ -142,7 +157,7 @@ class Merger:
             given[0], [structures.contents(value) for value in given]
         )
 
-    def _unite(self, values: list[Any], given: list[Any], name: str) -> Any:
+    def _unite(self, values: list[Value], given: list[Value], name: str) -> Value:
         """The first arm's object stands for all, and the others lead to it."""
         united = given[0]
         self._taken.update(map(id, given))
@@ -150,15 +165,15 @@ class Merger:
         if structures.is_container(united):
             rows = [value if value is UNSET else structures.contents(value) for value in values]
             self.rewrites.append((self._trace.contents(united), tuple(self._columns(rows, name))))
-        states: list[Any] = [value if value is UNSET else structures.attributes(value) for value in values]
+        states: list[Value] = [value if value is UNSET else structures.attributes(value) for value in values]
         for attribute in dict.fromkeys(key for state in states if state is not UNSET for key in state):
             column = [state if state is UNSET else state.get(attribute, UNBOUND) for state in states]
             self.rewrites.append((Attribute(united, attribute), self.merge(column, attribute)))
         self.rewrites += [(self._trace.contents(other), Escaped(united)) for other in given if other is not united]
         return united
 
-    def _result(self, values: list[Any]) -> Any:
-        arguments: list[Any] = [UNSET] * len(self._staged.blocks)
+    def _result(self, values: list[Value]) -> Value:
+        arguments: list[Output] = [UNSET] * len(self._staged.blocks)
         for arm, value in zip(self._arms, values):
             if type(value) is GraphValue or type(value) in LITERALS or value is UNSET:
                 arguments[arm.index] = value.node if type(value) is GraphValue else value
@@ -167,7 +182,7 @@ class Merger:
             else:
                 self.to_escape.append((arm, value))
         trace, test = self._trace, self._staged.test
-        given = [argument for argument in arguments if argument is not UNSET]
+        given = [as_argument(argument) for argument in arguments if argument is not UNSET]
         if self.to_escape:
             return GraphValue(self._staged.node, trace.tracer)  # a stand-in: this try is void
         if all(argument is given[0] for argument in given):
@@ -184,7 +199,7 @@ class Merger:
             self._results[key] = trace.add_result(self._staged, arguments)
         return self._results[key]
 
-    def _choice(self, values: list[Any], name: str) -> Any:
+    def _choice(self, values: list[Value], name: str) -> Value:
         """One of all the arms' options.
 
         A long list of options stays in front as it is, so that its selector needs no translating. Otherwise each of N
@@ -192,7 +207,7 @@ class Merger:
         """
         choices = [value for value in values if type(value) is Choice and len(value.options) > _MOST_TRANSLATED]
         longest = max(choices, key=lambda choice: len(choice.options), default=None)
-        options: list[Any] = [] if longest is None else list(longest.options)
+        options: list[Value] = [] if longest is None else list(longest.options)
         for value in [value for value in values if longest is None or value is not longest]:
             for option in value.options if type(value) is Choice else (value,):
                 if option is not UNSET and _position(option, options) is None:
@@ -206,10 +221,10 @@ class Merger:
             )
         labels = (False, True) if len(options) == 2 else range(len(options))
 
-        def label(option: Any) -> Any:
+        def label(option: Value) -> int:
             return labels[_position(option, options) or 0]
 
-        selectors: list[Any] = []
+        selectors: list[Value] = []
         for arm, value in zip(self._arms, values):
             if longest is not None and value is longest:
                 selectors.append(longest.selector)
@@ -224,7 +239,7 @@ class Merger:
         return Choice(self._result(selectors), options, list(dict.fromkeys([*sites, self._staged.site])))
 
 
-def _position(option: Any, options: list[Any]) -> int | None:
+def _position(option: Value, options: list[Value]) -> int | None:
     if isinstance(option, (nn.Module, types.FunctionType)):  # only identity counts, which is quick to search for
         found: Iterable[bool] = map(operator.is_, options, itertools.repeat(option))
     else:
@@ -232,12 +247,12 @@ def _position(option: Any, options: list[Any]) -> int | None:
     return next(itertools.compress(itertools.count(), found), None)
 
 
-def _is_scalar(value: Any) -> bool:
+def _is_scalar(value: Value) -> bool:
     return (
         type(value) is GraphValue or isinstance(value, Tensor) or (type(value) in LITERALS and type(value) is not str)
     )
 
 
-def _is_flat(value: Any) -> bool:
+def _is_flat(value: Value) -> bool:
     """Whether nothing would be gained by keeping it apart from a graph value."""
     return _is_scalar(value) or isinstance(value, (str, np.generic, torch.Size))

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Hashable
-from typing import Any
 
 from torch import fx
+from torch.fx.node import Argument
 
 from astfx import structures
 from astfx.capture.builder import lifting
@@ -15,10 +15,16 @@ from astfx.capture.state.blocks import Block
 from astfx.capture.state.journal import Slot
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import UNSET, Choice, GraphValue, Poison, join_bound, split_bound
+from astfx.value import Value
 
 
 class SavedVariables:
-    """Run-time copies of the variables that a body assigns, so that a handler sees them as the error left them."""
+    """Run-time copies of the variables that a body assigns, so that a handler sees them as the error left them.
+
+    Each variable gets a one-item list, made in `prologue` before the Try region, that holds `(is_bound, value)`. This
+    object is called before each node that may raise, and records a store for each variable that has changed. The stores
+    are removable: they stay only if a handler reads the list.
+    """
 
     def __init__(self, trace: Trace, slots: list[Slot], moves_objects: bool) -> None:
         self._moves_objects = moves_objects
@@ -48,13 +54,13 @@ class SavedVariables:
             trace.attached.setdefault(cell, []).append(trace.compute(operator.setitem, cell, 0, self._pair(value)).node)
             trace.remember(key, (value,))
 
-    def values(self) -> tuple[Any, ...]:
+    def values(self) -> tuple[Value, ...]:
         return tuple(slot.read() for slot, _ in self._first)
 
-    def _can_keep(self, value: Any) -> bool:
+    def _can_keep(self, value: Value) -> bool:
         return _can_copy(value) or (self._moves_objects and (objects.is_data(value) or structures.is_record(value)))
 
-    def _pair(self, value: Any) -> tuple[Any, ...]:
+    def _pair(self, value: Value) -> tuple[Argument, ...]:
         return tuple(None if part is UNSET else lifting.escape(self._trace, part) for part in split_bound(value))
 
     def load(self, gone: Poison) -> None:
@@ -71,7 +77,7 @@ class SavedVariables:
                 trace.journal.store(slot, first)
 
 
-def _can_copy(value: Any) -> bool:
+def _can_copy(value: Value) -> bool:
     if type(value) is tuple:
         return all(map(_can_copy, value))
     if type(value) is Choice:

@@ -1,9 +1,29 @@
-"""The While region of a loop. Its body is traced again until the templates of what it carries stop widening."""
+"""The While region of a loop. What it carries is found by tracing its body until nothing new changes: a fixpoint.
+
+    total = 0
+    while x.max() > 1:
+        total = total + x
+        x = x / 2
+        if total.max() > 9:
+            break
+
+Each pass traces the body into a new block, undoes it, and widens the templates (`loop_carry`) of the slots it changed.
+
+1. Nothing is carried yet, so the body sees `total` as 0. Both variables change, and get a `Carried` template.
+2. Both are parameters of the block now. They end with values that their templates cover, so this pass is kept.
+
+A further pass follows if a carried value turns out to change its type, rank or dtype, a container its length, or if the
+body overturns a path fact. Templates only widen, so the passes come to an end.
+
+The body ends by computing `again`: the loop's test where `going` is still true, and False on the paths that took a
+`break` or `return`. The other flags need no template, since every iteration starts with all of them true. Those that
+the body changes become further results, which tell the code after the loop how the last iteration ended.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, Protocol
+from typing import Protocol
 
 from astfx import structures
 from astfx.analysis.abstract import InferredType
@@ -11,14 +31,15 @@ from astfx.capture.builder import lifting, raising
 from astfx.capture.builder.side_effects import discovery, write_through
 from astfx.capture.interpreter.control import forks, loop_carry, merging
 from astfx.capture.interpreter.control.activations import Activation
-from astfx.capture.interpreter.control.forks import RESULT
+from astfx.capture.interpreter.control.forks import RESULT, Truth
 from astfx.capture.interpreter.control.iterators import TracedIterator
 from astfx.capture.interpreter.control.loop_carry import Carried, Fixed, Items, Template
 from astfx.capture.state.blame import is_models_own
-from astfx.capture.state.blocks import Block, StagedRegion
+from astfx.capture.state.blocks import Block, Output, StagedRegion, as_argument
 from astfx.capture.state.journal import Attribute, Changes, Contents, Escaped, Flag, LastVariableStore, PathFact, Slot
 from astfx.capture.state.loop_hints import LoopHints
 from astfx.capture.state.values import UNBOUND, UNSET, GraphValue
+from astfx.value import Value
 
 _MOST_PASSES = 24
 
@@ -32,13 +53,13 @@ class RunningLoop(Protocol):
     hints: LoopHints
     error: BaseException | None
 
-    def test(self) -> Any: ...
+    def test(self) -> Truth: ...
 
-    def iteration(self) -> Iterator[Any]: ...
+    def iteration(self) -> Iterator[Value]: ...
 
 
 class StagedLoop:
-    def __init__(self, loop: RunningLoop, test: Any) -> None:
+    def __init__(self, loop: RunningLoop, test: Truth) -> None:
         self._loop, self._activation, self._trace = loop, loop.activation, loop.activation.trace
         self._site = self._trace.site()
         self._test = lifting.operand(self._trace, test)
@@ -70,15 +91,16 @@ class StagedLoop:
         for slot, hint in known:
             self._templates[slot.key] = slot, loop_carry.widen(trace, hint, slot.read())
 
-    def _move(self, container: Any) -> None:
+    def _move(self, container: Value) -> None:
         trace, contents = self._trace, self._trace.contents(container)
         lifting.move(trace, container)
         if not isinstance(contents.read(), Escaped):
             trace.journal.store(contents, Escaped(trace.constant(container)))
 
-    def passes(self) -> Iterator[Any]:
+    def passes(self) -> Iterator[Value]:
+        """Yields the loop's target once for each pass, and leaves the region's results in the slots that it carries."""
         trace, activation, loop = self._trace, self._activation, self._loop
-        met = 0 if loop.hints.is_staged_at_once else loop.hints.met  # earlier rounds may have run as Python
+        met = 0 if loop.hints.is_staged_at_once else loop.hints.met  # earlier iterations may have run as Python
         for _ in range(_MOST_PASSES):
             loop.hints.met = met
             initial = self._flattened()
@@ -103,12 +125,13 @@ class StagedLoop:
                 trace.errors.abandoned.append(changes)
                 self._finish(staged, initial, {})
                 return
-            if not self._widen(changes) and fits and self._facts_hold(initial, final):
+            if not self._widen(changes) and fits and self._stay_like_first(initial, final):
                 self._finish(staged, final, changes)
                 return
         trace.unsupported("the values that a loop carries do not settle", sites=[self._site])
 
-    def _flattened(self) -> list[tuple[Carried, Any]]:
+    def _flattened(self) -> list[tuple[Carried, Output]]:
+        """What the carried slots hold now, as one node argument for each parameter of the body."""
         parts = [
             pair for slot, template in self._templates.values() for pair in loop_carry.flatten(template, slot.read())
         ]
@@ -116,7 +139,7 @@ class StagedLoop:
             (template, value if value is UNSET else lifting.escape(self._trace, value)) for template, value in parts
         ]
 
-    def _enter(self, staged: StagedRegion, initial: list[tuple[Carried, Any]]) -> None:
+    def _enter(self, staged: StagedRegion, initial: list[tuple[Carried, Output]]) -> None:
         trace, body, pending = self._trace, staged.blocks[0], iter(initial)
 
         def parameter(name: str) -> GraphValue:
@@ -125,13 +148,15 @@ class StagedLoop:
             body.nodes.remove(value.node)
             body.parameters.append(value.node)
             trace.variable_names[value.node] = name
-            is_like_first = template.has_facts and first is not UNSET
-            trace.values.declare_carried(value.node, InferredType(template.kind, template.basis), first, is_like_first)
+            is_like_first = template.is_like_first and first is not UNSET
+            trace.values.declare_carried(
+                value.node, InferredType(template.type, template.basis), as_argument(first), is_like_first
+            )
             return value
 
         self._write(parameter)
 
-    def _write(self, take: Callable[[str], Any]) -> None:
+    def _write(self, take: Callable[[str], Value]) -> None:
         for slot, template in self._templates.values():
             self._trace.journal.store(slot, loop_carry.instantiate(template, slot.name or "item", take, self._gone))
 
@@ -156,14 +181,14 @@ class StagedLoop:
         return error
 
     def _widen(self, changes: Changes) -> bool:
-        """Make the templates cover what a round did, and say whether the body has to be traced again."""
+        """Make the templates cover what an iteration did, and say whether the body has to be traced again."""
         trace, grew = self._trace, False
         for key, change in changes.items():
             slot, before, after = change
             if isinstance(slot, (Flag, LastVariableStore)) or slot.name is RESULT or discovery.is_memo(trace, change):
                 continue
             if isinstance(slot, PathFact):
-                if slot.read() is not UNBOUND:  # it was known before the loop, and does not hold for every round
+                if slot.read() is not UNBOUND:  # it was known before the loop, and does not hold for every iteration
                     trace.journal.store(slot, UNBOUND)
                     self._loop.hints.forgotten[key], grew = slot, True
                 continue
@@ -185,26 +210,27 @@ class StagedLoop:
                 grew = True  # this pass has counted its items among the carried values
         return grew
 
-    def _facts_hold(self, initial: list[tuple[Carried, Any]], final: list[tuple[Carried, Any]]) -> bool:
+    def _stay_like_first(self, initial: list[tuple[Carried, Output]], final: list[tuple[Carried, Output]]) -> bool:
+        """Whether each carried value keeps the rank and dtype of its first. Those that do not lose that claim."""
         doubted = {
             template
             for (template, first), (_, last) in zip(initial, final)
-            if template.has_facts and template is not loop_carry.FLAG and first is not UNSET and last is not UNSET
-            and not loop_carry.keeps_facts(self._trace, first, last)
+            if template.is_like_first and template is not loop_carry.FLAG and first is not UNSET and last is not UNSET
+            and not loop_carry.is_like(self._trace, as_argument(first), as_argument(last))
         }  # fmt: skip
         for key, (slot, template) in self._templates.items():
-            self._templates[key] = slot, loop_carry.without_facts(template, doubted) if doubted else template
+            self._templates[key] = slot, loop_carry.unlike_first(template, doubted) if doubted else template
         return not doubted
 
-    def _finish(self, staged: StagedRegion, final: list[tuple[Carried, Any]], changes: Changes) -> None:
+    def _finish(self, staged: StagedRegion, final: list[tuple[Carried, Output]], changes: Changes) -> None:
         trace, body = self._trace, staged.blocks[0]
         for parameter, (_, following) in zip(body.parameters, final):
-            trace.values.declare_next(parameter, following)
+            trace.values.declare_next(parameter, as_argument(following))
         trace.add_region(staged)
         results = iter([trace.add_result(staged, [argument]) for _, argument in final])
         self._write(lambda name: next(results))
         for slot, before, after in changes.values():
-            if slot.name is RESULT:  # read only if the last round set it
+            if slot.name is RESULT:  # read only if the last iteration set it
                 trace.journal.store(slot, after)
             elif isinstance(slot, Flag) and slot is not self._loop.going and slot is not self._activation.running:
                 staged.initial.append(before)

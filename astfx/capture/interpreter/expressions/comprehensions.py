@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Iterable, Iterator
-from typing import Any
 
 from astfx.capture.interpreter.control import forks, generators, loops
 from astfx.capture.interpreter.expressions import containers, items
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import GraphValue
+from astfx.value import Value
 
 
-def collect(trace: Trace, kind: str, generator: Generator[Any, None, None]) -> Any:
+def collect(trace: Trace, kind: str, generator: Generator[Value, None, None]) -> Value:
     made = trace.provenance.new({} if kind == "dict" else [])
     with generators.on_every_path(trace):
         for item in generator:
@@ -22,10 +22,10 @@ def collect(trace: Trace, kind: str, generator: Generator[Any, None, None]) -> A
     return containers.construct(trace, set, (made,), {}) if kind == "set" else made
 
 
-def when(trace: Trace, test: Any) -> Iterable[Any]:
-    """An `if` clause, as a loop of no round or one."""
+def when(trace: Trace, test: Value) -> Iterable[None]:
+    """An `if` clause, as a loop of no iteration or one."""
     test = forks.truth(trace, test)
-    return (None,) * test if type(test) is bool else _staged_filter(trace, test)
+    return (None,) * test if isinstance(test, bool) else _staged_filter(trace, test)
 
 
 def _staged_filter(trace: Trace, test: GraphValue) -> Iterator[None]:

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from astfx.capture.builder import folding
 from astfx.capture.builder.side_effects import write_through
 from astfx.capture.interpreter.control import forks
 from astfx.capture.interpreter.expressions import operators
 from astfx.capture.state.blocks import Block
 from astfx.capture.state.trace import Trace
+from astfx.capture.state.values import GraphValue
 from astfx.runtime.protocol import Thunk
+from astfx.value import Value
 
 _DEEPEST_OPERANDS = 4
 
 
-def short_circuit(trace: Trace, stop_on: bool, as_test: bool, value: Any, rest: tuple[Thunk, ...]) -> Any:
+def short_circuit(trace: Trace, stop_on: bool, as_test: bool, value: Value, rest: tuple[Thunk, ...]) -> Value:
     """`or` if `stop_on`, else `and`. The first few staged operands nest, so that each knows how those before came out.
 
     `as_test` says that only the result's truth is used.
@@ -26,19 +26,21 @@ def short_circuit(trace: Trace, stop_on: bool, as_test: bool, value: Any, rest: 
         test = forks.truth(trace, value)
         if test is stop_on:
             return test if as_test else value
-        if type(test) is bool:
+        if isinstance(test, bool):
             value, rest = rest[0](), rest[1:]
         else:
             value, rest = _staged(trace, stop_on, as_test, value, test, rest), rest[_DEEPEST_OPERANDS:]
     return forks.truth(trace, value) if as_test else value
 
 
-def _staged(trace: Trace, stop_on: bool, as_test: bool, value: Any, test: Any, rest: tuple[Thunk, ...]) -> Any:
-    def stop() -> Any:
+def _staged(
+    trace: Trace, stop_on: bool, as_test: bool, value: Value, test: GraphValue, rest: tuple[Thunk, ...]
+) -> Value:
+    def stop() -> Value:
         is_bool = test is value and trace.values.is_a_without_guard(test.node, bool)
         return stop_on if as_test or is_bool else value
 
-    def go_on() -> Any:
+    def go_on() -> Value:
         return short_circuit(trace, stop_on, as_test, rest[0](), rest[1:_DEEPEST_OPERANDS])
 
     return forks.branch(trace, test, stop, go_on) if stop_on else forks.branch(trace, test, go_on, stop)
@@ -59,7 +61,8 @@ def _gives_anyway(trace: Trace, outcome: bool, operands: tuple[Thunk, ...]) -> b
     return found is outcome and not changes and all(node in trace.removable for node in trial.nodes)
 
 
-def chain(trace: Trace, first: Any, name: str, operand: Thunk, *links: Any) -> Any:
+def chain(trace: Trace, first: Value, name: str, operand: Thunk, *links: Value) -> Value:
+    """`first < operand() < ...`, where `links` holds each further comparison's name and operand."""
     following = operand()
     outcome = operators.binary(trace, name, first, following)
     return short_circuit(trace, False, False, outcome, (lambda: chain(trace, following, *links),)) if links else outcome

@@ -8,8 +8,7 @@ import functools
 import operator
 import sys
 import types
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, fx, nn
@@ -28,14 +27,15 @@ from astfx.ir import checks, ops
 from astfx.rewriting import is_rewritten
 from astfx.runtime import plain
 from astfx.structures import DYNAMIC, LITERALS
+from astfx.value import Value
 
 _LEGACY_TENSOR_TYPE = type(torch.FloatTensor)
-_MISSING: Any = object()
+_MISSING = object()
 
 
-def _conversion(convert: Any, *methods: str) -> None:
+def _conversion(convert: Value, *methods: str) -> None:
     @rule(convert, distribute=True)
-    def converted(trace: Trace, value: Any = _MISSING, /, *args: Any, **kwargs: Any) -> Any:
+    def converted(trace: Trace, value: Value = _MISSING, /, *args: Value, **kwargs: Value) -> Value:
         if value is _MISSING:
             return native.run(convert, **kwargs)
         if type(value) is GraphValue and not args and trace.values.is_a(value.node, convert):
@@ -67,7 +67,7 @@ for _convert, *_methods in (
 
 
 @rule(bool, operator.truth, distribute=True)
-def _bool(trace: Trace, value: Any = False) -> Any:
+def _bool(trace: Trace, value: Value = False) -> Value:
     if not isinstance(value, DYNAMIC):
         value = forks.truth(trace, value)
     if type(value) is GraphValue and trace.values.is_a(value.node, bool):
@@ -76,7 +76,7 @@ def _bool(trace: Trace, value: Any = False) -> Any:
 
 
 @rule(len, distribute=True)
-def _len(trace: Trace, value: Any) -> Any:
+def _len(trace: Trace, value: Value) -> Value:
     if type(value) is GraphValue and (length := queries.length_of(trace, value)) is not None:
         return length
     if isinstance(value, DYNAMIC):
@@ -89,18 +89,18 @@ def _len(trace: Trace, value: Any) -> Any:
     )
 
 
-def _classes(wanted: Any) -> list[Any]:
+def _classes(wanted: Value) -> list[Value]:
     if isinstance(wanted, tuple) or hasattr(wanted, "__args__") and not isinstance(wanted, type):
         return [cls for part in (wanted if isinstance(wanted, tuple) else wanted.__args__) for cls in _classes(part)]
     return [wanted]
 
 
-def _is_tensor_subclass(cls: Any) -> bool:
+def _is_tensor_subclass(cls: object) -> bool:
     return isinstance(cls, type) and issubclass(cls, Tensor) and cls is not Tensor
 
 
 @rule(isinstance, distribute=True)
-def _isinstance(trace: Trace, value: Any, wanted: Any) -> Any:
+def _isinstance(trace: Trace, value: Value, wanted: Value) -> Value:
     wanted = trace.resolve(wanted)
     if type(value) is not GraphValue and not isinstance(wanted, GraphValue):
         if isinstance(value, Tensor):
@@ -113,51 +113,51 @@ def _isinstance(trace: Trace, value: Any, wanted: Any) -> Any:
     if classes and all(cls is fx.Proxy for cls in classes):
         return False
     classes = [Tensor if cls is torch.autograd.Variable else cls for cls in classes]  # it has every tensor for its own
-    kind = queries.type_of(trace, value) if classes else None
+    known_type = queries.type_of(trace, value) if classes else None
     special = [cls for cls in classes if _is_tensor_subclass(cls) or isinstance(cls, _LEGACY_TENSOR_TYPE)]
-    if kind is not None:
-        is_known = native.run(issubclass, kind, tuple(cls for cls in classes if cls not in special))
-        if is_known or kind is not Tensor or not special:
+    if known_type is not None:
+        is_known = native.run(issubclass, known_type, tuple(cls for cls in classes if cls not in special))
+        if is_known or known_type is not Tensor or not special:
             return is_known
     test = lifting.removable_call(trace, isinstance, value, wanted)
     are_subclasses = all(map(_is_tensor_subclass, special))
-    if kind is Tensor and are_subclasses and not trace.tensors.has_subclasses:
+    if known_type is Tensor and are_subclasses and not trace.tensors.has_subclasses:
         is_one = isinstance(trace.values.peek_object(value.node), wanted)
         trace.make_foldable(test.node, is_one, f"whether a tensor is a {special[0].__name__}")
     return test
 
 
 @rule(torch.is_tensor)
-def _is_tensor(trace: Trace, value: Any) -> Any:
+def _is_tensor(trace: Trace, value: Value) -> Value:
     return RULES[isinstance](trace, value, Tensor)
 
 
 @rule(type, distribute=True)
-def _type(trace: Trace, value: Any, *rest: Any, **kwargs: Any) -> Any:
+def _type(trace: Trace, value: Value, *rest: Value, **kwargs: Value) -> Value:
     if rest or type(value) is not GraphValue:
         return native.run(type, value, *rest, **kwargs)
-    kind = queries.type_of(trace, value)
-    if kind is Tensor and (
+    known_type = queries.type_of(trace, value)
+    if known_type is Tensor and (
         trace.tensors.has_subclasses or type(trace.values.peek_object(value.node)) not in (Tensor, type(None))
     ):
-        kind = None
-    return kind or lifting.removable_call(trace, type, value)
+        known_type = None
+    return known_type or lifting.removable_call(trace, type, value)
 
 
 @rule(callable, distribute=True)
-def _callable(trace: Trace, value: Any) -> Any:
+def _callable(trace: Trace, value: Value) -> Value:
     if type(value) is not GraphValue:
         return callable(value)
-    kind = queries.type_of(trace, value)
+    known_type = queries.type_of(trace, value)
     return (
         lifting.removable_call(trace, callable, value)
-        if kind is None
-        else objects.class_attribute(kind, "__call__") is not UNBOUND
+        if known_type is None
+        else objects.class_attribute(known_type, "__call__") is not UNBOUND
     )
 
 
 def _by_name(apply: Rule) -> Rule:
-    def with_plain_name(trace: Trace, owner: Any, name: Any, *rest: Any) -> Any:
+    def with_plain_name(trace: Trace, owner: Value, name: Value, *rest: Value) -> Value:
         name = folding.decide(trace, name)
         if type(name) is Choice:
             return forks.over_options(trace, name, lambda option: with_plain_name(trace, owner, option, *rest))
@@ -168,7 +168,7 @@ def _by_name(apply: Rule) -> Rule:
     return with_plain_name
 
 
-def _getattr(trace: Trace, owner: Any, name: str, *default: Any) -> Any:
+def _getattr(trace: Trace, owner: Value, name: str, *default: Value) -> Value:
     return attributes.get_or(trace, owner, name, *default) if default else attributes.get(trace, owner, name)
 
 
@@ -178,7 +178,7 @@ RULES[delattr] = _by_name(lambda trace, owner, name: attributes.assign(trace, ow
 
 
 @rule(id, distribute=True)
-def _id(trace: Trace, value: Any) -> Any:
+def _id(trace: Trace, value: Value) -> Value:
     """The stand-in for an argument is a copy, and the caller's object is another on each call."""
     if (origin := trace.arguments.origins.get(id(value))) is not None:
         return trace.compute(id, origin.node)
@@ -186,18 +186,18 @@ def _id(trace: Trace, value: Any) -> Any:
 
 
 @rule(vars)
-def _vars(trace: Trace, *owner: Any) -> Any:
+def _vars(trace: Trace, *owner: Value) -> Value:
     return attributes.get(trace, owner[0], "__dict__") if owner else sys._getframe(1).f_locals
 
 
 @rule(list, distribute=True)
-def _list(trace: Trace, iterable: Any = ()) -> Any:
+def _list(trace: Trace, iterable: Value = ()) -> Value:
     return loops.collect(trace, iterable)
 
 
-def _frozen(cls: Any) -> None:
+def _frozen(cls: type) -> None:
     @rule(cls, distribute=True)
-    def make(trace: Trace, iterable: Any = ()) -> Any:
+    def make(trace: Trace, iterable: Value = ()) -> Value:
         if type(iterable) is cls:
             return iterable
         collected = loops.collect(trace, iterable)
@@ -206,7 +206,7 @@ def _frozen(cls: Any) -> None:
         return native.run(cls, collected)
 
 
-_cls: Any
+_cls: type
 for _cls in (tuple, frozenset, torch.Size):
     _frozen(_cls)
 for _cls in (dict, set, collections.OrderedDict, collections.defaultdict, collections.deque):
@@ -214,7 +214,7 @@ for _cls in (dict, set, collections.OrderedDict, collections.defaultdict, collec
 
 
 @rule(range)
-def _range(trace: Trace, *bounds: Any) -> Any:
+def _range(trace: Trace, *bounds: Value) -> Value:
     if not objects.holds_dynamic(bounds):
         return native.run(range, *bounds)
     lifted = [lifting.operand(trace, bound) for bound in bounds]
@@ -228,14 +228,14 @@ def _range(trace: Trace, *bounds: Any) -> Any:
 
 
 @rule(iter)
-def _iter(trace: Trace, iterable: Any, *sentinel: Any) -> Any:
+def _iter(trace: Trace, iterable: Value, *sentinel: Value) -> Value:
     if sentinel:
         trace.unsupported("iter() with a sentinel is not supported", fix="write a while loop")
     return iteration.iterate(trace, iterable)
 
 
 @rule(next, distribute=True)
-def _next(trace: Trace, iterator: Any, *default: Any) -> Any:
+def _next(trace: Trace, iterator: Value, *default: Value) -> Value:
     if type(iterator) is GraphValue:
         return lifting.call(trace, next, iterator, *default)
     if not isinstance(iterator, Iterator):
@@ -261,7 +261,7 @@ def _next(trace: Trace, iterator: Any, *default: Any) -> Any:
 
 
 @rule(zip)
-def _zip(trace: Trace, *iterables: Any, strict: bool = False) -> Any:
+def _zip(trace: Trace, *iterables: Value, strict: bool = False) -> Value:
     sources = [iteration.iterate(trace, each) for each in iterables]
     if len(set(sources)) < len(sources):
         return trace.call(prelude.zipped, tuple(sources), strict)
@@ -269,19 +269,19 @@ def _zip(trace: Trace, *iterables: Any, strict: bool = False) -> Any:
 
 
 @rule(map)
-def _map(trace: Trace, function: Any, *iterables: Any) -> Any:
+def _map(trace: Trace, function: Value, *iterables: Value) -> Value:
     return iterators.ZipIterator(trace, [iteration.iterate(trace, each) for each in iterables], function)
 
 
 @rule(enumerate)
-def _enumerate(trace: Trace, iterable: Any, start: Any = 0) -> Any:
+def _enumerate(trace: Trace, iterable: Value, start: Value = 0) -> Value:
     return iterators.ZipIterator(
         trace, [iterators.RangeIterator(trace, start, None, 1), iteration.iterate(trace, iterable)]
     )
 
 
 @rule(reversed)
-def _reversed(trace: Trace, sequence: Any) -> Any:
+def _reversed(trace: Trace, sequence: Value) -> Value:
     sequence = trace.resolve(sequence)
     if type(sequence) is range:
         return iteration.iterate(trace, sequence[::-1])
@@ -307,9 +307,9 @@ def _reversed(trace: Trace, sequence: Any) -> Any:
 RULES[filter] = lambda trace, keep, iterable: trace.call(prelude.filtered, keep, iterable)
 
 
-def _test_of_all(builtin: Any, in_python: Any) -> None:
+def _test_of_all(builtin: Callable[..., bool], in_python: Callable[..., bool]) -> None:
     @rule(builtin, distribute=True)
-    def test(trace: Trace, iterable: Any) -> Any:
+    def test(trace: Trace, iterable: Value) -> Value:
         if type(iterable) in (list, tuple) and all(type(item) in LITERALS for item in iterable):
             return builtin(iterable)
         if isinstance(iterable, DYNAMIC):
@@ -322,7 +322,7 @@ _test_of_all(all, prelude.all_of)
 
 
 @rule(sum)
-def _sum(trace: Trace, iterable: Any, /, start: Any = 0) -> Any:
+def _sum(trace: Trace, iterable: Value, /, start: Value = 0) -> Value:
     rest = trace.resolve(iterable)
     if isinstance(rest, types.GeneratorType):
         (start,), rest = loops.fold_leading(trace, rest, operator.add, [start])
@@ -337,9 +337,9 @@ def _sum(trace: Trace, iterable: Any, /, start: Any = 0) -> Any:
     return functools.reduce(lambda total, item: operators.binary(trace, "add", total, item), collected, start)
 
 
-def _extreme(builtin: Any, beats: Any) -> None:
+def _extreme(builtin: Callable[..., Value], beats: Callable[[Value, Value], Value]) -> None:
     @rule(builtin)
-    def extreme(trace: Trace, *args: Any, key: Any = None, **default: Any) -> Any:
+    def extreme(trace: Trace, *args: Value, key: Value = None, **default: Value) -> Value:
         collected = loops.collect(trace, args[0]) if len(args) == 1 else list(args)
         if key is not None:
             is_empty = operators.unary(trace, "not_", collected) if default else False
@@ -358,7 +358,7 @@ _extreme(max, operator.gt)
 
 
 @rule(sorted)
-def _sorted(trace: Trace, iterable: Any, /, *, key: Any = None, reverse: Any = False) -> Any:
+def _sorted(trace: Trace, iterable: Value, /, *, key: Value = None, reverse: Value = False) -> Value:
     collected = loops.collect(trace, iterable)
     reverse = folding.require(trace, reverse, "the direction of a sort")
     keys = collected if key is None else loops.collect(trace, _map(trace, key, collected))
@@ -373,7 +373,7 @@ def _sorted(trace: Trace, iterable: Any, /, *, key: Any = None, reverse: Any = F
 
 
 @rule(functools.reduce)
-def _reduce(trace: Trace, combine: Any, iterable: Any, *initial: Any) -> Any:
+def _reduce(trace: Trace, combine: Value, iterable: Value, *initial: Value) -> Value:
     so_far, rest = list(initial), trace.resolve(iterable)
     if isinstance(rest, types.GeneratorType):
         so_far, rest = loops.fold_leading(trace, rest, combine, so_far)
@@ -387,7 +387,7 @@ RULES[eval], RULES[exec] = (functools.partial(sourceless.evaluate, run) for run 
 
 
 @rule(print)
-def _print(trace: Trace, *args: Any, **kwargs: Any) -> None:
+def _print(trace: Trace, *args: Value, **kwargs: Value) -> None:
     if kwargs.get("file") is None and "stdout" in trace.python.written.get(id(sys), ()):  # it has been redirected
         if sys.stdout is None:
             return

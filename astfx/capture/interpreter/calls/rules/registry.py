@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from astfx.capture.interpreter.control import forks
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import Choice
+from astfx.value import Value
 
-Rule = Callable[..., Any]
-RULES: dict[Any, Rule] = {}
+Rule = Callable[..., Value]
+RULES: dict[object, Rule] = {}
 
 
-def rule(*functions: Any, distribute: bool = False) -> Callable[[Rule], Rule]:
+def rule(*functions: object, distribute: bool = False) -> Callable[[Rule], Rule]:
     """Register a rule. With `distribute`, its first argument arrives resolved, and never as a Choice."""
 
     def register(apply: Rule) -> Rule:
-        def distributed(trace: Trace, /, *args: Any, **kwargs: Any) -> Any:
+        def distributed(trace: Trace, /, *args: Value, **kwargs: Value) -> Value:
             first = trace.resolve(args[0]) if args else None
             if type(first) is Choice:
                 return forks.over_options(trace, first, lambda option: distributed(trace, option, *args[1:], **kwargs))
