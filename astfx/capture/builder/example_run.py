@@ -18,10 +18,10 @@ from torch.fx.node import Argument
 from astfx import structures
 from astfx.analysis.execution import run_node
 from astfx.capture.state import objects
-from astfx.capture.state.blocks import Block, StagedRegion
+from astfx.capture.state.blocks import Block, StagedRegion, as_argument
 from astfx.capture.state.journal import Global
 from astfx.capture.state.trace import Trace
-from astfx.capture.state.values import UNBOUND, UNSET
+from astfx.capture.state.values import UNBOUND
 from astfx.ir import checks, modes, ops
 from astfx.ir.root import ROOT_ATTRIBUTE, Root
 from astfx.quiet import warnings_ignored
@@ -175,7 +175,7 @@ class ExampleRun:
     def _argument(self, argument: Argument) -> Any:
         def value(leaf: Argument) -> Any:
             if not isinstance(leaf, fx.Node):
-                return None if leaf is UNSET else leaf
+                return leaf
             return self._attribute(str(leaf.target)) if leaf.op == "get_attr" else self._values.get(leaf)
 
         return structures.map_leaves(argument, value)
@@ -222,10 +222,14 @@ class ExampleRun:
         self._values.update(zip(block.parameters, arguments))
         for node in block.nodes:
             self._values[node] = self._run(node)
-        return self._argument(block.results)
+        return self._argument([*map(as_argument, block.results)])
 
     def _region(self, staged: StagedRegion) -> list[Any]:
-        test, body, values = self._argument(staged.test), staged.blocks[0], self._argument(staged.initial)
+        test, body, values = (
+            self._argument(staged.test),
+            staged.blocks[0],
+            self._argument([*map(as_argument, staged.initial)]),
+        )
         if staged.kind in ("if", "switch"):
             return self._block(staged.blocks[bool(test) if staged.kind == "if" else test])
         if staged.kind == "while":

@@ -12,7 +12,7 @@ from torch import fx, nn
 from torch.fx.node import Argument, Target
 
 from astfx.analysis.values import Values
-from astfx.capture.state.blocks import Block, StagedRegion, inputs_of
+from astfx.capture.state.blocks import Block, StagedRegion, as_argument, inputs_of
 from astfx.capture.state.model import Model
 from astfx.capture.state.plan import Plan
 from astfx.capture.state.stack_traces import StackTraces
@@ -181,7 +181,7 @@ class Recorder(abc.ABC):
         found = [block.results[index] for block in staged.blocks]
         if staged.kind == "while":
             found.append(staged.initial[index])
-        return [each for each in found if each is not UNSET]
+        return [as_argument(each) for each in found if each is not UNSET]
 
     @contextlib.contextmanager
     def inside(self, block: Block) -> Iterator[None]:

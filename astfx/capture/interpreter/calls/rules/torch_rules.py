@@ -117,11 +117,11 @@ def _region_body(trace: Trace, staged: StagedRegion, function: Any, args: Any, k
     body, inner = staged.blocks[0], []
     for argument in map(trace.resolve, args):
         if type(argument) is GraphValue or isinstance(argument, Tensor) or staged.kind == "transform":
-            staged.initial.append(lifting.operand(trace, argument))
+            first = lifting.operand(trace, argument)
+            staged.initial.append(first)
             with trace.inside(Block()):
                 parameter = trace.compute(_argument, name="argument")
             body.parameters.append(parameter.node)
-            first = staged.initial[-1]
             # A transform such as `vmap` hands its body tensors of another rank.
             trace.values.declare_carried(
                 parameter.node, trace.values.peek_inferred_type(first), first, staged.kind != "transform"
