@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -50,9 +51,8 @@ def fx_wrapped_functions() -> Iterator[Any]:
 
 def without_fx_patch(function: Any) -> Any:
     """While a stock tracer runs, wrapped functions and `math` are replaced by recording stand-ins."""
-    code = getattr(function, "__code__", None)
-    if code is not None and code.co_filename == _symbolic_trace.__file__ and hasattr(function, "__wrapped__"):
-        return function.__wrapped__
+    if type(function) is types.FunctionType and function.__code__.co_filename == _symbolic_trace.__file__:
+        return vars(function).get("__wrapped__", function)
     return function
 
 
@@ -62,10 +62,15 @@ def autowrapped_ids(tracer: Any) -> set[int]:
 
 def python_behind(function: Any) -> Any:
     """The Python function that `torch.compile`, `torch.compiler.disable` or `torch.jit.script` stands in for."""
-    scope = getattr(function, "__globals__", None)
+    if type(function) is types.MethodType:
+        return python_behind(function.__func__)
+    scope = function.__globals__ if type(function) is types.FunctionType else None
     if scope is not None and not str(scope.get("__name__")).startswith(("torch._dynamo", "torch._compile")):
         return None  # another decorator has only copied the attributes
-    attributes = getattr(function, "__dict__", {})
+    try:
+        attributes = object.__getattribute__(function, "__dict__")  # this runs no `__getattr__` of the user's
+    except AttributeError:
+        return None
     return attributes.get("_torchdynamo_orig_callable") or attributes.get("_torchdynamo_inline")
 
 

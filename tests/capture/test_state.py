@@ -112,7 +112,7 @@ class UpdatedThroughTheDict(Stateful):
         return x * sum(value for name, value in vars(self).items() if name == "n")
 
 
-@case.on(refused="the cached property 'scale' holds a tensor")
+@case
 class CachedProperty(Stateful):
     @functools.cached_property
     def scale(self):

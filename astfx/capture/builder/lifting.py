@@ -102,7 +102,7 @@ def _is_own(trace: Trace, value: Any) -> bool:
 
 
 def _goes_to_hook(trace: Trace, value: Any) -> bool:
-    if hasattr(type(value), "__fx_create_arg__"):
+    if objects.defines(type(value), "__fx_create_arg__"):
         return True
     return not structures.is_container(value) and overrides(trace.tracer, "create_arg")
 
@@ -267,7 +267,7 @@ def _other(trace: Trace, value: Any) -> fx.Node:
         return trace.emit("call_method", structures.DICT_VIEWS[type(value)], (viewed,), removable=True).node
     if isinstance(value, (KeysView, ValuesView, ItemsView)):
         return trace.compute(list, [escape(trace, item) for item in value]).node
-    if isinstance(value, (structures.Internal, VarArgs)) or hasattr(type(value), "__next__"):
+    if isinstance(value, (structures.Internal, VarArgs)) or objects.defines(type(value), "__next__"):
         trace.unsupported("an iterator or a context manager cannot be handed to the graph", sites=trace.open_sites)
     return trace.constant(value).node
 

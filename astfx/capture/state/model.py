@@ -61,16 +61,16 @@ class Model:
         for table_of in (modules.parameters, modules.buffers, vars):
             for path, module in self.modules.items():
                 for name, value in table_of(module).items():
-                    if isinstance(value, Tensor) and "." not in name:
+                    if issubclass(type(value), Tensor) and "." not in name:
                         yield value, Place(module, name, qualified(path, name))
 
     def constant(self, value: object) -> str:
         """The attribute of the graph's root that holds this object."""
         if id(value) not in self._constant_names:
-            label = getattr(value, "__name__", "") if isinstance(value, type) else type(value).__name__
+            label = value.__name__ if issubclass(type(value), type) else type(value).__name__
             stem = (
                 "_tensor_constant"
-                if isinstance(value, Tensor)
+                if issubclass(type(value), Tensor)
                 else "_constant_" + re.sub(r"\W", "_", label, flags=re.A)
             )
             name = self._constant_names[id(value)] = self.fresh_name(stem)

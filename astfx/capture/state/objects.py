@@ -5,11 +5,10 @@ from __future__ import annotations
 import collections
 import dis
 import functools
-import inspect
 import sys
 import types
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -18,8 +17,10 @@ from astfx import structures
 from astfx.capture.state.values import UNBOUND, Choice, GraphValue, MaybeUnbound, Poison
 from astfx.ir.ops import rebuild
 from astfx.structures import DYNAMIC, LITERALS, contents, is_atom
+from astfx.value import Value
 
 _DATA_CONTAINERS = (tuple, slice, list, dict, set, frozenset, collections.deque)
+_MRO, _CLASS_DICT = (vars(type)[name].__get__ for name in ("__mro__", "__dict__"))  # they bypass a metaclass
 
 
 def same(left: Any, right: Any) -> bool:
@@ -30,26 +31,69 @@ def same(left: Any, right: Any) -> bool:
         return False
     if type(left) is GraphValue:
         return left.node is right.node
-    if isinstance(left, tuple):
+    if is_instance(left, tuple):
         return len(left) == len(right) and all(map(same, left, right))
-    if isinstance(left, types.MethodType):
+    if type(left) is types.MethodType:
         return left.__self__ is right.__self__ and left.__func__ is right.__func__
-    if isinstance(left, float):
+    if is_instance(left, float):
         return repr(left) == repr(right)  # tells 0.0 from -0.0, and matches NaN
     return is_atom(left) and bool(left == right)
 
 
-def package_of(definition: Any) -> str:
+def static_attribute(value: object, name: str, default: Value = None) -> Value:
+    """Like `getattr`, but an attribute that only Python code could give counts as missing.
+
+    Use it to ask any object for `__name__`, `__self__` and the like. A plain `getattr` would run the `__getattr__` of
+    the object or of its metaclass, which may count the read, make up a value, or raise an error of any class.
+    """
+    cls = type(value)
+    if cls is type and name == "__module__":  # the commonest question by far
+        return value.__module__
+    if cls is types.FunctionType or cls is types.BuiltinFunctionType:
+        return getattr(value, name, default)
+    if type(value) is types.MethodType and name not in vars(cls):
+        return static_attribute(value.__func__, name, default)
+    is_class = issubclass(cls, type)
+    for holder in (cls, value) if is_class else (cls,):
+        defined = class_attribute(cast(type, holder), name)
+        if issubclass(type(defined), property) or python_method(defined, "__get__"):
+            return default
+    try:
+        return (type if is_class else object).__getattribute__(value, name)
+    except AttributeError:
+        return default
+
+
+def is_instance(value: object, classes: type | tuple[type, ...]) -> bool:
+    """Like `isinstance`, which would run the object's own `__getattribute__` to ask for its `__class__`."""
+    return issubclass(type(value), classes)
+
+
+def defines(cls: type, name: str) -> bool:
+    """Like `hasattr` on a class, without its metaclass."""
+    return class_attribute(cls, name) is not UNBOUND
+
+
+def package_of(definition: object) -> str:
     """The top-level package that defines a class or function."""
-    scope = getattr(definition, "__globals__", None)
-    name = scope.get("__name__") if isinstance(scope, dict) else getattr(definition, "__module__", None)
+    scope = static_attribute(definition, "__globals__")
+    name = scope.get("__name__") if type(scope) is dict else static_attribute(definition, "__module__")
     return name.partition(".")[0] if isinstance(name, str) else ""
 
 
 def is_torchs(callee: Any) -> bool:
     """Whether a call of it runs torch's own code, and not a function that a decorator of torch's has wrapped."""
-    callee = callee.__func__ if isinstance(callee, types.MethodType) else callee
-    return package_of(inspect.unwrap(callee) if isinstance(callee, types.FunctionType) else type(callee)) == "torch"
+    callee = callee.__func__ if type(callee) is types.MethodType else callee
+    return package_of(unwrapped(callee) if type(callee) is types.FunctionType else type(callee)) == "torch"
+
+
+def unwrapped(callee: Value) -> Value:
+    """What lies under all the decorators that have left a `__wrapped__`."""
+    seen = set()
+    while id(callee) not in seen:
+        seen.add(id(callee))
+        callee = static_attribute(callee, "__wrapped__", callee)
+    return callee
 
 
 @functools.cache
@@ -63,16 +107,16 @@ def is_standard(package: str) -> bool:
 
 def receiver_of(function: Any) -> Any:
     """The object that a method is bound to, or None. A function written in C is bound to its module or to a record."""
-    owner = getattr(function, "__self__", None)
+    owner = static_attribute(function, "__self__")
     is_home = isinstance(owner, types.ModuleType) or type(owner).__name__.startswith(("PyCapsule", "pybind11_detail"))
     return None if is_home else owner
 
 
 def class_attribute(cls: type, name: str) -> Any:
     """What the class or a base defines under this name, with no descriptor applied; else UNBOUND."""
-    for base in cls.__mro__:
-        if name in vars(base):
-            return vars(base)[name]
+    for base in _MRO(cls):
+        if name in (table := _CLASS_DICT(base)):
+            return table[name]
     return UNBOUND
 
 
@@ -127,7 +171,7 @@ def cell_contents(cell: types.CellType) -> tuple[Any, ...]:
 
 def closed_over(function: Any) -> list[Any]:
     """What a function's free variables hold; nothing for another callable."""
-    return [value for cell in getattr(function, "__closure__", None) or () for value in cell_contents(cell)]
+    return [value for cell in static_attribute(function, "__closure__") or () for value in cell_contents(cell)]
 
 
 def assigns_free_variable(code: types.CodeType, name: str) -> bool:

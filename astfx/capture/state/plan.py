@@ -17,6 +17,8 @@ class Plan:
     """Attributes that outlive a call, by their owner's id and their name; the value is the owner."""
     state_names: dict[int, set[str]] = field(default_factory=dict)
     """The names in `state` for each owner's id, since that is asked for every layer and object."""
+    absence_shows: set[tuple[int, str]] = field(default_factory=set)
+    """The state that hides an attribute of its owner's class, and that the model deletes or seeks in `__dict__`."""
     shared: dict[int, Any] = field(default_factory=dict)
     """Containers that outlive a call and that the graph changes."""
     specialized: dict[Location, str] = field(default_factory=dict)

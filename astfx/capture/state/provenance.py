@@ -35,22 +35,26 @@ def global_names(function: types.FunctionType) -> Iterator[str]:
 
 
 def _referents(value: Any) -> Iterable[Any]:
-    if isinstance(value, (Choice, MaybeUnbound)):
-        return value.options if isinstance(value, Choice) else (value.value,)
-    if isinstance(value, structures.Internal):
+    cls = type(value)
+    if issubclass(cls, (Choice, MaybeUnbound)):
+        return value.options if issubclass(cls, Choice) else (value.value,)
+    if issubclass(cls, structures.Internal):
         return value.holds()
-    if isinstance(value, types.FunctionType):
+    if issubclass(cls, types.FunctionType):
         return (value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value) or None)
-    if isinstance(value, types.GeneratorType):
+    if issubclass(cls, types.GeneratorType):
         return value.gi_frame.f_locals.values() if value.gi_frame else ()
-    if isinstance(value, type):
+    if issubclass(cls, type):
         package = objects.package_of(value)
         if package in ("torch", "astfx") or objects.is_standard(package):
             return ()
-        return [*value.__bases__, *(item for item in vars(value).values() if not hasattr(type(item), "__get__"))]
-    if isinstance(value, np.ndarray):
+        return [
+            *value.__bases__,
+            *(item for item in vars(value).values() if not objects.defines(type(item), "__get__")),
+        ]
+    if issubclass(cls, np.ndarray):
         return (value.base,)
-    if isinstance(value, _DEAD_ENDS) or type(value).__module__.partition(".")[0] in _LEAD_TO_EVERYTHING:
+    if issubclass(cls, _DEAD_ENDS) or str(cls.__module__).partition(".")[0] in _LEAD_TO_EVERYTHING:
         return ()
     return (structures.own_dict(value) or None, *gc.get_referents(value))
 
@@ -60,23 +64,23 @@ def reach(roots: Iterable[Any], found: dict[int, Any], skip: dict[int, Any], ear
     stack = list(roots)
     while stack:
         value = stack.pop()
-        key = id(value)
-        if type(value) in LITERALS or key in found or key in skip:
+        key, cls = id(value), type(value)
+        if cls in LITERALS or key in found or key in skip:
             continue
         found[key] = value
         if key in earlier:
             stack.extend(earlier[key])
-        elif isinstance(value, nn.Module):
+        elif issubclass(cls, nn.Module):
             own = vars(value)
             found[id(own)] = own
             if id(own) in earlier:
                 stack.extend(earlier[id(own)])
             else:
                 stack.extend([item for name, item in own.items() if name not in modules.BOOKKEEPING or item])
-            stack.append(type(value))
-        elif type(value) in (dict, list, tuple):
+            stack.append(cls)
+        elif cls in (dict, list, tuple):
             stack.extend(gc.get_referents(value))
-        elif not isinstance(value, DYNAMIC) or isinstance(value, (Choice, MaybeUnbound)):
+        elif not issubclass(cls, DYNAMIC) or issubclass(cls, (Choice, MaybeUnbound)):
             stack.extend(_referents(value))
 
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 from torch import Tensor, nn
 
 from astfx import structures
+from astfx.capture.builder.side_effects import attribute_state
 from astfx.capture.state import objects
 from astfx.capture.state.provenance import reach
 from astfx.capture.state.trace import Trace
@@ -59,6 +60,7 @@ def mirror(trace: Trace) -> nn.Module:
         for name, value in vars(module).items():
             if name not in modules.BOOKKEEPING and (is_whole or name in wanted or _is_live(trace, value)):
                 own[name] = value
+        own.update(attribute_state.class_defaults(trace, module))
         own["training"] = module.training
         modules.parameters(twin).update(modules.parameters(module))
         modules.buffers(twin).update(modules.buffers(module))

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any
+import operator
+from typing import Any, cast
 
 from torch import Tensor, nn
 
 from astfx.capture.builder import lifting
 from astfx.capture.builder.side_effects import discovery
+from astfx.capture.state import objects
 from astfx.capture.state.journal import Attribute
 from astfx.capture.state.model import qualified
 from astfx.capture.state.trace import Trace
-from astfx.capture.state.values import UNBOUND
+from astfx.capture.state.values import UNBOUND, GraphValue
 from astfx.ir import ops
 from astfx.torch_private import modules
+from astfx.value import Value
 
 
 def is_state(trace: Trace, owner: Any, name: str) -> bool:
@@ -26,8 +29,40 @@ def owner_of_entry(trace: Trace, table: Any, key: Any) -> Any:
     return owner if owner is not None and type(key) is str and is_state(trace, owner, key) else None
 
 
-def _at_start(owner: Any, name: str) -> Any:
-    return Attribute(owner, name).read()
+def class_defaults(trace: Trace, module: nn.Module) -> dict[str, Value]:
+    """What the graph's copy of a module starts with, for the state that the module so far takes from its class."""
+    return {
+        name: objects.class_attribute(type(module), name)
+        for name in sorted(trace.plan.state_names.get(id(module), ()))
+        if name not in vars(module) and _has_copyable_default(trace, module, name)
+    }
+
+
+def _has_copyable_default(trace: Trace, module: nn.Module, name: str) -> bool:
+    """Whether the model could not tell if the instance, and not its class, held the default."""
+    default = objects.class_attribute(type(module), name)
+    return not (
+        default is UNBOUND
+        or objects.defines(type(default), "__get__")
+        or objects.is_instance(default, (nn.Module, nn.Parameter))
+        or (id(module), name) in trace.plan.absence_shows
+        or any(is_state(trace, base, name) for base in type(module).__mro__)
+    )
+
+
+def may_fall_back_on_class(trace: Trace, owner: object, name: str) -> bool:
+    """Whether a read has to test for the attribute, since the graph's copy of a module lacks the model's class."""
+    if id(owner) not in trace.model.paths or not objects.defines(type(owner), name):
+        return False
+    module = cast(nn.Module, owner)
+    is_always_own = name in vars(module) and (id(owner), name) not in trace.plan.absence_shows
+    return not is_always_own and not _has_copyable_default(trace, module, name)
+
+
+def _note_absence_shows(trace: Trace, owner: object, name: str) -> None:
+    if objects.defines(type(owner), name) and (id(owner), name) not in trace.plan.absence_shows:
+        trace.plan.absence_shows.add((id(owner), name))
+        trace.is_outdated = True
 
 
 def read(trace: Trace, owner: Any, name: str) -> Any:
@@ -35,7 +70,7 @@ def read(trace: Trace, owner: Any, name: str) -> Any:
     if key in trace.last_stores:
         return trace.last_stores[key]
     value = trace.emit("call_function", ops.read_state, (lifting.state_owner(trace, owner), name), name=name)
-    first = _at_start(owner, name)
+    first = Attribute(owner, name).read()
     if first is not UNBOUND:
         trace.removable.add(value.node)
     if (
@@ -59,10 +94,20 @@ def has(trace: Trace, owner: Any, name: str) -> Any:
     return trace.compute(ops.has_state, lifting.state_owner(trace, owner), name)
 
 
+def has_own(trace: Trace, owner: object, name: str) -> bool | GraphValue:
+    """`name in vars(owner)`, which unlike `has` does not see the class."""
+    if (id(owner), name) in trace.last_stores or not objects.defines(type(owner), name):
+        return has(trace, owner, name)
+    _note_absence_shows(trace, owner, name)
+    table = trace.compute(ops.read_state, lifting.state_owner(trace, owner), "__dict__")
+    return trace.compute(operator.contains, table.node, name)
+
+
 def write(trace: Trace, owner: Any, name: str, value: Any) -> None:
     """Record the assignment, or for UNBOUND the deletion. The real object is left alone."""
     holder = lifting.state_owner(trace, owner)
     if value is UNBOUND:
+        _note_absence_shows(trace, owner, name)
         trace.emit("call_function", ops.delete_state, (holder, name))
     else:
         trace.emit("call_function", ops.write_state, (holder, name, lifting.escape(trace, value)))

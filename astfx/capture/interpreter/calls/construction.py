@@ -61,7 +61,7 @@ def allocate(trace: Trace, new: Any, cls: type, /, *args: Any, **kwargs: Any) ->
 
 
 def is_dataclass_initializer(function: types.FunctionType, args: tuple[Any, ...]) -> bool:
-    return function.__name__ == "__init__" and bool(args) and dataclasses.is_dataclass(type(args[0]))
+    return function.__name__ == "__init__" and bool(args) and objects.defines(type(args[0]), "__dataclass_fields__")
 
 
 def initialize_dataclass(
@@ -79,12 +79,12 @@ def initialize_dataclass(
             value = given[name]
         elif field.default_factory is not dataclasses.MISSING:
             value = trace.call(field.default_factory)
-        elif field.default is not dataclasses.MISSING and (field.init or hasattr(cls, "__slots__")):
+        elif field.default is not dataclasses.MISSING and (field.init or objects.defines(cls, "__slots__")):
             value = field.default
         else:
             continue
         (attributes.assign_generic if is_frozen else attributes.assign)(trace, instance, name, value)
-    if hasattr(cls, "__post_init__"):
+    if objects.defines(cls, "__post_init__"):
         extras = [
             given.get(name, each.default) for name, each in list(signature.parameters.items())[1:] if name not in fields
         ]

@@ -29,7 +29,7 @@ from astfx.capture.interpreter.calls.decisions import Decision
 from astfx.capture.interpreter.calls.rules import RULES
 from astfx.capture.interpreter.control import forks
 from astfx.capture.interpreter.expressions import attributes, items
-from astfx.capture.state import native, wrapping
+from astfx.capture.state import native, objects, wrapping
 from astfx.capture.state.signals import Retrace
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import Choice, GraphValue, VarArgs
@@ -46,7 +46,8 @@ class Calls:
         self._trace = trace
         self._known: dict[int, tuple[Any, Callable[..., Any]]] = {}
         leaves = [
-            getattr(each, "__func__", each) for each in (*wrapping.wrapped_functions(), *trace.options.leaf_functions)
+            objects.static_attribute(each, "__func__", each)
+            for each in (*wrapping.wrapped_functions(), *trace.options.leaf_functions)
         ]
         self._marks = policy.Marks(
             {id(each): each for each in leaves}, tracing.autowrapped_ids(trace.tracer), trace.plan.opaque
@@ -133,8 +134,8 @@ def _entered(trace: Trace, function: types.FunctionType) -> Callable[..., Any]:
 
 def _code_of(function: Any) -> types.CodeType | None:
     """The code by which the plan knows a function, or the function under a cache."""
-    inner = function if type(function) is types.FunctionType else getattr(function, "__wrapped__", None)
-    return getattr(inner, "__code__", None)
+    inner = function if type(function) is types.FunctionType else objects.static_attribute(function, "__wrapped__")
+    return objects.static_attribute(inner, "__code__")
 
 
 def _resumable(trace: Trace, code: types.CodeType, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

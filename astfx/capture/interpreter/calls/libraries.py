@@ -110,7 +110,9 @@ def of_class(cls: type) -> Ruling:
         return Ruling(_D.RECORD, "each call makes a new tensor or generator")
     if package == "torch" and issubclass(cls, (torch.Stream, torch.Event, torch.cuda.Stream, torch.cuda.Event)):
         return Ruling(_D.RECORD, "each call makes a new stream or event")
-    is_native_context = hasattr(cls, "__enter__") and not inspect.isfunction(cls.__enter__)
+    is_native_context = objects.defines(cls, "__enter__") and not inspect.isfunction(
+        objects.class_attribute(cls, "__enter__")
+    )
     if package == "torch" and is_native_context and cls is not torch.device:
         return Ruling(_D.UNSUPPORTED, "it is a context", (f"the context {cls.__name__} switches a setting unseen",))
     if not construction.has_python_constructor(cls) or issubclass(cls, enum.Enum):

@@ -46,7 +46,11 @@ def by_arguments(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> A
         if any(isinstance(each, (types.FunctionType, types.MethodType)) for each in (*args, *kwargs.values())):
             return _with_callback(trace, function, args, kwargs)
         return at_trace_time(trace, function, *args, **kwargs)
-    if getattr(function, "__name__", "") in _CHANGE_THEIR_FIRST and args and structures.is_mutable(args[0]):
+    if (
+        objects.static_attribute(function, "__name__", "") in _CHANGE_THEIR_FIRST
+        and args
+        and structures.is_mutable(args[0])
+    ):
         args = (lifting.move(trace, args[0]), *args[1:])
     if isinstance(kwargs.get("out"), np.ndarray):
         kwargs["out"] = lifting.move(trace, kwargs["out"])
@@ -66,7 +70,9 @@ def _with_callback(trace: Trace, function: Any, args: Any, kwargs: Any) -> Any:
     with generators_restored() as before:
         result, has_drawn = at_trace_time(trace, function, *args, **kwargs), before.have_advanced()
     if has_drawn:
-        trace.unsupported(f"a callback of {getattr(function, '__name__', 'a library')}() draws random numbers")
+        trace.unsupported(
+            f"a callback of {objects.static_attribute(function, '__name__', 'a library')}() draws random numbers"
+        )
     return result
 
 
@@ -81,7 +87,7 @@ def _without_iterator(trace: Trace, value: Any) -> Any:
 
 def at_trace_time(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Run now, and not in the graph. The containers that it is handed are journaled, since it may change them."""
-    for value in (getattr(function, "__self__", None), *args, *kwargs.values()):
+    for value in (objects.receiver_of(function), *args, *kwargs.values()):
         if structures.is_container(value) or isinstance(value, np.ndarray) and value.dtype != object:
             trace.will_change(value)
     with trace.paused():
@@ -112,7 +118,7 @@ def getter(trace: Trace, function: Any, owner: Any) -> Any:
 
 def report(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Logging and warnings happen while tracing, unless a graph value is in the message or decides whether they do."""
-    is_message = not getattr(function, "__name__", "").startswith(("is", "get"))
+    is_message = not objects.static_attribute(function, "__name__", "").startswith(("is", "get"))
     if is_message and (trace.open_sites or objects.holds_dynamic((args, kwargs))):
         return None
     return at_trace_time(trace, function, *args, **kwargs)
@@ -123,7 +129,7 @@ def memoized(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     args = tuple([folding.plain_if_rank(trace, item) for item in args])
     kwargs = {name: folding.plain_if_rank(trace, item) for name, item in kwargs.items()}
     if objects.holds_dynamic((args, kwargs)):
-        code = getattr(function.__wrapped__, "__code__", None)
+        code = objects.static_attribute(function.__wrapped__, "__code__")
         if code in trace.plan.opaque:
             return opaque.call(trace, function, args, kwargs, trace.plan.opaque[code])
         block, start = trace.block, len(trace.block.nodes)

@@ -43,7 +43,9 @@ def call(trace: Trace, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any
 
 def report(trace: Trace, result: GraphValue, target: Any, why: str) -> None:
     name = (
-        "a callable value" if isinstance(target, GraphValue) else getattr(target, "__qualname__", type(target).__name__)
+        "a callable value"
+        if isinstance(target, GraphValue)
+        else objects.static_attribute(target, "__qualname__", type(target).__name__)
     )
     if trace.options.strict:
         trace.refuse(
@@ -131,7 +133,7 @@ def _prepare_object(trace: Trace, owner: Any, assigned: set[str], changed: set[s
 
 def _may_come_to_be(module: nn.Module, name: str) -> bool:
     """Whether an assignment could give the module a tensor or a new attribute under this name."""
-    return not hasattr(type(module), name) and name not in modules.children(module)
+    return not objects.defines(type(module), name) and name not in modules.children(module)
 
 
 def _prepare_globals(trace: Trace, function: types.FunctionType, writes: bytecode.Writes) -> None:

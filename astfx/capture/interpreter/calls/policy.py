@@ -23,6 +23,7 @@ from astfx.capture.interpreter.calls import c_methods, libraries, stateful
 from astfx.capture.interpreter.calls.decisions import Decision, Ruling
 from astfx.capture.interpreter.calls.rules import RULES, third_party
 from astfx.capture.state import objects, wrapping
+from astfx.capture.state.objects import is_instance
 from astfx.rewriting import is_rewritten
 from astfx.runtime.stored import stored_function
 from astfx.torch_private import tracing
@@ -44,12 +45,12 @@ class Marks(NamedTuple):
 
 
 def decide(callee: Any, marks: Marks) -> Ruling:
-    if isinstance(callee, nn.Module):
+    if is_instance(callee, nn.Module):
         return Ruling(_D.MODULE, "it is a module")
-    if isinstance(callee, structures.DYNAMIC):
+    if is_instance(callee, structures.DYNAMIC):
         return Ruling(_D.CALL_VALUE, "it is a value of the graph")
     if is_method(callee):
-        return _of_method(callee, callee.__self__, getattr(callee, "__name__", ""))
+        return _of_method(callee, callee.__self__, objects.static_attribute(callee, "__name__", ""))
     for judge in _JUDGES:
         if ruling := judge(callee, marks):
             return ruling
@@ -58,32 +59,32 @@ def decide(callee: Any, marks: Marks) -> Ruling:
 
 def is_method(callee: Any) -> bool:
     """Whether it is bound to an object. torch's own functions in C are not, whatever their `__self__` says."""
-    if isinstance(callee, (types.BuiltinMethodType, types.MethodWrapperType)):
+    if is_instance(callee, (types.BuiltinMethodType, types.MethodWrapperType)):
         is_torchs = str(getattr(callee, "__module__", None)).startswith("torch")
         return objects.receiver_of(callee) is not None and not is_torchs
     return type(callee) is types.MethodType
 
 
 def _is_apply(owner: Any, name: str) -> bool:
-    return name == "apply" and isinstance(owner, type) and issubclass(owner, torch.autograd.Function)
+    return name == "apply" and is_instance(owner, type) and issubclass(owner, torch.autograd.Function)
 
 
 # Methods that get the same treatment whether they are written in Python or in C, with their owner and their name.
 _SPECIAL_METHODS: tuple[tuple[Callable[[Any, str], bool], Decision, str], ...] = (
-    (lambda owner, _: isinstance(owner, stateful.GENERATORS), _D.RECORD_DRAW, "it belongs to a random generator"),
+    (lambda owner, _: is_instance(owner, stateful.GENERATORS), _D.RECORD_DRAW, "it belongs to a random generator"),
     (stateful.is_output, _D.RECORD_OUTPUT, "it writes to a stream"),
-    (lambda owner, _: isinstance(owner, _QUEUES), _D.RECORD_ON_OBJECT, "it belongs to a queue, which may block"),
+    (lambda owner, _: is_instance(owner, _QUEUES), _D.RECORD_ON_OBJECT, "it belongs to a queue, which may block"),
     (_is_apply, _D.RECORD_APPLY, "it belongs to an autograd.Function"),
     (lambda owner, _: type(owner) is contextvars.ContextVar, _D.CONTEXT_VARIABLE, "it belongs to a context variable"),
 )
 
 
 def _of_method(method: Any, owner: Any, name: str) -> Ruling:
-    for applies, decision, reason in () if isinstance(owner, nn.Module) else _SPECIAL_METHODS:
+    for applies, decision, reason in () if is_instance(owner, nn.Module) else _SPECIAL_METHODS:
         if applies(owner, name):
             return Ruling(decision, reason, (owner, name))
     if type(method) is types.MethodType:
-        if isinstance(owner, (logging.Logger, logging.LoggerAdapter)):
+        if is_instance(owner, (logging.Logger, logging.LoggerAdapter)):
             return Ruling(_D.REPORT, "it belongs to a logger")
         return Ruling(_D.UNBIND, "it is a method written in Python")
     if name == "__new__":
@@ -106,7 +107,9 @@ def _if_patched(callee: Any, marks: Marks) -> Ruling | None:
 
 
 def _if_ruled(callee: Any, marks: Marks) -> Ruling | None:
-    has_rule = type(callee).__hash__ is not None and callee in RULES
+    cls = type(callee)
+    is_hashed_by_user = objects.python_method(callee, "__hash__", "__eq__") and objects.package_of(cls) != "torch"
+    has_rule = not is_hashed_by_user and objects.class_attribute(cls, "__hash__") is not None and callee in RULES
     return Ruling(_D.BY_RULE, "the tracer knows what it does") if has_rule else None
 
 
@@ -134,7 +137,7 @@ def _behind_own_decorator(callee: Any) -> Any:
 
 
 def _if_function(callee: Any, marks: Marks) -> Ruling | None:
-    if isinstance(callee, types.BuiltinFunctionType):
+    if is_instance(callee, types.BuiltinFunctionType):
         return libraries.of_builtin(callee)
     if type(callee) is not types.FunctionType:
         return None
@@ -143,7 +146,7 @@ def _if_function(callee: Any, marks: Marks) -> Ruling | None:
 
 
 def _if_class(callee: Any, marks: Marks) -> Ruling | None:
-    if not isinstance(callee, type):
+    if not is_instance(callee, type):
         return None
     if base := third_party.base_with_rule(callee):
         return Ruling(_D.BY_RULE, "its base class has a rule", (base,))
@@ -165,9 +168,9 @@ _CALLABLE_OBJECTS: tuple[tuple[Any, Decision, str], ...] = (
 
 def _of_object(callee: Any) -> Ruling:
     for classes, decision, reason in _CALLABLE_OBJECTS:
-        if isinstance(callee, classes):
+        if is_instance(callee, classes):
             return Ruling(decision, reason)
-    if isinstance(callee, staticmethod):
+    if is_instance(callee, staticmethod):
         return Ruling(_D.REDIRECT, "it is a static method", (callee.__func__,))
     if call := objects.python_method(callee, "__call__"):
         return Ruling(_D.REDIRECT, "its class defines the call", (types.MethodType(call, callee),))

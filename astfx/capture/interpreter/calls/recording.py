@@ -57,7 +57,12 @@ def function(trace: Trace, target: Any, args: tuple[Any, ...], kwargs: dict[str,
             trace, "call_function", ops.call_starred, (target, *_packed(trace, args, kwargs)), lift=lift
         )
     is_closure = type(target) is types.FunctionType and is_rewritten(target.__code__)  # made anew on each call
-    if is_closure or type(target) is GraphValue or not hasattr(target, "__name__") or isinstance(target, nn.Module):
+    if (
+        is_closure
+        or type(target) is GraphValue
+        or not objects.static_attribute(target, "__name__")
+        or isinstance(target, nn.Module)
+    ):
         return lifting.record(trace, "call_function", ops.call, (target, *args), kwargs, lift)
     return lifting.record(trace, "call_function", target, args, kwargs, lift)
 

@@ -139,7 +139,9 @@ def call(trace: Trace, function: types.FunctionType, reason: str, /, *args: Any,
         return construction.initialize_dataclass(trace, function, *args, **kwargs)
     if objects.package_of(function).startswith("namedtuple_"):
         return native.run(function, *args, **kwargs)
-    is_generated = function.__name__.startswith("__") and args and hasattr(args[0], "__dataclass_fields__")
+    is_generated = (
+        function.__name__.startswith("__") and args and objects.defines(type(args[0]), "__dataclass_fields__")
+    )
     if is_generated and (function.__name__ in ("__setattr__", "__delattr__") or not objects.holds_dynamic(args)):
         return native.run(function, *args, **kwargs)
     obstacle = _obstacle(function, set())

@@ -72,4 +72,4 @@ def _call_with_stars(
         elif parameter.kind is parameter.VAR_KEYWORD and mappings:
             values[name] = containers.mapping(trace, tuple((each,) for each in (values[name], *mappings)))
     flat = types.FunctionType(flattened(code), function.__globals__, function.__name__, None, function.__closure__)
-    return flat(*(values[name] for name in code.co_varnames[: len(values)]))
+    return native.run(flat, *(values[name] for name in code.co_varnames[: len(values)]))

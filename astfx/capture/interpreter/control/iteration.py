@@ -45,7 +45,7 @@ def iterate(trace: Trace, iterable: Value) -> TracedIterator:
         iterator = trace.call(start, value)
         if iterator is not value:
             return iterate(trace, iterator)
-    elif start is UNBOUND and hasattr(cls, "__getitem__") and hasattr(cls, "__len__"):
+    elif start is UNBOUND and objects.defines(cls, "__getitem__") and objects.defines(cls, "__len__"):
         return IndexIterator(trace, value)
     elif (iterator := native.run(iter, value)) is not value:
         value = trace.provenance.new(iterator)

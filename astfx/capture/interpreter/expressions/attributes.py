@@ -26,6 +26,7 @@ from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import UNBOUND, Choice, GraphValue, MaybeUnbound
 from astfx.structures import LITERALS
 from astfx.torch_private import modules
+from astfx.value import Value
 
 _NATIVE_LOOKUP = (type, types.ModuleType, threading.local, *weakref.ProxyTypes, structures.Internal)
 _TABLES = frozenset({"__dict__", *modules.TABLES, *modules.HOOK_TABLES})
@@ -37,11 +38,11 @@ def throw_missing(owner: Any, name: str) -> NoReturn:
 
 
 def _is_data_descriptor(defined: Any) -> bool:
-    return hasattr(type(defined), "__set__")
+    return objects.defines(type(defined), "__set__")
 
 
 def _is_slot(defined: Any) -> bool:
-    return isinstance(defined, types.MemberDescriptorType) and hasattr(defined.__objclass__, "__slots__")
+    return isinstance(defined, types.MemberDescriptorType) and objects.defines(defined.__objclass__, "__slots__")
 
 
 def get(trace: Trace, owner: Any, name: str) -> Any:
@@ -72,19 +73,29 @@ def find(trace: Trace, owner: Any, name: str) -> Any:
     if issubclass(cls, _NATIVE_LOOKUP):
         return _natively(trace, owner, name)
     custom, fallback = _lookup_methods(cls)
-    if custom is not None:
-        own = structures.own_dict(owner).get(name, UNBOUND)
-        if own is UNBOUND or objects.holds_dynamic(own) or attribute_state.is_state(trace, owner, name):
-            return trace.call(custom, owner, name)
-        return _noted(trace, owner, name, native.run(getattr, owner, name))  # spares entering it for each setting
-    value = generic(trace, owner, name)
-    if value is UNBOUND and fallback is not UNBOUND:
+    if fallback is UNBOUND:
+        return generic(trace, owner, name) if custom is None else _customized(trace, custom, owner, name)
+    try:
+        value = generic(trace, owner, name) if custom is None else _customized(trace, custom, owner, name)
+    except AttributeError as error:  # Python goes on to `__getattr__` also when a property has raised this
+        if not is_models_own(error):
+            raise
+        value = UNBOUND
+    if value is UNBOUND:
         return of_tables(trace, owner, name) if fallback is nn.Module.__getattr__ else trace.call(fallback, owner, name)
     return value
 
 
+def _customized(trace: Trace, getattribute: types.FunctionType, owner: Value, name: str) -> Value:
+    """A read through a class's own `__getattribute__`."""
+    own = structures.own_dict(owner).get(name, UNBOUND)
+    if own is UNBOUND or objects.holds_dynamic(own) or attribute_state.is_state(trace, owner, name):
+        return trace.call(getattribute, owner, name)
+    return _noted(trace, owner, name, native.run(getattr, owner, name))  # spares entering it for each setting
+
+
 def _lookup_methods(cls: type) -> tuple[Any, Any]:
-    custom = cls.__getattribute__
+    custom = cls.__getattribute__ if type(cls) is type else class_attribute(cls, "__getattribute__")
     fallback = getattr(cls, "__getattr__", UNBOUND) if type(cls) is type else class_attribute(cls, "__getattr__")
     return (custom if type(custom) is types.FunctionType else None), fallback
 
@@ -115,23 +126,42 @@ def _natively(trace: Trace, owner: Any, name: str) -> Any:
 
 def generic(trace: Trace, owner: Any, name: str) -> Any:
     """What `object.__getattribute__` finds, or UNBOUND."""
-    cls = type(owner)
-    if trace.plan.state and attribute_state.is_state(trace, owner, name):
-        return attribute_state.read(trace, owner, name)
     if name in _TABLES:
         return _own_table(trace, owner, name)
-    defined, own = class_attribute(cls, name), structures.own_dict(owner)
-    if name in own and not (_is_data_descriptor(defined) and hasattr(type(defined), "__get__")):
+    defined, own = class_attribute(type(owner), name), structures.own_dict(owner)
+    is_overriding = (
+        defined is not UNBOUND and _is_data_descriptor(defined) and objects.defines(type(defined), "__get__")
+    )
+    if trace.plan.state and attribute_state.is_state(trace, owner, name) and (not is_overriding or _is_slot(defined)):
+        return _state(trace, owner, name, defined)
+    if name in own and not is_overriding:
         if name == "training" and isinstance(owner, nn.Module):
             return _training(trace, owner)
         return _noted(trace, owner, name, own[name])
     _noted(trace, owner, name, None)
+    return _of_class(trace, owner, name, defined)
+
+
+def _state(trace: Trace, owner: Value, name: str, defined: Value) -> Value:
+    """An attribute that is state. Where the graph's copy of a module has none, the model's class may have one."""
+    if not attribute_state.may_fall_back_on_class(trace, owner, name):
+        return attribute_state.read(trace, owner, name)
+    return forks.branch(
+        trace,
+        attribute_state.has(trace, owner, name),
+        lambda: attribute_state.read(trace, owner, name),
+        lambda: _of_class(trace, owner, name, defined),
+    )
+
+
+def _of_class(trace: Trace, owner: Value, name: str, defined: Value) -> Value:
+    """What the instance gets for what its class has `defined` under the name."""
     if defined is UNBOUND:
         return UNBOUND
     if type(defined) is types.FunctionType:
         return types.MethodType(defined, owner)
-    if not hasattr(type(defined), "__get__"):
-        return _natively(trace, cls, name)
+    if not objects.defines(type(defined), "__get__"):
+        return _natively(trace, type(owner), name)
     return _described(trace, defined, owner, name)
 
 
@@ -160,12 +190,18 @@ def _described(trace: Trace, descriptor: Any, owner: Any, name: str) -> Any:
 def _cached(trace: Trace, function: Any, owner: Any, name: str) -> Any:
     """A `cached_property` that has no value yet. An object from outside the trace is left without one."""
     key, is_outside = (id(owner), name), trace.provenance.is_outside(owner)
+    if attribute_state.is_state(trace, owner, name):  # the graph fills it, as the model would
+        value = trace.call(function, owner)
+        store(trace, owner, name, value)
+        return value
     if key in trace.plan.cached:
         trace.provenance.add_root(trace.plan.cached[key])
         return trace.plan.cached[key]
     value = trace.call(function, owner)
     if not is_outside:
         store(trace, owner, name, value)
+    elif objects.holds_dynamic(value) and id(owner) in trace.model.paths:
+        discovery.make_state(trace, owner, name)
     elif objects.holds_dynamic(value):
         trace.unsupported(f"the cached property {name!r} holds a tensor", fix="run the model once before tracing it")
     elif structures.is_container(value) and objects.is_data(value):  # the model may go on to change it
@@ -274,7 +310,8 @@ def has(trace: Trace, owner: Any, name: str) -> Any:
     if isinstance(owner, Tensor):
         return hasattr(type(owner), name) or name in structures.own_dict(owner)
     if attribute_state.is_state(trace, owner, name):
-        return attribute_state.has(trace, owner, name)
+        is_on_class = objects.defines(type(owner), name) and not _is_data_descriptor(class_attribute(type(owner), name))
+        return is_on_class or attribute_state.has(trace, owner, name)
     value = find_quietly(trace, owner, name)
     return value.is_bound if type(value) is MaybeUnbound else value is not UNBOUND
 
@@ -327,7 +364,10 @@ def assign(trace: Trace, owner: Any, name: str, value: Any) -> None:
         )
     else:
         custom = class_attribute(type(owner), "__setattr__" if given else "__delattr__")
-        if type(custom) is types.FunctionType or getattr(custom, "__name__", "") in ("__setitem__", "__delitem__"):
+        if type(custom) is types.FunctionType or objects.static_attribute(custom, "__name__") in (
+            "__setitem__",
+            "__delitem__",
+        ):
             trace.call(custom, owner, name, *given)
         else:
             assign_generic(trace, owner, name, value)
@@ -340,16 +380,16 @@ def _may_be_tensor(trace: Trace, value: Any) -> bool:
 def assign_generic(trace: Trace, owner: Any, name: str, value: Any) -> None:
     """What `object.__setattr__` does."""
     defined, given = class_attribute(type(owner), name), () if value is UNBOUND else (value,)
-    setter = getattr(type(defined), "__set__" if given else "__delete__", None)
+    setter = class_attribute(type(defined), "__set__" if given else "__delete__")
     if isinstance(defined, property) and (accessor := defined.fset if given else defined.fdel):
         trace.call(accessor, owner, *given)
     elif type(setter) is types.FunctionType:
         trace.call(setter, defined, owner, *given)
-    elif setter is not None and not _is_slot(defined):
+    elif setter is not UNBOUND and not _is_slot(defined):
         if trace.provenance.is_outside(owner) and isinstance(defined, _C_DESCRIPTORS):
             trace.unsupported(f"the built-in attribute {name!r} of a {type(owner).__name__} is assigned")
         native.run(setter, defined, owner, *given)
-    elif setter is None and not isinstance(owner, threading.local) and not type(owner).__dictoffset__:
+    elif setter is UNBOUND and not isinstance(owner, threading.local) and not type(owner).__dictoffset__:
         throw_missing(owner, name)
     else:
         store(trace, owner, name, value)

@@ -163,7 +163,7 @@ def _filling(trace: Trace, owner: Any, source: Any) -> Any:
         collections.OrderedDict.__iter__,
     ):
         return list(structures.contents(_up_to_date(trace, source)) or ())
-    if hasattr(type(source), "keys"):
+    if objects.defines(type(source), "keys"):
         return [
             (key, items.get(trace, source, key)) for key in loops.collect(trace, trace.stager.method(source, "keys")())
         ]

@@ -243,7 +243,7 @@ def contains_natively(trace: Trace, container: Any, item: Any, test: Any) -> Any
         )
     if is_keyed and not items.is_open(item):
         if (owner := attribute_state.owner_of_entry(trace, container, item)) is not None:
-            return attribute_state.has(trace, owner, item)
+            return attribute_state.has_own(trace, owner, item)
         return native.run(test, container, item)
     members = tuple(container)
     if not members or not objects.holds_dynamic((item, members)):
