@@ -96,7 +96,7 @@ class Recorder(abc.ABC):
         self.removable.discard(value.node)
         return value
 
-    def proxies(self, argument: Argument) -> Value:
+    def proxies(self, argument: object) -> Value:
         return fx.node.map_arg(argument, self.tracer.proxy)  # type: ignore[arg-type]
 
     def value_of(self, argument: Argument) -> Value:
