@@ -35,6 +35,7 @@ _MODULES = by_name(
         _D.AS_IS: "astfx",
     }
 )
+_COMPILED_ACCESSORS = "__getattr__ __setattr__ __delattr__ training".split()  # they lead to the module inside
 _MODULE_READERS = "get_submodule _get_name __repr__".split()
 # The functions that differ from the rest of their module.
 _FUNCTIONS = by_name(
@@ -43,7 +44,8 @@ _FUNCTIONS = by_name(
             dataclasses.dataclass torch._jit_internal.is_scripting torch.jit._trace.is_tracing torch.jit.annotate
             torch._ops.OpOverloadPacket.__getattr__""",
         _D.RECORD: """torch.autograd.grad torch.autograd.backward""",
-        _D.ENTER: "torch.nn.utils.rnn._packed_sequence_init_args torch.nn.utils.rnn.invert_permutation",
+        _D.ENTER: """torch.nn.utils.rnn._packed_sequence_init_args torch.nn.utils.rnn.invert_permutation """
+        + " ".join(f"torch._dynamo.eval_frame.OptimizedModule.{name}" for name in _COMPILED_ACCESSORS),
         _D.HOLD: " ".join(f"torch.nn.modules.module.Module.{name}" for name in _MODULE_READERS),
     }
 )
