@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any, TypeVar, overload
@@ -17,6 +18,7 @@ from astfx.decorator.keys import positional_names
 from astfx.decorator.signatures import stand_in
 from astfx.runtime import ACTIVE, v1
 from astfx.runtime.stored import stored_function, traceable
+from astfx.torch_private import modules
 from astfx.torch_private.graphs import is_fx_tracing, is_jit_tracing
 from astfx.value import Value
 
@@ -144,9 +146,11 @@ class _Decoration:
             return v1.callee(self.function)(*args, **kwargs)
         if is_fx_tracing():
             return self.for_stock_tracers(*args, **kwargs)
-        if self.is_method and args and isinstance(args[0], nn.Module):
-            return self.graphs_for(args[0]).call(args[1:], kwargs)
-        return self.ownerless.call(args, kwargs)
+        owner = args[0] if self.is_method and args and isinstance(args[0], nn.Module) else None
+        # A hook for all modules has to see the blocks that a graph has inlined. A replica lives for only one call.
+        if modules.has_global_hooks() or (owner is not None and modules.is_replica(owner)):
+            return self.function(*args, **kwargs)
+        return self.graphs_for(owner).call(args if owner is None else args[1:], kwargs)
 
     def wrapper(self) -> Callable[..., Any]:
         wrapper = self._wrapper = stand_in(self.function, self.call, self.for_stock_tracers)
@@ -156,16 +160,32 @@ class _Decoration:
 
 
 class _InstanceForward:
-    """The `forward` of one decorated module. Unlike a bound method, it is still decorated after pickling."""
+    """The `forward` of one decorated module. Unlike a bound method, it is still decorated after pickling.
+
+    It lies in the module's `__dict__`, so a shallow copy of the module gets this very object, and Python does not say
+    through which of the two it was found. The frame of `nn.Module.__call__` does.
+    """
 
     def __init__(self, module: nn.Module, own: FunctionType | None, options: dict[str, Any]) -> None:
         self.__self__, self.own = module, own
+        self._of_class = type(module).forward
         function = own or _forward_of(type(module))
         self.__astfx_decoration__ = _Decoration(function, options, is_method=True)
         self.__astfx_traceable__ = self.__wrapped__ = MethodType(function, module)
 
     def __call__(self, *args: Value, **kwargs: Value) -> Value:
-        return self.__astfx_decoration__.call((self.__self__, *args), kwargs)
+        caller = None if torch.compiler.is_compiling() else modules.module_called_in(sys._getframe(1))
+        module = caller if caller is not None and vars(caller).get("forward") is self else self.__self__
+        current = self
+        if module is not self.__self__ or type(module).forward is not self._of_class:
+            current = _InstanceForward(module, self.own, self.__astfx_decoration__.options)
+            if vars(module).get("forward") is self:
+                vars(module)["forward"] = current
+        return current.__astfx_decoration__.call((module, *args), kwargs)
+
+    def __astfx_method_of__(self, module: nn.Module) -> MethodType:
+        """What a trace enters in place of this, when it calls a module that holds it."""
+        return MethodType(self.own or _forward_of(type(module)), module)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _InstanceForward, (self.__self__, self.own, self.__astfx_decoration__.options)

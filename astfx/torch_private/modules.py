@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
@@ -17,12 +18,14 @@ BOOKKEEPING = frozenset(vars(nn.Module()))
 TABLES = PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
 LIST_LENGTH = "_size"  # of a ParameterList
 HOOK_TABLES = tuple(name for name in BOOKKEEPING if "hook" in name and isinstance(vars(nn.Module())[name], dict))
+CALL_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 CALL_IMPLEMENTATIONS = (nn.Module._wrapped_call_impl, nn.Module._call_impl)
 
 
 class Hook(NamedTuple):
     function: Callable[..., Any]
     with_kwargs: bool
+    always_call: bool = False
 
 
 def children(module: nn.Module) -> dict[str, Any]:
@@ -61,7 +64,13 @@ def has_forward_hooks(module: nn.Module) -> bool:
 
 
 def has_global_hooks() -> bool:
-    return bool(module_source._global_forward_pre_hooks or module_source._global_forward_hooks)
+    """Whether a hook of any kind is registered for all modules."""
+    return bool(
+        module_source._global_forward_pre_hooks
+        or module_source._global_forward_hooks
+        or module_source._global_backward_pre_hooks
+        or module_source._global_backward_hooks
+    )
 
 
 def has_backward_hooks(module: nn.Module) -> bool:
@@ -74,8 +83,8 @@ def pre_hooks(module: nn.Module) -> list[Hook]:
 
 
 def post_hooks(module: nn.Module) -> list[Hook]:
-    keyed = module._forward_hooks_with_kwargs
-    return [Hook(hook, key in keyed) for key, hook in module._forward_hooks.items()]
+    keyed, always = module._forward_hooks_with_kwargs, module._forward_hooks_always_called
+    return [Hook(hook, key in keyed, key in always) for key, hook in module._forward_hooks.items()]
 
 
 def shallow_copy(module: M) -> M:
@@ -119,6 +128,21 @@ def with_tensors(module: M, convert: Callable[[Tensor], Tensor]) -> M:
 def without_caches(module: nn.Module) -> dict[str, Any]:
     """A module's `__dict__`, less the weak references to its weights that an RNN makes anew for each copy."""
     return {name: value for name, value in vars(module).items() if name != "_flat_weight_refs"}
+
+
+def is_replica(module: nn.Module) -> bool:
+    """Whether `DataParallel` has made this copy of a module, which it does anew for each call."""
+    return "_is_replica" in vars(module)
+
+
+def module_called_in(frame: FrameType) -> nn.Module | None:
+    """If this frame is the part of `nn.Module.__call__` that calls `forward`: the module."""
+    is_call = frame.f_globals is vars(module_source) and frame.f_code.co_name in (
+        "_call_impl",
+        "inner",
+        "_slow_forward",
+    )
+    return frame.f_locals["self"] if is_call else None
 
 
 def without_compilation(module: nn.Module) -> nn.Module:

@@ -161,7 +161,9 @@ def tensor(trace: Trace, value: Tensor) -> fx.Node:
     place = trace.model.places.get(id(value))
     if place is None:
         return trace.constant(value).node
-    if place.name in vars(place.owner) and any(objects.is_torchs(hook) for hook, _ in modules.pre_hooks(place.owner)):
+    if place.name in vars(place.owner) and any(
+        objects.is_torchs(hook.function) for hook in modules.pre_hooks(place.owner)
+    ):
         discovery.make_state(trace, place.owner, place.name)  # such as the weight that `spectral_norm` assigns
     if (id(place.owner), place.name) in trace.plan.state:
         # Another name for the tensor goes on meaning it when this one is assigned.

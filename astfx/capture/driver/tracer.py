@@ -168,7 +168,7 @@ def _run(
         trace.provenance.add_root(function)
         inputs = Inputs(trace, (with_hooks and _own_call(module)) or function, concrete_args)
         returns.append(annotation_of(inputs.signature.return_annotation, function))
-        entry = module if with_hooks else function
+        entry = root if with_hooks else function  # a wrapper from `torch.compile` has hooks of its own
         return traced_call(trace, lambda: trace.stager.starred(entry)(*inputs.args, **inputs.kwargs))
 
     attempts = RetryLoop(tracer, module, options, function, body, Graph)

@@ -64,7 +64,7 @@ class Model:
                     if issubclass(type(value), Tensor) and "." not in name:
                         yield value, Place(module, name, qualified(path, name))
 
-    def constant(self, value: object) -> str:
+    def constant(self, value: Value) -> str:
         """The attribute of the graph's root that holds this object."""
         if id(value) not in self._constant_names:
             label = value.__name__ if issubclass(type(value), type) else type(value).__name__

@@ -8,6 +8,7 @@ import types
 from collections.abc import Callable, Hashable
 
 import numpy as np
+from torch import nn
 
 from astfx import structures
 from astfx.rewriting import is_rewritten
@@ -31,6 +32,11 @@ class Reads:
         """The keys that were looked up in each container, by its id."""
         self.whole: set[int] = set()
         """The containers in which a lookup depended on all the items."""
+        self.called: dict[int, nn.Module] = {}
+        """The modules that were called, by id, whether they were entered or recorded."""
+
+    def note_call(self, module: nn.Module) -> None:
+        self.called[id(module)] = module
 
     def note_attribute(self, owner: object, name: str) -> None:
         """Call for each `owner.name` that is folded, and also when the attribute turns out to be missing."""

@@ -15,9 +15,11 @@ import types
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 import numpy as np
+import torch
 from torch import nn
 
 from astfx import structures
+from astfx.capture.builder.finishing.layer_settings import LayerSettings
 from astfx.capture.builder.finishing.lookups import Lookups
 from astfx.capture.state import objects
 from astfx.capture.state.model import qualified
@@ -45,18 +47,23 @@ class Assumptions:
             (query, value, "a mode of torch") for query, value in reads.settings
         ]
         self._assigned = set(trace.plan.state_names)
-        self._live: set[Hashable] = {
-            *trace.plan.state,
-            *trace.plan.variables,
-            *trace.plan.shared,
-        }  # the graph reads these
+        # The graph reads these when it runs, so they may change.
+        self._live: set[Hashable] = {*trace.plan.state, *trace.plan.variables, *trace.plan.shared}
         self._seen: set[Hashable] = set()
+        self._classes: list[tuple[object, type, str]] = []  # instance, class, label
+        self._layers: list[tuple[LayerSettings, str]] = []  # settings, the layer's name
+        for path, module in trace.model.modules.items():  # a mere `isinstance` reads no attribute
+            self._class(module, f"`{path or 'self'}`")
+        for module in filter(trace.provenance.is_outside, reads.called.values()):
+            for each in module.modules() if id(module) in trace.model.whole else (module,):
+                self._call(trace, each)
         lookups = Lookups(trace.provenance.entered)
         for owner, name, readers in reads.attributes.values():
             is_definition = isinstance(owner, (type, types.ModuleType))
             if (id(owner), name) not in self._live and (is_definition or trace.provenance.is_outside(owner)):
                 described = getattr(owner, "__name__", "") if is_definition else type(owner).__name__
                 label = f"`{qualified(trace.model.paths.get(id(owner), described) or 'self', name)}`"
+                self._class(owner, f"the owner of {label}")
                 for value in self._attribute(owner, name, label):
                     by_key = _is_table(value, reads) and all(each and lookups.on_line(*each, name) for each in readers)
                     self._inside(value, label, reads if by_key else None)
@@ -68,6 +75,26 @@ class Assumptions:
         if trace.tensors.are_guarded:
             tensors = (*trace.model.root.parameters(), *trace.model.root.buffers())
             self._tensors = [(tensor, tensor.dtype, tensor.device, tensor.shape) for tensor in tensors]
+
+    def _class(self, value: object, label: str) -> None:
+        """Watch the class of an object, which code that patches a model may assign."""
+        if (isinstance(value, nn.Module) or structures.is_record(value)) and self._is_new((id(value), type)):
+            self._classes.append((value, type(value), f"the class of {label}"))
+
+    def _call(self, trace: Trace, module: nn.Module) -> None:
+        """Watch what decides how a call of the module is traced, whether it was entered or is a leaf."""
+        if not self._is_new((id(module), "()")):
+            return
+        path = trace.model.paths.get(id(module), type(module).__name__) or "self"
+        self._class(module, f"`{path}`")
+        for table in modules.CALL_HOOK_TABLES:
+            self._inside(self._entry(vars(module), table, f"the hooks of `{path}`"), f"the hooks of `{path}`")
+        for name in ("__call__", "forward"):
+            self._inherited(type(module), name, f"`{path}.{name}`")
+        if type(module).__module__.startswith("torch.") and not isinstance(module, torch.jit.ScriptModule):
+            self._layers.append((LayerSettings(module, trace.plan.state_names.get(id(module), ())), path))
+            if modules.children(module) and id(module) in trace.model.whole:
+                self._inside(modules.children(module), f"`{path}`")
 
     def _attribute(self, owner: object, name: str, label: str) -> Iterator[object]:
         """Watch the places where the attribute is looked for, and give what they hold."""
@@ -83,10 +110,16 @@ class Assumptions:
         if isinstance(member, types.MemberDescriptorType):
             self._queries.append((lambda: getattr(owner, name, UNBOUND), getattr(owner, name, UNBOUND), label))
             yield getattr(owner, name, UNBOUND)
-        for base in (owner if isinstance(owner, type) else type(owner)).__mro__:
+        yield self._inherited(owner if isinstance(owner, type) else type(owner), name, label)
+
+    def _inherited(self, cls: type, name: str, label: str) -> object:
+        """Watch the class that defines the name, and those that could come to override it. Gives the value."""
+        for count, base in enumerate(cls.__mro__):
             if name in vars(base):
-                yield self._entry(vars(base), name, label, base)
-                break
+                for subclass in cls.__mro__[:count]:
+                    self._entry(vars(subclass), name, label, subclass)
+                return self._entry(vars(base), name, label, base)
+        return UNBOUND
 
     def _variables(self, function: types.FunctionType) -> Iterator[tuple[str, object, str]]:
         """Watch the global and closure variables that the function names. Gives their names, values and labels."""
@@ -125,6 +158,7 @@ class Assumptions:
 
     def _watch_contents(self, label: str, value: object) -> Sequence[object]:
         """Gives the items to go on with. The attributes of other objects are noted one by one as they are read."""
+        self._class(value, label)
         if isinstance(value, tuple):
             return structures.contents(value) or ()
         if isinstance(value, np.ndarray) and self._is_new(id(value)):
@@ -136,6 +170,12 @@ class Assumptions:
 
     def changed(self) -> str | None:
         """A description of one thing that is no longer as the trace found it, or None."""
+        for instance, cls, label in self._classes:
+            if type(instance) is not cls:
+                return label
+        for settings, path in self._layers:
+            if setting := settings.changed():
+                return f"`{path}.{setting}`"
         for table, name, value, label in self._entries:
             if table.get(name, UNBOUND) is not value and not objects.same(table.get(name, UNBOUND), value):
                 return label

@@ -25,6 +25,7 @@ from astfx.capture.state import objects
 from astfx.capture.state.journal import START, Attribute, Entry, Slot
 from astfx.capture.state.signals import TraceError, Unsupported
 from astfx.capture.state.trace import Trace
+from astfx.torch_private import modules
 from astfx.torch_private.modules import Hook
 from astfx.value import Value
 
@@ -81,9 +82,10 @@ def register(
     is_pre: bool,
     prepend: bool = False,
     with_kwargs: bool = False,
+    always_call: bool = False,
 ) -> Handle:
     """What `register_forward_hook` and `register_forward_pre_hook` do while tracing."""
-    return Handle(trace, module, Hook(hook, with_kwargs), is_pre, prepend).add()
+    return Handle(trace, module, Hook(hook, with_kwargs, always_call), is_pre, prepend).add()
 
 
 def with_registered(trace: Trace, module: nn.Module, before: list[Hook], after: list[Hook]) -> None:
@@ -91,6 +93,32 @@ def with_registered(trace: Trace, module: nn.Module, before: list[Hook], after: 
     for handle in _handles(trace, module):
         hooks = before if handle.is_pre else after
         hooks.insert(0 if handle.prepend else len(hooks), handle.hook)
+
+
+def is_traceable_around(leaf: nn.Module) -> bool:
+    """Whether the user's hooks on a leaf can be traced around its node, while torch's own run inside that node.
+
+    That has to keep their order. A pre-hook that was added after `weight_norm` reads the weight that torch's hook has
+    just computed, so it cannot be moved in front. Backward hooks and those for all modules run inside the node too.
+    """
+    if modules.has_backward_hooks(leaf) or modules.has_global_hooks():
+        return False
+    before, after = (
+        [objects.is_torchs(hook.function) for hook in listed(leaf)]
+        for listed in (modules.pre_hooks, modules.post_hooks)
+    )
+    return before == sorted(before) and after == sorted(after, reverse=True)
+
+
+def registered_fit_around(trace: Trace, leaf: nn.Module, stays: Callable[[Hook], bool]) -> bool:
+    """The same for the hooks that this call has registered on the leaf. `stays` tells which run inside the node."""
+    has_pre, has_post = (any(map(stays, listed(leaf))) for listed in (modules.pre_hooks, modules.post_hooks))
+    return all(
+        (handle.prepend or not has_pre)
+        if handle.is_pre
+        else not (handle.prepend and has_post or modules.has_backward_hooks(leaf))
+        for handle in _handles(trace, leaf)
+    )
 
 
 class SetUp(NamedTuple):

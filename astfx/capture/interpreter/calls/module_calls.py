@@ -10,14 +10,17 @@ A call of a module goes one of three ways. Take this model, where `block` is the
    since they may write to variables that traced code reads. The graph then gets a copy of the layer without them.
 3. The ReLU is *unregistered*: the graph has no name for it, so it is entered. With weights it would be a constant.
 
-A module that cannot be entered is recorded like a leaf, and reported as opaque.
+Where that would change the order of the hooks, they all stay on the leaf. A module that cannot be entered is recorded
+like a leaf, and reported as opaque.
 """
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable
+from typing import NoReturn
 
+import torch
 from torch import fx, nn
 
 from astfx import structures
@@ -63,7 +66,7 @@ def is_leaf(trace: Trace, module: nn.Module, path: str) -> bool:
 
 def _why_opaque(trace: Trace, module: nn.Module) -> str:
     """Why the module cannot be entered, or "" if it can."""
-    if type(module).__module__.startswith("torch.jit"):
+    if isinstance(module, torch.jit.ScriptModule):
         return "it is a TorchScript module"
     if modules.has_backward_hooks(module):
         return "it has backward hooks"
@@ -83,7 +86,10 @@ def custom_call(trace: Trace, module: nn.Module) -> Callable[..., Value] | None:
 
 def call(trace: Trace, module: nn.Module, /, *args: Value, **kwargs: Value) -> Value:
     """Trace what `nn.Module.__call__` does, and give its result. The arguments may include a VarArgs."""
-    module = modules.without_compilation(module)
+    if trace.reads is not None:
+        trace.reads.note_call(module)
+    if modules.without_compilation(module) is not module:
+        return _compiled(trace, module, args, kwargs)
     path, tracer = trace.model.paths.get(id(module)), trace.tracer
     if isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params():
         trace.refuse(
@@ -97,6 +103,32 @@ def call(trace: Trace, module: nn.Module, /, *args: Value, **kwargs: Value) -> V
     why = ""
     if is_leaf(trace, module, path) or (why := _why_opaque(trace, module)):
         return _hooked_leaf(trace, module, path, why, args, kwargs)
+    return _entered(trace, module, path, args, kwargs)
+
+
+def _compiled(trace: Trace, wrapper: nn.Module, args: Args, kwargs: Kwargs) -> Value:
+    """What `torch.compile` returns is a module with hooks of its own, whose `forward` calls the module inside."""
+    inner, path = modules.without_compilation(wrapper), trace.model.paths.get(id(wrapper))
+    if modules.has_backward_hooks(wrapper):
+        if inner is trace.model.root:
+            _refuse_backward_hooks(trace)
+        if path:
+            return _hooked_leaf(trace, wrapper, path, "it has backward hooks", args, kwargs)
+        return opaque.call(trace, wrapper, args, kwargs, "it has backward hooks")
+    return _with_hooks(trace, wrapper, inner, args, kwargs)
+
+
+def _refuse_backward_hooks(trace: Trace) -> NoReturn:
+    trace.refuse("the root module has backward hooks", "remove them, and register them on the graph")
+
+
+def _root(trace: Trace, module: nn.Module, args: Args, kwargs: Kwargs) -> Value:
+    if modules.has_backward_hooks(module):
+        _refuse_backward_hooks(trace)
+    return run(trace, module, args, kwargs)
+
+
+def _entered(trace: Trace, module: nn.Module, path: str, args: Args, kwargs: Kwargs) -> Value:
     outer, trace.stack_traces.callers = trace.stack_traces.callers, (sys._getframe(), trace.stack_traces.current())
     try:
         return _on_module_stack(
@@ -106,32 +138,31 @@ def call(trace: Trace, module: nn.Module, /, *args: Value, **kwargs: Value) -> V
         trace.stack_traces.callers = outer
 
 
-def _root(trace: Trace, module: nn.Module, args: Args, kwargs: Kwargs) -> Value:
-    if modules.has_backward_hooks(module):
-        trace.refuse("the root module has backward hooks", "remove them, and register them on the graph")
-    return run(trace, module, args, kwargs)
+def _hooked_leaf(trace: Trace, leaf: nn.Module, path: str, why: str, args: Args, kwargs: Kwargs) -> Value:
+    """Record the leaf, and trace around its node those hooks that need not stay on it."""
+    if not modules.has_forward_hooks(leaf) and not trace.python.hooks:
+        return _leaf(trace, leaf, path, why, args, kwargs)
+    if trace.python.hooks and any(trace.python.hooks.get(id(inner)) for inner in leaf.modules() if inner is not leaf):
+        trace.unsupported("a hook is registered inside a layer that stays one call")
+    can_unhook = not trace.plan.hooks_stay and not why and hooks.is_traceable_around(leaf)
 
+    def stays(hook: Hook) -> bool:
+        return not can_unhook or objects.is_torchs(hook.function)
 
-def _hooked_leaf(trace: Trace, module: nn.Module, path: str, why: str, args: Args, kwargs: Kwargs) -> Value:
-    if modules.has_forward_hooks(module) or trace.python.hooks:
-        before, after = _traced_hooks(trace, module, not trace.plan.hooks_stay and not why)
-        if before or after:
-            leaf = _Call(lambda *args, **kwargs: _leaf(trace, module, path, why, args, kwargs))
-            return trace.call(prelude.call_with_hooks, module, leaf, before, after, args, kwargs)
-    return _leaf(trace, module, path, why, args, kwargs)
-
-
-def _traced_hooks(trace: Trace, leaf: nn.Module, can_unhook: bool) -> tuple[list[Hook], list[Hook]]:
+    if not hooks.registered_fit_around(trace, leaf, stays):
+        if why or modules.has_backward_hooks(leaf) or not is_torch_layer(leaf):
+            trace.unsupported("a hook is registered between those of a layer that stays one call")
+        return _entered(trace, leaf, path, args, kwargs)  # then all its hooks are traced, in their order
     before, after = (
-        [hook for hook in listed(leaf) if can_unhook and not objects.is_torchs(hook.function)]
-        for listed in (modules.pre_hooks, modules.post_hooks)
+        [hook for hook in listed(leaf) if not stays(hook)] for listed in (modules.pre_hooks, modules.post_hooks)
     )
     if before or after:
         trace.model.unhooked[id(leaf)] = leaf
     hooks.with_registered(trace, leaf, before, after)
-    if trace.python.hooks and any(trace.python.hooks.get(id(inner)) for inner in leaf.modules() if inner is not leaf):
-        trace.unsupported("a hook is registered inside a layer that stays one call")
-    return before, after
+    if not before and not after:
+        return _leaf(trace, leaf, path, why, args, kwargs)
+    record = _Call(lambda *args, **kwargs: _leaf(trace, leaf, path, why, args, kwargs))
+    return trace.call(prelude.call_with_hooks, leaf, record, before, after, args, kwargs)
 
 
 class _Call(structures.Internal):
@@ -242,11 +273,14 @@ def _is_as_built(trace: Trace, layer: nn.Module) -> bool:
 def run(trace: Trace, module: nn.Module, args: Args, kwargs: Kwargs) -> Value:
     """Trace the module's hooks and its `forward`."""
     forward = attributes.get(trace, module, "forward")
+    if hasattr(type(forward), "__astfx_method_of__"):  # a decorated instance's, which its shallow copies hold too
+        forward = forward.__astfx_method_of__(module)
     if modules.has_global_hooks():
-        trace.refuse("a forward hook is registered for all modules", "remove it while tracing")
-    if trace.reads is not None:
-        for table in modules.HOOK_TABLES:
-            attributes.get(trace, module, table)
+        trace.refuse("a hook is registered for all modules", "remove it while tracing")
+    return _with_hooks(trace, module, forward, args, kwargs)
+
+
+def _with_hooks(trace: Trace, module: nn.Module, forward: Callable[..., Value], args: Args, kwargs: Kwargs) -> Value:
     if not modules.has_forward_hooks(module) and id(module) not in trace.python.hooks:
         return trace.stager.starred(forward)(*args, **kwargs)
     before, after = modules.pre_hooks(module), modules.post_hooks(module)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 
+from astfx.torch_private.modules import Hook
 from astfx.value import Value
 
 
@@ -80,21 +81,50 @@ def contains(items: Iterable[Value], wanted: Value) -> bool:
     return False
 
 
-def call_with_hooks(module: Value, forward: Value, before: Value, after: Value, args: Value, kwargs: Value) -> Value:
-    for hook, with_kwargs in before:
-        changed = hook(module, args, kwargs) if with_kwargs else hook(module, args)
-        if changed is None:
-            continue
-        if with_kwargs:
-            args, kwargs = changed
-        else:
-            args = changed if isinstance(changed, tuple) else (changed,)
-    result = forward(*args, **kwargs)
-    for hook, with_kwargs in after:
-        changed = hook(module, args, kwargs, result) if with_kwargs else hook(module, args, result)
-        if changed is not None:
-            result = changed
-    return result
+def call_with_hooks(
+    module: Value,
+    forward: Callable[..., Value],
+    before: list[Hook],
+    after: list[Hook],
+    args: tuple[Value, ...],
+    kwargs: dict[str, Value],
+) -> Value:
+    """`nn.Module.__call__`, without backward hooks."""
+    result, started = None, 0
+
+    def run() -> Value:
+        nonlocal args, kwargs, result, started
+        for hook in before:
+            changed = hook.function(module, args, kwargs) if hook.with_kwargs else hook.function(module, args)
+            if changed is None:
+                continue
+            if hook.with_kwargs:
+                args, kwargs = changed
+            else:
+                args = changed if isinstance(changed, tuple) else (changed,)
+        result = forward(*args, **kwargs)
+        for hook in after:
+            started += 1
+            result = _after_hook(hook, module, args, kwargs, result)
+        return result
+
+    if not [hook for hook in after if hook.always_call]:
+        return run()
+    try:
+        return run()
+    except Exception:
+        for position, hook in enumerate(after):
+            if hook.always_call and position >= started:
+                try:
+                    result = _after_hook(hook, module, args, kwargs, result)
+                except Exception:  # the first error is the one that the caller gets
+                    pass
+        raise
+
+
+def _after_hook(hook: Hook, module: Value, args: tuple[Value, ...], kwargs: dict[str, Value], result: Value) -> Value:
+    changed = hook.function(module, args, kwargs, result) if hook.with_kwargs else hook.function(module, args, result)
+    return result if changed is None else changed
 
 
 def cond(
