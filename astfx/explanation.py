@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import os
 import textwrap
-import warnings
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from astfx.capture.state.signals import TraceError
 from astfx.errors import TraceWarning
 from astfx.integrations import checking, proxy
 from astfx.ir.regions import all_graphs, region_of
+from astfx.quiet import warnings_ignored
 from astfx.verification.report import Report
 
 Note = dict[str, Any]
@@ -104,8 +104,7 @@ def explain(
     """
     settings = Options(**options)
     module = refusal = verification = None
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", TraceWarning)  # the report says the same
+    with warnings_ignored(TraceWarning):  # the report says the same
         try:
             module, verification = checking.capture_and_verify(root, concrete_args, settings, check)
         except TraceError as error:

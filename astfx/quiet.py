@@ -7,6 +7,8 @@ import threading
 import warnings
 from collections.abc import Iterator
 
+from astfx import interrupts
+
 
 class _OnThisThread(threading.local):
     """Stands in a warning filter where the pattern for the message would, and matches only inside the block."""
@@ -18,15 +20,17 @@ class _OnThisThread(threading.local):
 
 
 @contextlib.contextmanager
-def warnings_ignored() -> Iterator[None]:
+def warnings_ignored(category: type[Warning] = Warning) -> Iterator[None]:
     """`warnings.catch_warnings` swaps the filters of the whole process, so two threads can leave the wrong ones."""
     pattern = _OnThisThread()
     pattern.is_active = True
-    entry, filters = ("ignore", pattern, Warning, None, 0), warnings.filters
-    try:
-        filters.insert(0, entry)  # type: ignore[attr-defined]
-        yield
-    finally:
+    entry, filters = ("ignore", pattern, category, None, 0), warnings.filters
+
+    def remove() -> None:
         pattern.is_active = False
         with contextlib.suppress(ValueError):  # the block may have reset the filters
             filters.remove(entry)  # type: ignore[attr-defined]
+
+    with interrupts.undoing(remove):
+        filters.insert(0, entry)  # type: ignore[attr-defined]
+        yield

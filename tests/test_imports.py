@@ -15,17 +15,19 @@ FILES = {
     for path in sorted((ROOT / "astfx").rglob("*.py"))
 }
 
-BASE = {"errors", "torch_private", "structures", "randomness", "quiet", "value"}
+BASE = {"errors", "torch_private", "structures", "randomness", "quiet", "value", "interrupts", "isolation"}
 # What each package may import of astfx besides itself. The public surface, which is not listed, may import all.
 MAY_IMPORT = {
     "errors": set(),
     "torch_private": set(),
     "structures": {"value"},
-    "quiet": set(),
+    "interrupts": set(),
+    "quiet": {"interrupts"},
+    "isolation": {"interrupts", "torch_private", "value"},
     "value": set(),
-    "randomness": {"torch_private"},
+    "randomness": {"interrupts", "torch_private"},
     "runtime": {"errors", "value"},
-    "rewriting": {"errors", "runtime"},
+    "rewriting": {"errors", "quiet", "runtime"},
     "ir": BASE,
     "analysis": BASE | {"ir"},
     "capture": BASE | {"rewriting", "runtime", "ir", "analysis"},

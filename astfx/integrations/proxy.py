@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from torch import fx, nn
 
+from astfx import isolation
 from astfx.capture.state.options import Options
 from astfx.integrations import patching
 from astfx.integrations.undoing import Undo
-from astfx.verification import process
 from astfx.verification.graphs import verify
 from astfx.verification.origins import brief
 
@@ -25,7 +25,7 @@ def attempt(root: Callable[..., Any], concrete_args: dict[str, Any] | None, opti
     """Trace with torch.fx under the same leaf rules, and check its graph if there is an example."""
     undo = Undo(root, concrete_args)
     try:
-        with patching.suspended(), undo.journal, process.captured_output():  # the model would print proxies
+        with patching.suspended(), undo.journal, isolation.captured_output():  # the model would print proxies
             module = _proxy_trace(root, concrete_args, options)
     except Exception as error:
         return Attempt(None, "fails", f"torch.fx fails with {brief(error)}")

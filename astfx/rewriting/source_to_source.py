@@ -12,6 +12,7 @@ from itertools import takewhile
 from types import FunctionType, ModuleType
 from typing import NamedTuple
 
+from astfx.quiet import warnings_ignored
 from astfx.rewriting.errors import BrokenRewrite, NotRewritable
 from astfx.rewriting.excerpts import excerpt, unwrapped
 from astfx.rewriting.names import Reserved
@@ -157,8 +158,7 @@ def _add_import(lines: list[str], module: ast.Module, statement: str) -> None:
 
 def _check_compiles(text: str) -> None:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # the user has had the compiler's remarks on the original
+        with warnings_ignored():  # the user has had the compiler's remarks on the original
             compile(text, "<rewritten>", "exec", dont_inherit=True)
     except SyntaxError as error:
         raise BrokenRewrite(

@@ -10,14 +10,15 @@ import contextlib
 import inspect
 import itertools
 import math
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
+from astfx import isolation
 from astfx.errors import GuardError, Location
+from astfx.quiet import warnings_ignored
 from astfx.verification import locating, observation, origins, safety, values
 from astfx.verification.calls import Call, Trial
 from astfx.verification.report import Arm, Difference, Remark, Report
@@ -70,11 +71,10 @@ def compare(
     inspector = inspector or Inspector()
     report = Report(type(model).__name__ if isinstance(model, nn.Module) else getattr(model, "__name__", "the model"))
     try:
-        with warnings.catch_warnings(), safety.no_collectives():
-            warnings.simplefilter("ignore")
+        with warnings_ignored(), isolation.no_collectives():
             sandbox = Sandbox(model, graph, [example, *calls])
             _Comparison(sandbox, graph, model, criteria, inspector, is_limit, report).run(example, calls)
-    except safety.CannotRun as error:
+    except isolation.CannotRun as error:
         report.obstacle = str(error)
     except _Ended:
         pass
@@ -141,7 +141,7 @@ class _Comparison:
             if all(arm.ran for arm in self._inspector.arms()):
                 return
             self._start_again()
-            with contextlib.suppress(safety.CannotRun):
+            with contextlib.suppress(isolation.CannotRun):
                 self._graph.run(trial, 0, False, self._limited(trial, safety.LineBudget(self._budget(trial))))
             self._start_again()
             if self._inspector.take_new_arms():
@@ -184,7 +184,7 @@ class _Comparison:
         budget = safety.LineBudget(self._budget(trial))
         try:
             expected = self._run(self._model, trial, seed, budget)
-        except safety.CannotRun as stopped:
+        except isolation.CannotRun as stopped:
             return self._skip(trial, f"the model was stopped: {stopped}")
         self._lines = self._lines if trial.made_up else max(self._lines, budget.lines)
         error = expected.observed.error
@@ -193,7 +193,7 @@ class _Comparison:
             return self._skip(trial, f"the model fails with {origins.brief(error)}")
         try:
             found = self._run(self._graph, trial, seed, safety.LineBudget(100 * budget.lines + 500_000))
-        except safety.CannotRun as stopped:
+        except isolation.CannotRun as stopped:
             self._end(
                 trial, Mismatch("the call", f"the model ends, but the graph was stopped: {stopped}"), locating.Site()
             )

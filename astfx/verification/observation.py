@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
-from astfx import structures
+from astfx import isolation, structures
 from astfx.ir.graph import state_of
 from astfx.ir.regions import Region
 from astfx.randomness import generators_restored
@@ -51,14 +51,14 @@ def observe(
         path: leaf for path, leaf in values.flatten(call.named(), values.itself).items() if isinstance(leaf, Tensor)
     }
     result = error = None
-    with generators_restored(), process.settings_restored(), process.captured_output() as printed:
+    with generators_restored(), isolation.settings_restored(), isolation.captured_output() as printed:
         process.seed(seed)
         try:
             with during or contextlib.nullcontext():
                 result = function(*call.args, **call.kwargs)
         except Exception as raised:
             error = raised
-        settings = process.settings()
+        settings = isolation.settings()
         leaves = values.flatten({"the result": result, **call.named()})
         gradients = {} if weights is None else _gradients(result, inputs | dict(weights))
         output = {"what is printed": values.normalized(printed.getvalue()), **settings}

@@ -1,4 +1,4 @@
-"""Keeps a call from doing what no copy can take back: running forever, talking to other ranks, or breaking the GPU."""
+"""Keeps a call from doing what no copy can take back: running forever, or breaking the GPU."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from astfx import structures
+from astfx.isolation import CannotRun
 from astfx.torch_private.entry_points import OperatorWatch
 from astfx.verification import origins
 
@@ -24,10 +25,6 @@ _ASSERTING = frozenset(
     nll_loss_forward nll_loss2d_forward binary_cross_entropy multi_margin_loss multilabel_margin_loss_forward
     multinomial bernoulli poisson repeat_interleave max_unpool2d max_unpool3d _assert_async""".split()
 )
-
-
-class CannotRun(BaseException):
-    """The call must not go on. It is no `Exception`, so the model's own handlers let it pass."""
 
 
 class Runaway(CannotRun):
@@ -69,19 +66,6 @@ def _is_one_off(frame: FrameType | None) -> bool:
             return True
         frame = frame.f_back
     return False
-
-
-@contextlib.contextmanager
-def no_collectives() -> Iterator[None]:
-    """The other ranks are not making the same calls, so a collective would hang, or be taken for one of theirs."""
-
-    def refuse(namespace: str, name: str, *_: Any) -> None:
-        if "c10d" in namespace or name == "shard_dim_alltoall":
-            raise CannotRun(f"it would send the collective {name.rstrip('_')} to other ranks")
-
-    has_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
-    with OperatorWatch(refuse) if has_ranks else contextlib.nullcontext():
-        yield
 
 
 @contextlib.contextmanager

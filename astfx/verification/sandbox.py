@@ -24,11 +24,11 @@ from torch import Tensor, fx, nn
 from astfx import structures
 from astfx.ir import copying
 from astfx.ir.root import ROOT_ATTRIBUTE
+from astfx.isolation import CannotRun, has_no_copy
 from astfx.torch_private import modules
 from astfx.verification import observation, values
 from astfx.verification.calls import Call, Trial
 from astfx.verification.observation import Observation, State
-from astfx.verification.safety import CannotRun
 from astfx.verification.snapshot import Snapshot
 
 _HEAVY = 2**24  # with more elements than this in the weights, freeing a copy is worth a garbage collection
@@ -70,11 +70,7 @@ def _must_be_shared(value: Any) -> bool:
         return False
     if structures.is_atom(value) or structures.is_record(value):
         return False
-    try:
-        copy.deepcopy(value)
-    except Exception:
-        return True
-    return False
+    return has_no_copy(value)
 
 
 def _shared_with_copies(original: Any) -> dict[int, Any]:

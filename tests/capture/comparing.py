@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 import astfx
+from astfx import isolation
 from astfx.ir.regions import all_graphs, region_of
 from astfx.verification import observation, process
 from astfx.verification.calls import Call
@@ -53,7 +54,7 @@ class _State(dict):
 
 
 def modes():
-    return process.settings()
+    return isolation.settings()
 
 
 def _observe(model, given, number):

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 import astfx
-from astfx.verification import process
+from astfx import isolation
 from astfx.verification.values import difference
 from tests.capture.comparing import state_of
 
@@ -46,7 +46,7 @@ def everything(*models):
         [parameter.grad for model in models for parameter in model.parameters()],
         (CALLS, list(SEEN), TOTAL.item()),
         (torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()),
-        (process.settings(), list(warnings.filters), sys.gettrace(), sys.stdout, sys.stderr),
+        (isolation.settings(), list(warnings.filters), sys.gettrace(), sys.stdout, sys.stderr),
     )
 
 

@@ -7,7 +7,6 @@ import inspect
 import operator
 import types
 import typing
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +20,7 @@ from astfx.analysis.effects import rules as effect_rules
 from astfx.analysis.operators import NO_ROW, Operator, result_types, row_of, row_of_attribute, row_of_function
 from astfx.ir import checks, ops
 from astfx.ir.nodes import is_hashable, nodes_in
+from astfx.quiet import warnings_ignored
 from astfx.torch_private import modules, operators
 
 TypeOf = Callable[[Argument], Hint]
@@ -294,8 +294,7 @@ def _result_of_script(compiled: Any) -> Hint:
 def _ask_torchscript(callee: object) -> Hint:
     """Compiling tells the type without running the user's code. Most code does not compile, which is no error."""
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with warnings_ignored():
             compiled = torch.jit.script(callee)
         return _result_of_script(compiled)
     except Exception:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import contextlib
-import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
@@ -61,7 +60,7 @@ class Recorder(abc.ABC):
         self,
         op: str,
         target: Target,
-        args: tuple[Argument | types.EllipsisType, ...] = (),
+        args: tuple[Argument, ...] = (),
         kwargs: dict[str, Argument] = _NO_KEYWORDS,
         *,
         name: str | None = None,
@@ -96,7 +95,7 @@ class Recorder(abc.ABC):
         self.removable.discard(value.node)
         return value
 
-    def proxies(self, argument: object) -> Value:
+    def proxies(self, argument: Argument) -> Value:
         return fx.node.map_arg(argument, self.tracer.proxy)  # type: ignore[arg-type]
 
     def value_of(self, argument: Argument) -> Value:
