@@ -125,7 +125,7 @@ class Inputs:
         return given
 
     def _placeholder(self, parameter: inspect.Parameter) -> GraphValue:
-        default: tuple[Value, ...] = (
+        default: tuple[Any, ...] = (
             ()
             if parameter.default is parameter.empty
             else (parameter.default if _is_literal(parameter.default) else ...,)
