@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import os
 import sys
 import textwrap
@@ -14,16 +15,38 @@ from torch import fx, nn
 
 from astfx.ir import copying, hooks, saving, tree
 from astfx.ir.codegen import CodeGen
-from astfx.ir.portable import by_name
+from astfx.ir.portable import as_global, by_name
 from astfx.ir.regions import CAUGHT, Region
 from astfx.ir.root import ROOT_ATTRIBUTE, Root, root_model
 from astfx.torch_private import graphs, modules
+from astfx.value import Value
 
 PINNED_MODES = "pinned_modes"
 """The key in `meta` for the modes that particular modules have after `train(True)`, `train(False)` and `eval()`.
 
 Under True, False and "eval" it has the modes by qualified name.
 """
+OWN_CHECKPOINTS = "own_checkpoints"
+"""The key in `meta` that is true if the graph saves and loads its state by the methods of the model's class."""
+SHARED_GLOBALS = "shared_globals"
+"""The key in `meta` for the constants that the graph changes and that its copies share with it.
+
+Under the name of each it has the global by which a loaded graph finds it again, or None if there is no such global.
+"""
+GlobalName = tuple[str, str]  # a Python module, and a dotted name in it
+
+
+def _as_the_model(name: str) -> Callable[..., Any]:
+    """A method of nn.Module, which the model's class answers in a graph that has `OWN_CHECKPOINTS`."""
+
+    @functools.wraps(getattr(nn.Module, name))
+    def method(self: GraphModule, *args: Value, **kwargs: Value) -> Value:
+        handle = vars(self).get(ROOT_ATTRIBUTE)
+        if handle and handle.module is self and self.meta.get(OWN_CHECKPOINTS):
+            return getattr(root_model(handle), name)(*args, **kwargs)
+        return getattr(nn.Module, name)(self, *args, **kwargs)
+
+    return method
 
 
 class Graph(fx.Graph):
@@ -87,6 +110,9 @@ def copy_graph(graph: fx.Graph, copies: dict[Any, Any] | None = None) -> Graph:
 class GraphModule(fx.GraphModule):
     """A traced model, or the body of one of its regions."""
 
+    state_dict, load_state_dict = _as_the_model("state_dict"), _as_the_model("load_state_dict")
+    _load_from_state_dict = _as_the_model(modules.LOAD_OWN_STATE)  # a module that holds the graph calls this one
+
     @property
     def graph(self) -> fx.Graph:
         # torch.export never calls a GraphModule. It interprets the nodes, which would ask tensors for their values,
@@ -143,6 +169,8 @@ class GraphModule(fx.GraphModule):
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> GraphModule:
         twin = memo[id(self)] = graphs.blank_graph_module(type(self), type(self).__name__)
+        for name in self.meta.get(SHARED_GLOBALS, {}).keys() & vars(self).keys():
+            memo.setdefault(id(vars(self)[name]), vars(self)[name])
         copying.prepare_memo(self, memo)
         for name, value in state_of(self).items():
             duplicate = copying.copy_constant if name.startswith("_constant") else copy.deepcopy
@@ -154,14 +182,19 @@ class GraphModule(fx.GraphModule):
 
     def __reduce__(self) -> tuple[Any, ...]:
         encoder, generator = saving.Encoder(), graphs.codegen_of(self.graph)
+        shared = self.meta.get(SHARED_GLOBALS, {})
         saved = {
-            "attributes": {name: by_name(value) for name, value in state_of(self).items()},
+            "attributes": {
+                name: as_global(shared[name], value) if shared.get(name) else by_name(value)
+                for name, value in state_of(self).items()
+            },
             "nodes": encoder.nodes(self.graph),
             "meta": encoder.meta(self.meta),
             "in_region": getattr(generator, "in_region", False),
             "generator": None if type(generator) is CodeGen or graphs.has_plain_codegen(self.graph) else generator,
         }
-        if self.graph.find_nodes(op="call_function", target=root_model) and ROOT_ATTRIBUTE in vars(self):
+        needs_class = self.meta.get(OWN_CHECKPOINTS) or self.graph.find_nodes(op="call_function", target=root_model)
+        if needs_class and ROOT_ATTRIBUTE in vars(self):
             saved["needs"] = vars(self)[ROOT_ATTRIBUTE].model_class  # its absence must fail now, not in a call
         return start_loading, (saving.FORMAT_VERSION, type(self).__name__), saved
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+from astfx.ir.tree import fetch
 import io
 import pickle
 import types
@@ -31,6 +33,12 @@ def by_name(value: object) -> object:
     named = isinstance(value, types.ModuleType) or (callable(value) and not isinstance(value, nn.Module))
     place = locate(value) if named else None
     return value if place is None else _Reduced(resolve, *place)
+
+
+def as_global(place: tuple[str, str], value: object) -> object:
+    """Save an object so that it loads as this global, or as a copy where the loading process has no such global."""
+    is_there = fetch(sys.modules.get(place[0]), place[1]) is value
+    return if_loadable(_Reduced(resolve, *place), value) if is_there else value
 
 
 class _DetailPickler(pickle.Pickler):

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
 from astfx.ir.portable import if_loadable
 from astfx.torch_private import graphs
+from astfx.value import Value
 
 ROOT_ATTRIBUTE = "_astfx_root"
 
@@ -47,6 +49,20 @@ class RootState(nn.Module):
     def train(self, mode: bool = True) -> RootState:
         vars(self)[ROOT_ATTRIBUTE].module.training = mode
         return super().train(mode)
+
+
+class RootHook:
+    """A state dict hook of the model's root, as the graph holds it. Where it got the model, it gets `root_model`.
+
+    `bound` counts the leading arguments that were bound to the model, such as `self`. Saved graphs name this class.
+    """
+
+    def __init__(self, root: Root, function: Callable[..., Value], bound: int) -> None:
+        self.root, self.function, self.bound = root, function, bound
+
+    def __call__(self, *args: Value) -> Value:
+        model = root_model(self.root)
+        return self.function(*[model] * self.bound, *[model if each is self.root.module else each for each in args])
 
 
 def root_module(root: Root) -> nn.Module:

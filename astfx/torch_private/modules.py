@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
@@ -19,6 +19,10 @@ TABLES = PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
 LIST_LENGTH = "_size"  # of a ParameterList
 HOOK_TABLES = tuple(name for name in BOOKKEEPING if "hook" in name and isinstance(vars(nn.Module())[name], dict))
 CALL_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+APPLY, LOAD_OWN_STATE = "_apply", "_load_from_state_dict"
+LOADING_METHODS = ("load_state_dict", LOAD_OWN_STATE, "set_extra_state")
+_STATE_DICT_METHODS = (*LOADING_METHODS, "state_dict", "_save_to_state_dict", "get_extra_state")
+_STATE_DICT_HOOK_TABLES = tuple(name for name in HOOK_TABLES if "state_dict" in name)
 CALL_IMPLEMENTATIONS = (nn.Module._wrapped_call_impl, nn.Module._call_impl)
 
 
@@ -103,13 +107,39 @@ def keep_forward_hooks(module: nn.Module, keep: Callable[[Callable[..., Any]], b
         vars(module)[table] = OrderedDict((key, hook) for key, hook in vars(module)[table].items() if keep(hook))
 
 
+def own_methods(module: nn.Module, names: Iterable[str]) -> list[str]:
+    """Those of these methods of nn.Module that the module's class, or the module itself, has replaced."""
+    cls, own = type(module), vars(module)
+    return [name for name in names if name in own or getattr(cls, name) is not getattr(nn.Module, name)]
+
+
 def customises_state_dict(module: nn.Module) -> bool:
-    cls = type(module)
-    return (
-        cls.get_extra_state is not nn.Module.get_extra_state
-        or cls._save_to_state_dict is not nn.Module._save_to_state_dict
-        or bool(module._state_dict_hooks)
-    )
+    """Whether saving or loading runs code that a plain nn.Module lacks.
+
+    torch's own layers do not count for their loaders, which only accept the keys of older versions.
+    """
+    if any(map(vars(module).get, _STATE_DICT_HOOK_TABLES)):
+        return True
+    own = (getattr(module, name) for name in own_methods(module, _STATE_DICT_METHODS))
+    return not all(str(getattr(method, "__module__", "")).startswith("torch.nn.modules.") for method in own)
+
+
+def loading_hooks(module: nn.Module) -> list[tuple[Callable[..., Any], bool]]:
+    """The hooks that `load_state_dict` runs, each with whether it gets the module."""
+    before = [_unwrapped(hook) for hook in module._load_state_dict_pre_hooks.values()]
+    return [*before, *((hook, True) for hook in module._load_state_dict_post_hooks.values())]
+
+
+def _unwrapped(hook: Callable[..., Any]) -> tuple[Callable[..., Any], bool]:
+    return (hook.hook, hook.with_module) if isinstance(hook, module_source._WrappedHook) else (hook, False)
+
+
+def copy_state_dict_hooks(
+    source: nn.Module, destination: nn.Module, convert: Callable[[Callable[..., Any], bool], Callable[..., Any]]
+) -> None:
+    """`convert` gets each hook, and whether torch had bound its first argument to `source`."""
+    for table in _STATE_DICT_HOOK_TABLES:
+        vars(destination)[table].update({key: convert(*_unwrapped(hook)) for key, hook in vars(source)[table].items()})
 
 
 def with_tensors(module: M, convert: Callable[[Tensor], Tensor]) -> M:

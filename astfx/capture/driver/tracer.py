@@ -20,7 +20,8 @@ from astfx.capture.builder.finishing import mirror
 from astfx.capture.builder.finishing.assembly import Assembly
 from astfx.capture.builder.finishing.assumptions import Assumptions
 from astfx.capture.builder.finishing.pinning import pinned_modes
-from astfx.capture.driver import collector
+from astfx.capture.builder.finishing.shared_globals import shared_globals
+from astfx.capture.driver import checkpoints, collector, own_methods
 from astfx.capture.driver.inputs import Inputs, annotation_of
 from astfx.capture.driver.retry import RetryLoop, traced_call
 from astfx.capture.interpreter.calls import module_calls
@@ -28,7 +29,7 @@ from astfx.capture.state import objects
 from astfx.capture.state.options import MAX_NODES, Options
 from astfx.capture.state.signals import TraceError
 from astfx.capture.state.trace import Trace
-from astfx.ir.graph import PINNED_MODES, Graph, GraphModule, adopt
+from astfx.ir.graph import PINNED_MODES, SHARED_GLOBALS, Graph, GraphModule, adopt
 from astfx.ir.regions import Region
 from astfx.ir.root import ROOT_ATTRIBUTE, Root
 from astfx.runtime.active import ACTIVE
@@ -166,6 +167,8 @@ def _run(
         if type(tracer) is not Tracer:
             tracer.submodule_paths = {each: path for path, each in trace.model.modules.items()}
         trace.provenance.add_root(function)
+        if not live:  # a live graph is traced again if loading changes what it has folded
+            checkpoints.expect_loading(trace)
         inputs = Inputs(trace, (with_hooks and _own_call(module)) or function, concrete_args)
         returns.append(annotation_of(inputs.signature.return_annotation, function))
         entry = root if with_hooks else function  # a wrapper from `torch.compile` has hooks of its own
@@ -253,6 +256,8 @@ def _capture(
     tracer._options = options
     trace, assembly = _run(tracer, root, concrete_args, options, bare=False, live=live, forward=forward)
     holder, added = mirror.view(tracer.root) if live else mirror.mirror(trace), additions(trace)
+    if not live:
+        own_methods.reconcile(trace, holder)
     for name, value in added.items():
         (modules.children(holder) if isinstance(value, Region) and not live else vars(holder))[name] = value
     name = type(tracer.root).__name__ if isinstance(root, nn.Module) else getattr(root, "__name__", "GraphModule")
@@ -265,6 +270,11 @@ def _capture(
         notes=[note.to_dict() for note in assembly.notes()],
         example=structures.map_leaves(example, _on_meta, {}) if options.has_example else None,
     )
-    if not live and (pinned := pinned_modes(trace.model)):
+    if shared := shared_globals(trace, added):
+        module.meta[SHARED_GLOBALS] = shared
+    if live:
+        return Captured(module, Assumptions(trace))
+    if pinned := pinned_modes(trace.model):
         module.meta[PINNED_MODES] = pinned
-    return Captured(module, Assumptions(trace) if live else None)
+    checkpoints.carry_over(tracer.root, module)
+    return Captured(module, None)

@@ -8,6 +8,7 @@ very `linear`. So `state_dict` has the same keys and the weights are shared, but
 from __future__ import annotations
 
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from astfx import structures
 from astfx.capture.builder.side_effects import attribute_state
@@ -19,7 +20,7 @@ from astfx.torch_private import modules
 
 def _is_kept_itself(trace: Trace, module: nn.Module) -> bool:
     """Whether the graph holds the model's own module, because a plain container could not do its job."""
-    if id(module) in trace.model.whole or modules.customises_state_dict(module):
+    if id(module) in trace.model.whole or isinstance(module, ScriptModule) or modules.customises_state_dict(module):
         return True
     return not modules.children(module) and type(module).__module__.startswith("torch.")
 
@@ -77,7 +78,9 @@ def mirror(trace: Trace) -> nn.Module:
             return made.setdefault(id(module), _without_user_hooks(module))
         return module if _is_kept_itself(trace, module) else container(module, False)
 
-    return container(model.root, id(model.root) in model.whole)
+    root = container(model.root, id(model.root) in model.whole or modules.customises_state_dict(model.root))
+    vars(root).pop("forward", None)  # one that was assigned to the model would hide the graph's
+    return root
 
 
 def view(root: nn.Module) -> nn.Module:

@@ -24,10 +24,10 @@ _SWITCHES = (methodcaller("train", True), methodcaller("train", False), methodca
 def pinned_modes(model: Model) -> dict[bool | str, dict[str, bool]]:
     """What `PINNED_MODES` holds."""
     real = list(model.modules.values())
-    if not _has_own(model.root, "eval") and not any(_has_own(each, "train") for each in real):
+    if not modules.own_methods(model.root, ["eval"]) and not any(modules.own_methods(each, ["train"]) for each in real):
         return {}
     try:
-        twin = modules.with_tensors(model.root, _without_data)  # the methods may also freeze or merge weights
+        twin = modules.with_tensors(model.root, without_data)  # the methods may also freeze or merge weights
         with _modes_restored(real):  # and they may reach the real modules through a list of their own
             trained, untrained, evaluated = (_modes_after(twin, switch) for switch in _SWITCHES)
     except Exception as error:
@@ -40,10 +40,6 @@ def pinned_modes(model: Model) -> dict[bool | str, dict[str, bool]]:
         "eval": {path: mode for path, mode in evaluated.items() if mode != untrained[path]},
     }
     return found if any(found.values()) else {}
-
-
-def _has_own(module: nn.Module, method: str) -> bool:
-    return getattr(type(module), method) is not getattr(nn.Module, method) or method in vars(module)
 
 
 @contextlib.contextmanager
@@ -63,6 +59,7 @@ def _modes_after(root: nn.Module, switch: Callable[[nn.Module], object]) -> dict
         return {path: module.training for path, module in named.items()}
 
 
-def _without_data(tensor: Tensor) -> Tensor:
+def without_data(tensor: Tensor) -> Tensor:
+    """A tensor or parameter like this one, on the meta device."""
     twin = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
     return nn.Parameter(twin, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else twin

@@ -4,6 +4,7 @@
 - einops: it plans each rearrangement in a function that is memoized by the tensor's rank. `plain_if_rank`
   guards that rank, so that the plan is made while tracing. It applies to any function under `lru_cache`.
 - transformers: it asks `isinstance(x, fx.Proxy)` to learn whether it is being traced, and `hears_of_tracing` answers.
+- transformers and diffusers: the `to`, `half` and `train` of their base classes add nothing that a graph needs.
 - torchvision's `nms`, like any custom operator, needs nothing here, since its own fake kernel tells its result.
 """
 
@@ -43,6 +44,12 @@ class _SilentBar(structures.Internal):
 
 
 RULES[tqdm] = _SilentBar
+
+
+def only_checks(method: object) -> bool:
+    """Whether a model's own `to`, `train` or the like is known to add only checks and warnings to torch's."""
+    written_in = getattr(method, "__globals__", {}).get("__name__")  # they copy `__module__` from torch's methods
+    return written_in in ("transformers.modeling_utils", "diffusers.models.modeling_utils")
 
 
 def base_with_rule(cls: type) -> type | None:
