@@ -54,6 +54,16 @@ class Model:
         """Where each tensor is, by id. A registered name wins over a plain attribute."""
         return {id(value): place for value, place in reversed(list(self._tensors()))}
 
+    def path_of_alias(self, owner: object, name: str, value: object) -> str | None:
+        """The path of a plain attribute that holds one of the model's buffers, and None for any other attribute.
+
+        The graph has to read it under this name: `half()` replaces the buffer, and leaves the attribute as it is.
+        """
+        place = self.places.get(id(value)) if type(value) is Tensor and id(owner) in self.paths else None
+        if place is None or place.name not in modules.buffers(place.owner) or "." in name:
+            return None
+        return qualified(self.paths[id(owner)], name)
+
     def places_of(self, tensor: Tensor) -> list[Place]:
         return [place for value, place in self._tensors() if value is tensor]
 

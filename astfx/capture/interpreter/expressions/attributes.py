@@ -137,6 +137,9 @@ def generic(trace: Trace, owner: Any, name: str) -> Any:
     if name in own and not is_overriding:
         if name == "training" and isinstance(owner, nn.Module):
             return _training(trace, owner)
+        alias = trace.model.path_of_alias(owner, name, own[name])
+        if alias and name not in trace.python.written.get(id(owner), ()):
+            return _noted(trace, owner, name, trace.get_attr(alias, own[name]))
         return _noted(trace, owner, name, own[name])
     _noted(trace, owner, name, None)
     return _of_class(trace, owner, name, defined)
