@@ -6,8 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from astfx.api import symbolic_trace
-    from astfx.capture.driver.tracer import Tracer
+    from astfx.api import Tracer, symbolic_trace
     from astfx.capture.state.signals import TraceError
     from astfx.capture.state.wrapping import wrap
     from astfx.decorator import graph_of, trace
@@ -21,9 +20,8 @@ if TYPE_CHECKING:
 
 # Names load on first use, so that `astfx rewrite` never imports torch and a saved graph never imports the tracer.
 _HOMES = {
-    "api": "symbolic_trace",
+    "api": "Tracer symbolic_trace",
     "capture.state.signals": "TraceError",
-    "capture.driver.tracer": "Tracer",
     "capture.state.wrapping": "wrap",
     "decorator": "graph_of trace",
     "errors": "GuardError TraceWarning",

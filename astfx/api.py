@@ -1,15 +1,19 @@
-"""`symbolic_trace`."""
+"""`symbolic_trace` and `Tracer`."""
 
 from __future__ import annotations
 
+import math
+import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import fx, nn
 
+from astfx.capture.driver import tracer
 from astfx.capture.driver.tracer import ConcreteArgs
 from astfx.capture.state.options import MAX_NODES, Options
 from astfx.integrations import checking
+from astfx.ir.graph import copy_graph
 
 
 def symbolic_trace(
@@ -45,3 +49,53 @@ def symbolic_trace(
         example_args, example_kwargs, control_flow, training, strict, leaf_modules, leaf_functions, max_nodes
     )
     return checking.accepted(checking.capture_and_verify(root, concrete_args, options, check))
+
+
+class Tracer(tracer.Tracer):
+    """A `torch.fx.Tracer` that rewrites the source of what it traces. It takes the options of `symbolic_trace`.
+
+    It calls `is_leaf_module`, `call_module`, `path_of_module`, `getattr`, `create_proxy`, `create_node` and
+    `create_arg` where a subclass overrides them. It can be copied and pickled; a copy shares no state of a trace.
+    """
+
+    _check = False  # for a pickle from before there was such an option
+
+    def __init__(
+        self,
+        autowrap_modules: Sequence[types.ModuleType] = (math,),
+        autowrap_functions: Sequence[Callable[..., Any]] = (),
+        param_shapes_constant: bool = False,
+        *,
+        example_args: Sequence[Any] | None = None,
+        example_kwargs: Mapping[str, Any] | None = None,
+        control_flow: str = "keep",
+        training: str = "guard",
+        strict: bool = False,
+        leaf_modules: Sequence[type[nn.Module] | nn.Module | str] = (),
+        leaf_functions: Sequence[Callable[..., Any]] = (),
+        max_nodes: int = MAX_NODES,
+        check: bool = False,
+    ) -> None:
+        options = Options(
+            example_args, example_kwargs, control_flow, training, strict, leaf_modules, leaf_functions, max_nodes
+        )
+        super().__init__(autowrap_modules, autowrap_functions, param_shapes_constant, options)
+        checking.require_example(check, self._options)
+        self._check = check
+
+    def trace(self, root: nn.Module | Callable[..., Any], concrete_args: ConcreteArgs = None) -> fx.Graph:
+        """The graph of `root`. Its regions and constants are left on `self.root`, for `fx.GraphModule` to find."""
+        if not self._check:
+            return super().trace(root, concrete_args)
+        graphs: dict[fx.GraphModule, fx.Graph] = {}
+
+        def traced(options: Options) -> fx.GraphModule:
+            graph = tracer.trace_with(self, root, concrete_args, options)
+            module = fx.GraphModule(self.root, copy_graph(graph))  # the graph itself has to stay without an owner
+            graphs[module] = graph
+            return module
+
+        is_forward = self.traced_func_name == "forward" or not isinstance(root, nn.Module)
+        model = root if is_forward else getattr(root, self.traced_func_name)
+        self.graph = graphs[checking.accepted(checking.trace_and_verify(traced, model, self._options))]
+        return self.graph

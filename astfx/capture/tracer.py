@@ -1,5 +1,5 @@
-"""A released import path, which pickled tracers name. The code is in `astfx.capture.driver.tracer`."""
+"""A released import path, which pickled tracers name. The code is in `astfx.api`."""
 
-from astfx.capture.driver.tracer import Tracer
+from astfx.api import Tracer
 
 __all__ = ["Tracer"]

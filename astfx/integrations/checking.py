@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import warnings
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import fx
 
-from astfx.capture.driver.tracer import ConcreteArgs, capture
+from astfx.capture.driver.tracer import ConcreteArgs, Traceable, capture
 from astfx.capture.state.call_stack import level_of_caller
 from astfx.capture.state.options import Options
 from astfx.capture.state.signals import TraceError
@@ -29,24 +30,31 @@ def require_example(check: bool, options: Options) -> None:
 
 
 def capture_and_verify(root: Any, concrete_args: ConcreteArgs, options: Options, check: bool) -> Checked:
+    def traced(options: Options) -> fx.GraphModule:
+        return capture(root, concrete_args, options=options).module
+
+    require_example(check, options)
+    return trace_and_verify(traced, root, options) if check else Checked(traced(options), None)
+
+
+def trace_and_verify(traced: Callable[[Options], fx.GraphModule], root: Traceable, options: Options) -> Checked:
     """A library that sees that it is being traced may take a path of its own, and that path may have a fault.
 
     So after a difference the model is traced again on the eager path. If that does not help, the first result stands.
     """
-    require_example(check, options)
-    if not check:
-        return Checked(capture(root, concrete_args, options=options).module, None)
-    first = _checked(root, concrete_args, options)
+    first = _checked(traced, root, options)
     if first[1].difference and options.library_path != "eager":
         with contextlib.suppress(TraceError):
-            second = _checked(root, concrete_args, dataclasses.replace(options, library_path="eager"))
+            second = _checked(traced, root, dataclasses.replace(options, library_path="eager"))
             if second[1].ok:
                 return Checked(*second)
     return Checked(*first)
 
 
-def _checked(root: Any, concrete_args: ConcreteArgs, options: Options) -> tuple[fx.GraphModule, Report]:
-    module = capture(root, concrete_args, options=options).module
+def _checked(
+    traced: Callable[[Options], fx.GraphModule], root: Traceable, options: Options
+) -> tuple[fx.GraphModule, Report]:
+    module = traced(options)
     module.meta["library_path"] = options.library_path
     return module, verify(module, root, options.example_args or (), options.example_kwargs)
 

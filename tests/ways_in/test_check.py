@@ -5,6 +5,7 @@ import torch
 from torch import fx, nn
 
 import astfx
+from astfx.capture.driver.tracer import Tracer
 
 X = torch.linspace(0.5, 2, 8).view(2, 4)
 
@@ -55,7 +56,7 @@ def shifts(x):
 @pytest.fixture
 def faulty_tracer(monkeypatch):
     """Every trace gets a wrong constant."""
-    create_node = astfx.Tracer.create_node
+    create_node = Tracer.create_node
 
     def faulty(self, kind, target, args, *rest, **options):
         if kind == "output":
@@ -63,7 +64,7 @@ def faulty_tracer(monkeypatch):
             node.update_arg(1, 2)
         return create_node(self, kind, target, args, *rest, **options)
 
-    monkeypatch.setattr(astfx.Tracer, "create_node", faulty)
+    monkeypatch.setattr(Tracer, "create_node", faulty)
 
 
 def test_a_difference_raises_with_its_line(faulty_tracer):
@@ -93,3 +94,37 @@ def test_a_graph_that_cannot_be_checked_comes_with_a_warning():
     with pytest.warns(astfx.TraceWarning, match="could not be checked.*the model itself fails") as caught:
         astfx.symbolic_trace(nn.Sequential(nn.Linear(3, 3)), example_args=(X,), check=True)
     assert caught[0].filename == __file__
+
+
+class Counts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.calls = nn.Linear(4, 4), 0
+
+    def forward(self, x):
+        self.calls += 1
+        return self.linear(x) * self.calls if x.sum() > 0 else x
+
+
+def test_a_tracer_checks_its_graph():
+    model = Counts()
+    graph = astfx.Tracer(example_args=(X,), check=True).trace(model)
+    assert model.calls == 0 and graph.owning_module is None
+    assert torch.equal(fx.GraphModule(model, graph)(X), model.linear(X))
+
+
+def test_a_tracer_tries_the_eager_path():
+    tracer = astfx.Tracer(example_args=(X,), check=True)
+    graph = tracer.trace(with_a_faulty_traceable_path)
+    assert torch.equal(fx.GraphModule(tracer.root, graph)(-X), X)
+
+
+def test_a_tracers_check_sees_what_its_subclass_does():
+    class Swaps(astfx.Tracer):
+        def create_node(self, kind, target, *args, **kwargs):
+            return super().create_node(kind, torch.cos if target is torch.sin else target, *args, **kwargs)
+
+    with pytest.raises(astfx.TraceError, match="fails its check"):
+        Swaps(example_args=(X,), check=True).trace(lambda x: torch.sin(x))
+    with pytest.raises(ValueError, match="needs example_args"):
+        Swaps(check=True)

@@ -1,4 +1,4 @@
-"""`astfx.Tracer`, and the ways to run a trace from its root."""
+"""The base of `astfx.Tracer`, and the ways to run a trace from its root."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from astfx.capture.driver.inputs import Inputs, annotation_of
 from astfx.capture.driver.retry import RetryLoop, traced_call
 from astfx.capture.interpreter.calls import module_calls
 from astfx.capture.state import objects
-from astfx.capture.state.options import MAX_NODES, Options
+from astfx.capture.state.options import Options
 from astfx.capture.state.signals import TraceError
 from astfx.capture.state.trace import Trace
 from astfx.ir.graph import PINNED_MODES, SHARED_GLOBALS, Graph, GraphModule, adopt
@@ -52,32 +52,18 @@ _OF_GRAPH_MODULE = ("graph", "code", "meta", "recompile")
 
 
 class Tracer(fx.Tracer):
-    """A `torch.fx.Tracer` that rewrites the source of what it traces. It takes the options of `symbolic_trace`.
-
-    It calls `is_leaf_module`, `call_module`, `path_of_module`, `getattr`, `create_proxy`, `create_node` and
-    `create_arg` where a subclass overrides them. It can be copied and pickled; a copy shares no state of a trace.
-    """
+    """`astfx.Tracer` without `check`, which needs layers above this one, and with its other options in one object."""
 
     def __init__(
         self,
         autowrap_modules: Sequence[types.ModuleType] = (math,),
         autowrap_functions: Sequence[Callable[..., Any]] = (),
         param_shapes_constant: bool = False,
-        *,
-        example_args: Sequence[Any] | None = None,
-        example_kwargs: Mapping[str, Any] | None = None,
-        control_flow: str = "keep",
-        training: str = "guard",
-        strict: bool = False,
-        leaf_modules: Sequence[type[nn.Module] | nn.Module | str] = (),
-        leaf_functions: Sequence[Callable[..., Any]] = (),
-        max_nodes: int = MAX_NODES,
+        options: Options | None = None,
     ) -> None:
         super().__init__(tuple(autowrap_modules), tuple(autowrap_functions), param_shapes_constant)  # type: ignore[arg-type]
         self._autowrapped = ([module.__name__ for module in autowrap_modules], tuple(autowrap_functions))
-        self._options = Options(
-            example_args, example_kwargs, control_flow, training, strict, leaf_modules, leaf_functions, max_nodes
-        )
+        self._options = options or Options()
 
     def trace(self, root: nn.Module | Callable[..., Any], concrete_args: ConcreteArgs = None) -> fx.Graph:
         """The graph of `root`. Its regions and constants are left on `self.root`, for `fx.GraphModule` to find."""
@@ -217,9 +203,11 @@ def additions(trace: Trace) -> dict[str, Any]:
     return found
 
 
-def trace_with(tracer: fx.Tracer, root: Traceable, concrete_args: ConcreteArgs = None) -> fx.Graph:
+def trace_with(
+    tracer: fx.Tracer, root: Traceable, concrete_args: ConcreteArgs = None, options: Options | None = None
+) -> fx.Graph:
     """Trace through the hooks of any `fx.Tracer`, and leave the graph's regions and constants on its root."""
-    options = tracer._options if isinstance(tracer, Tracer) else Options()
+    options = options or (tracer._options if isinstance(tracer, Tracer) else Options())
     trace, _ = _run(tracer, root, concrete_args, options, bare=True)
     vars(tracer.root).update(additions(trace))  # as children, they would change an nn.Sequential
     return trace.graph
@@ -252,8 +240,7 @@ def capture(
 def _capture(
     root: Traceable, concrete_args: ConcreteArgs, options: Options, live: bool, forward: Callable[..., Value] | None
 ) -> Captured:
-    tracer = Tracer()
-    tracer._options = options
+    tracer = Tracer(options=options)
     trace, assembly = _run(tracer, root, concrete_args, options, bare=False, live=live, forward=forward)
     holder, added = mirror.view(tracer.root) if live else mirror.mirror(trace), additions(trace)
     if not live:
