@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import sys
-from astfx.ir.tree import fetch
 import io
 import pickle
+import sys
 import types
 from collections.abc import Callable
 
@@ -13,6 +12,7 @@ import torch
 from torch import fx, nn
 
 from astfx.ir.naming import locate, resolve
+from astfx.ir.tree import fetch
 
 _PLAIN = (str, int, float, bool, bytes, type(None))
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as module_source
 
@@ -23,6 +24,7 @@ APPLY, LOAD_OWN_STATE = "_apply", "_load_from_state_dict"
 LOADING_METHODS = ("load_state_dict", LOAD_OWN_STATE, "set_extra_state")
 _STATE_DICT_METHODS = (*LOADING_METHODS, "state_dict", "_save_to_state_dict", "get_extra_state")
 _STATE_DICT_HOOK_TABLES = tuple(name for name in HOOK_TABLES if "state_dict" in name)
+SCRIPT_CLASSES = (torch.jit.ScriptModule, torch.jit.RecursiveScriptModule, torch.jit.TracedModule)
 CALL_IMPLEMENTATIONS = (nn.Module._wrapped_call_impl, nn.Module._call_impl)
 
 
@@ -32,16 +34,23 @@ class Hook(NamedTuple):
     always_call: bool = False
 
 
+def _table(module: nn.Module, name: str) -> dict[str, Any]:
+    try:
+        return vars(module)[name]
+    except KeyError:  # a module from `torch.jit.trace` leaves its tables to another one
+        return getattr(module, name)
+
+
 def children(module: nn.Module) -> dict[str, Any]:
-    return vars(module)[CHILDREN]
+    return _table(module, CHILDREN)
 
 
 def parameters(module: nn.Module) -> dict[str, Any]:
-    return vars(module)[PARAMETERS]
+    return _table(module, PARAMETERS)
 
 
 def buffers(module: nn.Module) -> dict[str, Any]:
-    return vars(module)[BUFFERS]
+    return _table(module, BUFFERS)
 
 
 def unsaved_buffers(module: nn.Module) -> set[str]:
@@ -110,6 +119,8 @@ def keep_forward_hooks(module: nn.Module, keep: Callable[[Callable[..., Any]], b
 def own_methods(module: nn.Module, names: Iterable[str]) -> list[str]:
     """Those of these methods of nn.Module that the module's class, or the module itself, has replaced."""
     cls, own = type(module), vars(module)
+    if isinstance(module, torch.jit.ScriptModule):  # it replaces them only to refuse them
+        return []
     return [name for name in names if name in own or getattr(cls, name) is not getattr(nn.Module, name)]
 
 
@@ -144,6 +155,8 @@ def copy_state_dict_hooks(
 
 def with_tensors(module: M, convert: Callable[[Tensor], Tensor]) -> M:
     """A copy of the module tree in which every tensor went through `convert`."""
+    if isinstance(module, torch.jit.ScriptModule):  # its tables are in C++, where a copy would share them
+        return nn.Module()  # type: ignore[return-value]
     twin = shallow_copy(module)
     for table in (parameters(twin), buffers(twin), vars(twin)):
         table.update({name: convert(value) for name, value in table.items() if isinstance(value, Tensor)})
@@ -173,6 +186,25 @@ def module_called_in(frame: FrameType) -> nn.Module | None:
         "_slow_forward",
     )
     return frame.f_locals["self"] if is_call else None
+
+
+def is_masked_attention(frame: FrameType) -> bool:
+    """Whether this frame is the `forward` of one of torch's attention or transformer layers, and has got a mask."""
+    homes = (nn.MultiheadAttention.__module__, nn.TransformerEncoder.__module__)
+    if frame.f_globals.get("__name__") not in homes:
+        return False
+    names = ("attn_mask", "key_padding_mask", "src_mask", "src_key_padding_mask")
+    return any(frame.f_locals.get(name) is not None for name in names)
+
+
+def is_script_attribute(module: nn.Module, name: str) -> bool:
+    """Whether a TorchScript module keeps a value under this name, as opposed to a child or a method."""
+    return name not in children(module) and module._c.hasattr(name)  # type: ignore[operator, union-attr]
+
+
+def owns_script_method(module: nn.Module, method: torch.ScriptMethod) -> bool:
+    """A TorchScript object has many wrappers in Python, which all hash by its address."""
+    return isinstance(module, torch.jit.ScriptModule) and hash(module._c) == hash(method.owner)
 
 
 def without_compilation(module: nn.Module) -> nn.Module:

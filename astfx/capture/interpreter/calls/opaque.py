@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 from torch import nn
+from torch.jit import ScriptModule
 
 from astfx import structures
 from astfx.capture.builder import lifting
@@ -74,7 +75,8 @@ def prepare_module(trace: Trace, module: nn.Module, with_own_hooks: bool = True)
     attribute_state.publish_assigned(trace, module)
     callees: list[tuple[Any, nn.Module]] = []
     for each in module.modules() if modules.children(module) else (module,):
-        if "forward" in vars(each) or not type(each).__module__.startswith("torch."):
+        is_python = not isinstance(each, ScriptModule)  # compiled code reaches nothing of Python's
+        if is_python and ("forward" in vars(each) or not type(each).__module__.startswith("torch.")):
             callees.append((vars(each).get("forward", type(each).forward), each))
             if not objects.is_torchs(type(each).__call__):
                 callees.append((type(each).__call__, each))

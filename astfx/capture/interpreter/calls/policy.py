@@ -21,7 +21,7 @@ from torch import nn
 from astfx import structures
 from astfx.capture.interpreter.calls import c_methods, libraries, stateful
 from astfx.capture.interpreter.calls.decisions import Decision, Ruling
-from astfx.capture.interpreter.calls.rules import RULES, third_party
+from astfx.capture.interpreter.calls.rules import RULES, script_rules, third_party
 from astfx.capture.state import objects, wrapping
 from astfx.capture.state.objects import is_instance
 from astfx.rewriting import is_rewritten
@@ -172,6 +172,8 @@ def _of_object(callee: Any) -> Ruling:
             return Ruling(decision, reason)
     if is_instance(callee, staticmethod):
         return Ruling(_D.REDIRECT, "it is a static method", (callee.__func__,))
+    if type(callee) is torch.ScriptMethod:
+        return Ruling(_D.REDIRECT, "it is TorchScript", (types.MethodType(script_rules.call_method, callee),))
     if call := objects.python_method(callee, "__call__"):
         return Ruling(_D.REDIRECT, "its class defines the call", (types.MethodType(call, callee),))
     if not callable(callee):

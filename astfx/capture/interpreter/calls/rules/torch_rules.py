@@ -23,7 +23,7 @@ from astfx.capture.state.blocks import Block, StagedRegion
 from astfx.capture.state.trace import GRAD, Trace
 from astfx.capture.state.values import UNBOUND, GraphValue
 from astfx.ir import modes, replay
-from astfx.torch_private import tracing
+from astfx.torch_private import modules, tracing
 
 _CHECKPOINT_OPTIONS = frozenset(
     "use_reentrant preserve_rng_state context_fn determinism_check debug early_stop".split()
@@ -80,9 +80,17 @@ def _while_loop(trace: Trace, cond_fn: Any, body_fn: Any, carried_inputs: Any) -
 
 
 @rule(*tracing.TORCH_FUNCTION_TESTS)
-def _has_torch_function(trace: Trace, *_: Any) -> bool:
-    """torch's own functions then hand themselves over whole, and its layers keep off their fused paths."""
-    return str(sys._getframe(1).f_globals.get("__name__")).startswith("torch.")
+def _has_torch_function(trace: Trace, *operands: Any) -> bool | GraphValue:
+    """torch's own functions then hand themselves over whole, and its layers keep off their fused paths.
+
+    Under a mask, the fused path of an attention layer gives other values, such as zeros at padded positions. So there
+    the graph takes the path that the model takes. With gradients that is hardly ever the fused one, and the layer's
+    next test guards this. Without them the graph asks when it runs, so that `torch.export` still gets the plain path.
+    """
+    caller = sys._getframe(1)
+    if not modules.is_masked_attention(caller):
+        return str(caller.f_globals.get("__name__")).startswith("torch.")
+    return not torch.is_grad_enabled() and lifting.removable_call(trace, torch.overrides.has_torch_function, *operands)
 
 
 @rule(torch.overrides.handle_torch_function)
