@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import types
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from astfx.errors import Location
 
@@ -29,6 +29,8 @@ class Plan:
     """The `with` and `try` statements that cannot be run again by themselves, and whose handlers show."""
     objects_watched: set[Location | None] = field(default_factory=set)
     """Those whose handlers read containers or objects that the body assigns, which therefore move into the graph."""
+    generators: set[tuple[Literal["mutating", "resumed", "left"], types.CodeType]] = field(default_factory=set)
+    """Generators that change tensors between items, are resumed after `any` or `next`, or are left before their end."""
     tensor_attributes: set[str] = field(default_factory=set)
     """The names of the attributes that the model gives to tensors."""
     cached: dict[tuple[int, str], Any] = field(default_factory=dict)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import types
 from typing import Any
 
+from astfx.capture.state.journal import Flag
 from astfx.capture.state.loop_hints import LoopHints
 
 
@@ -24,6 +25,8 @@ class PythonObjects:
         """Those of the innermost running loop that may be staged."""
         self.cursors: dict[int, Any] = {}
         """The one walk of each iterator."""
+        self.clauses: dict[tuple[Flag, Flag], types.FrameType] = {}
+        """For each running `for` clause of a comprehension, the flags that end it, and that comprehension's frame."""
         self.closures: list[tuple[types.CellType, Any, str]] = []
         """The variables of the closures that the graph keeps, with the values that it gave them."""
         self.context_values: dict[Any, Any] = {}
