@@ -14,27 +14,48 @@ and the consumer then iterates over that list.
 
 This changes the order of the two, so it is unsupported where that could show: if the generator has effects (checked
 here), or if the consumer changes what the generator reads (checked by `Loop._finish`, through `Shared`).
+
+A consumer may also stop early, and must not get the error of an item that it never asks for.
+
+- `any`, `all` and `next` cut a generator expression short. At the item that they look for, the flags of its `for`
+clauses are cleared, as a `break` would do. - Any other generator that is left before its end runs ahead in a Try
+region. Its error is raised once the consumer has used up the items before it.
+
+Whether a generator is left early, or resumed after it was cut short, shows only later. So that goes into the plan.
 """
 
 from __future__ import annotations
 
 import contextlib
 import types
-from collections.abc import Iterable, Iterator
-from typing import Literal
+from collections.abc import Callable, Iterable, Iterator
+from typing import Literal, TypeAlias
 
-from astfx.capture.builder import node_effects
-from astfx.capture.interpreter.control.iterators import IndexIterator, PositionedIterator, Shared, TracedIterator
+from astfx.capture.builder import lifting, node_effects
+from astfx.capture.builder.side_effects import discovery
+from astfx.capture.interpreter.control import forks
+from astfx.capture.interpreter.control.handlers import add_try
+from astfx.capture.interpreter.control.iterators import (
+    Doubt,
+    IndexIterator,
+    Position,
+    PositionedIterator,
+    Shared,
+    TracedIterator,
+)
 from astfx.capture.state import native
 from astfx.capture.state.blocks import Block
 from astfx.capture.state.call_stack import location_of
-from astfx.capture.state.journal import Attribute, Contents, Global, Register, Slot, Variable
+from astfx.capture.state.journal import Attribute, Contents, Global, Mark, Slot, Variable
 from astfx.capture.state.provenance import reach
-from astfx.capture.state.signals import RunTimeError, Signal, TraceError, Unsupported
+from astfx.capture.state.signals import Retrace, RunTimeError, Signal, TraceError, Unsupported
 from astfx.capture.state.trace import AUTOCAST, GRAD, Trace
 from astfx.capture.state.values import UNBOUND, GraphValue
-from astfx.ir import modes
+from astfx.errors import Location
+from astfx.ir import checks, modes, ops
 from astfx.value import Value
+
+Trait: TypeAlias = Literal["resumed", "left"]
 
 
 class GeneratorIterator(PositionedIterator):
@@ -51,6 +72,12 @@ class GeneratorIterator(PositionedIterator):
         self.ahead: list[Value] = []
         self.rest: TracedIterator | None = None
         self._shared: Shared | None = None
+        self._is_wanted: Callable[[Value], Value] | None = None  # picks the one item that the consumer looks for
+        self._is_cut_short = False
+        self._sites: list[Location | None] = []  # the regions that it yields in
+        self._advanced: list[Position] = []  # the iterators that it has taken items from while it ran ahead
+        self._may_raise_ahead = False
+        self._error: GraphValue | None = None  # what ended the run ahead, if that is in a Try region
         self.use: Literal["all", "part", "one"] = "part"
         """How much the consumer takes: "all" before it does anything, "part", or just "one" item."""
 
@@ -61,7 +88,7 @@ class GeneratorIterator(PositionedIterator):
     def bounded(self) -> bool:  # type: ignore[override]
         return self.rest is None or self.rest.bounded
 
-    def positions(self) -> Iterable[Register]:
+    def positions(self) -> Iterable[Position]:
         return () if self.rest is None else self.rest.positions()
 
     def ran_ahead(self) -> list[Shared]:
@@ -92,7 +119,68 @@ class GeneratorIterator(PositionedIterator):
             protection.is_interrupted = True
         return [item]
 
+    def _is_planned(self, trait: Trait) -> bool:
+        return (trait, self._code) in self.trace.plan.generators
+
+    def _plan(self, trait: Trait) -> None:
+        self.trace.plan.generators.add((trait, self._code))
+        self.trace.is_outdated = True
+
+    @property
+    def _code(self) -> types.CodeType:
+        return self.source.gi_code if isinstance(self.source, types.GeneratorType) else self.source.__next__.__code__
+
+    @contextlib.contextmanager
+    def searched_for(self, is_wanted: Callable[[Value], Value]) -> Iterator[None]:
+        """Surrounds a consumer that ignores all items up to the first wanted one, and stops there."""
+        self._check_resumable()
+        if getattr(self.source, "__name__", "") == "<genexpr>" and not self._is_planned("resumed"):
+            self._is_wanted = is_wanted
+        try:
+            yield
+        finally:
+            self._is_wanted = None
+
+    def _check_resumable(self) -> None:
+        if self._is_cut_short:
+            self._plan("resumed")
+            self.trace.signal(Retrace("a generator expression is resumed after it was cut short"))
+
+    def end(self, is_exhausted: bool) -> None:
+        if is_exhausted or self._is_cut_short:
+            return
+        for position in self._advanced:
+            position.doubt = Doubt("an iterator is used again after a generator has run ahead on it", self._sites)
+        if self._may_raise_ahead and not self._is_planned("left"):
+            self._plan("left")
+
+    def drain(self, consume: Callable[[Value], None]) -> None:
+        """Run to the end, calling `consume` at each `yield`. It does nothing once the generator has run ahead."""
+        self._check_position()
+        if self.rest is None:
+            self.steps += 1
+            self.trace.journal.store(self.position, self.steps)
+            with on_every_path(self.trace):
+                while found := self.ahead or self._step():
+                    consume(found.pop())
+
     def has_next(self) -> Value:
+        trace = self.trace
+        if self._is_wanted is None:
+            self._check_resumable()
+        self._check_position()
+        if self.rest is None and not self.ahead:
+            with on_every_path(trace):
+                self._pull()
+        if self.rest is None:
+            return bool(self.ahead)
+        more = self.rest.has_next()
+        if self._error is not None:
+            due = trace.compute(ops.choose, lifting.operand(trace, more), None, self._error.node)
+            trace.emit("call_function", checks.handler_for, (due.node,))  # with no clauses, it raises any error
+        return more
+
+    def _check_position(self) -> None:
         trace, position = self.trace, self.position.value
         if type(position) is not int or position != self.steps:
             made = (
@@ -103,38 +191,81 @@ class GeneratorIterator(PositionedIterator):
             trace.unsupported(
                 "a generator advances on some paths only", position, "make it a list first", [*made, *trace.open_sites]
             )
-        if self.rest is None and not self.ahead:
-            with on_every_path(trace):
-                self._pull()
-        return bool(self.ahead) if self.rest is None else self.rest.has_next()
 
     def _pull(self) -> None:
+        """Get the next item into `ahead`. If that is yielded inside a region, get all the rest into `rest`."""
         trace = self.trace
-        block, depth, start, rest = trace.block, len(trace.open_sites), len(trace.block.nodes), trace.provenance.new([])
+        block, depth, start = trace.block, len(trace.open_sites), len(trace.block.nodes)
         self.steps += 1
         trace.journal.store(self.position, self.steps)
-        modes = _known_modes(trace)
+        modes, mark = _known_modes(trace), trace.journal.mark() if self.use != "all" else None
+        rest = trace.provenance.new([])  # before any region opens, so that each of them sees it change
         found = self._step()
         if len(trace.open_sites) == depth:
             self.ahead = found
             return
-        sites = trace.open_sites[depth:]
-        is_expression = getattr(self.source, "__name__", "") == "<genexpr>"
-        shared = Shared(self.source.gi_code.co_freevars if isinstance(self.source, types.GeneratorType) else (), {})
-        if self.use != "all":
-            reach([self.source], shared.objects, trace.provenance.outside(), {})
-        while found and (self.use != "one" or is_expression):
-            if self.use != "all" and (_known_modes(trace) != modes or _is_same_container(trace, found[0], block)):
+        self._sites = trace.open_sites[depth:]
+        if self._is_wanted is not None:
+            self._search(self._is_wanted, found, rest)
+        elif mark is None:
+            while found:
+                trace.call(rest.append, found[0])
+                found = self._step()
+        else:
+            self._run_ahead(found, rest, modes, block, start, mark)
+        self.rest = IndexIterator(trace, rest)
+
+    def _search(self, is_wanted: Callable[[Value], Value], found: list[Value], rest: list[Value]) -> None:
+        """Leave the first wanted item in `rest`, if there is one. Nothing runs after it, so effects do no harm."""
+        trace, self._is_cut_short = self.trace, True
+
+        def stop() -> None:
+            trace.call(rest.append, found[0])
+            for flags, frame in trace.python.clauses.items():
+                for flag in flags if frame is self.source.gi_frame else ():
+                    trace.journal.store(flag, False)
+
+        while found:
+            forks.branch(trace, is_wanted(found[0]), stop, lambda: None)
+            found = self._step()
+
+    def _run_ahead(
+        self, found: list[Value], rest: list[Value], modes: list[int], block: Block, start: int, mark: Mark
+    ) -> None:
+        """Fill `rest` for a consumer that should have taken turns with the generator, if it cannot tell."""
+        trace, code = self.trace, self._code
+        self._shared = Shared(code.co_freevars, {})
+        reach([self.source], self._shared.objects, trace.provenance.outside(), {})
+        while found and (self.use != "one" or code.co_name == "<genexpr>"):
+            if _known_modes(trace) != modes or _is_same_container(trace, found[0], block):
                 break  # its consumer has to see this very moment
             trace.call(rest.append, found[0])
             found = self._step()
-        if found or (self.use != "all" and node_effects.writes_in(trace, block.nodes[start:])):
+        past, touched = trace.past(mark), {} if found else trace.journal.touched_since(mark)
+        changes = [each for each in touched.values() if not each.is_void and not discovery.is_memo(trace, each)]
+        is_seen = any(_is_shared(each.slot, code) and past.has_slot(each.slot) for each in changes)
+        if found or is_seen or node_effects.writes_in(trace, block.nodes[start:]):
             trace.unsupported(
-                "a generator with effects yields under a condition or in a loop that depends on the inputs", sites=sites
+                "a generator with effects yields under a condition or in a loop that depends on the inputs",
+                sites=self._sites,
             )
-        if self.use != "all":
-            self._shared = shared
-        self.rest = IndexIterator(trace, rest)
+        self._advanced = [each.slot for each in changes if isinstance(each.slot, Position)]
+        self._may_raise_ahead = node_effects.may_raise(trace, block.nodes[start:])
+        if self._is_planned("left"):
+            self._defer_error(trace.resolve(rest), start)
+
+    def _defer_error(self, items: Value, start: int) -> None:
+        """Put the nodes from `start` on in a Try region. The list is made before it, so a failure keeps its items."""
+        trace, nodes = self.trace, self.trace.block.nodes[start:]
+        if (
+            type(items) is not GraphValue
+            or items.node not in nodes
+            or items.node.all_input_nodes
+            or (items.node in trace.results)
+        ):
+            return
+        trace.block.nodes[start:] = [items.node]
+        self._error = add_try(trace, [node for node in nodes if node is not items.node], self._sites[0])
 
     def take(self) -> Value:
         if self.rest is not None:

@@ -41,7 +41,9 @@ from astfx.capture.state.exceptions import Protected
 from astfx.capture.state.journal import Changes
 from astfx.capture.state.provenance import Past
 from astfx.capture.state.signals import Retrace, RunTimeError, Signal, Unsupported, raise_in_generator
+from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import GraphValue
+from astfx.errors import Location
 from astfx.ir import checks
 from astfx.value import Value
 
@@ -272,11 +274,7 @@ class Protection(Construct):
         """Move the body into a region. Gives its error, and the position among the clauses of the one that takes it."""
         trace = self._trace
         trace.block.nodes[self._start :] = self._handler_state.prologue
-        staged = StagedRegion("try", [Block(self._body)], self._site)
-        trace.add_region(staged)
-        caught = trace.add_result(staged, [None])
-        trace.values.declare_type(caught.node, None)
-        trace.values.declare_unknown(caught.node)
+        caught = add_try(trace, self._body, self._site)
         # It raises what no clause takes, and then an outer handler must find what the failing node has left.
         return caught, trace.keep(lifting.removable_call(trace, checks.handler_for, caught, *clauses.values()))
 
@@ -308,6 +306,16 @@ class Protection(Construct):
         self._enter_error_path(caught, number - 1, past)
         yield
         return self._activation.join_deferred(self._error)
+
+
+def add_try(trace: Trace, body: list[fx.Node], site: Location | None) -> GraphValue:
+    """Add a Try region of these nodes, which must be in no block. Gives its error, which is None if there was none."""
+    staged = StagedRegion("try", [Block(body)], site)
+    trace.add_region(staged)
+    caught = trace.add_result(staged, [None])
+    trace.values.declare_type(caught.node, None)
+    trace.values.declare_unknown(caught.node)
+    return caught
 
 
 def _error() -> None:

@@ -10,7 +10,13 @@ from torch import Tensor, nn
 from astfx.capture.builder import folding, lifting, queries
 from astfx.capture.interpreter.control import forks
 from astfx.capture.interpreter.control.generators import GeneratorIterator
-from astfx.capture.interpreter.control.iterators import IndexIterator, NativeIterator, RangeIterator, TracedIterator
+from astfx.capture.interpreter.control.iterators import (
+    IndexIterator,
+    NativeIterator,
+    RangeIterator,
+    TracedIterator,
+    ViewIterator,
+)
 from astfx.capture.state import native, objects
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import UNBOUND, Choice, GraphValue
@@ -29,7 +35,7 @@ def iterate(trace: Trace, iterable: Value) -> TracedIterator:
     if cls is range:
         return RangeIterator(trace, value.start, value.stop, value.step)
     if isinstance(value, TracedIterator):
-        return value
+        return taken_over(value)
     if cls is Choice:
         merged = forks.over_options(trace, value, lambda option: trace.call(tuple, option))
         return IndexIterator(trace, merged) if type(merged) is Choice else iterate(trace, merged)
@@ -62,7 +68,14 @@ def cursor(trace: Trace, iterator: Value) -> TracedIterator:
         if not runs_model and trace.provenance.is_outside(iterator):
             trace.unsupported("an iterator that outlives the call is walked", fix="take its items with next()")
         trace.python.cursors[id(iterator)] = (GeneratorIterator if runs_model else NativeIterator)(trace, iterator)
-    return trace.python.cursors[id(iterator)]
+    return taken_over(trace.python.cursors[id(iterator)])
+
+
+def taken_over(iterator: TracedIterator) -> TracedIterator:
+    """The iterator, for a consumer that starts now. An earlier one must have left it where Python would."""
+    if (doubt := iterator.doubt()) is not None:
+        iterator.trace.unsupported(doubt.reason, fix="make it a list first", sites=doubt.sites)
+    return iterator
 
 
 def _of_graph_value(trace: Trace, value: GraphValue) -> TracedIterator:
@@ -71,6 +84,10 @@ def _of_graph_value(trace: Trace, value: GraphValue) -> TracedIterator:
         bounds = [folding.decide(trace, bound) for bound in trace.value_of(node.args)]
         start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
         return RangeIterator(trace, start, stop, step)
+    # A sparse tensor has `values` too, but a receiver that is only presumed to be a tensor is far more often a dict.
+    if node.op == "call_method" and node.target in ("values", "items") and len(node.args) == 1:
+        if not trace.values.is_a(node.args[0], Tensor):
+            return ViewIterator(trace, value)
     cls = trace.values.peek_type(node)
     if not trace.values.is_a(node, Tensor, torch.Size, tuple, list, range, str, presume=True):
         cls = queries.type_of(trace, value)

@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from torch import Tensor, fx
+from torch.fx.node import Argument
+
 from astfx import structures
-from astfx.capture.builder import folding
+from astfx.capture.builder import folding, lifting
 from astfx.capture.interpreter.control import forks
 from astfx.capture.state import native
+from astfx.capture.state.blocks import nested_nodes
 from astfx.capture.state.journal import Register, Slot, Variable
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import Choice, GraphValue
+from astfx.errors import Location
+from astfx.ir import ops
 from astfx.value import Value
 
 LONGEST_ROW = 32
@@ -28,6 +34,19 @@ class Shared(NamedTuple):
 
     def include(self, slot: Slot) -> bool:
         return slot.name in self.variables if isinstance(slot, Variable) else id(slot.owner) in self.objects
+
+
+class Doubt(NamedTuple):
+    """Why an iterator may not stand where Python's would. Specializing `sites` would remove the doubt."""
+
+    reason: str
+    sites: Sequence[Location | None]
+
+
+class Position(Register):
+    """How far an iterator has got."""
+
+    doubt: Doubt | None = None
 
 
 class TracedIterator(structures.Internal):
@@ -45,13 +64,20 @@ class TracedIterator(structures.Internal):
     def take(self) -> Value:
         raise NotImplementedError
 
-    def positions(self) -> Iterable[Register]:
+    def positions(self) -> Iterable[Position]:
         """The slots that `take` changes, which a staged loop carries from its first pass on."""
         return ()
 
     def ran_ahead(self) -> list[Shared]:
         """For each generator that had to run to its end at once, what it shares with its consumer."""
         return []
+
+    def end(self, is_exhausted: bool) -> None:
+        """Called when a consumer is done. `is_exhausted` says that on every path it has taken all the items."""
+
+    def doubt(self) -> Doubt | None:
+        """What keeps a further consumer from taking over, if anything does."""
+        return None
 
     def __iter__(self) -> TracedIterator:
         return self
@@ -71,10 +97,13 @@ class TracedIterator(structures.Internal):
 class PositionedIterator(TracedIterator):
     def __init__(self, trace: Trace, start: Value = 0) -> None:
         self.trace = trace
-        self.position = Register(start, "index", trace.journal.clock)
+        self.position = Position(start, "index", trace.journal.clock)
 
-    def positions(self) -> Iterable[Register]:
+    def positions(self) -> Iterable[Position]:
         return (self.position,)
+
+    def doubt(self) -> Doubt | None:
+        return self.position.doubt
 
     def advance(self, step: Value = 1) -> Value:
         """Move on, and give the position before."""
@@ -188,54 +217,31 @@ class NativeIterator(PositionedIterator):
         return self.items[index] if type(index) is int else self.trace.stager.at(tuple(self.items), False)[index]
 
 
-class ZipIterator(TracedIterator):
-    """The items of several iterators together, each set of them handed to `combine`."""
+class ViewIterator(IndexIterator):
+    """Indexes a list of the `values()` or `items()` of a graph value, which is a copy.
 
-    def __init__(
-        self,
-        trace: Trace,
-        iterators: Sequence[TracedIterator],
-        combine: Callable[..., Value] | None = None,
-        strict: bool = False,
-    ) -> None:
-        self.trace, self.iterators, self.combine, self.strict = trace, iterators, combine, strict
+    Each item also gets a removable node that makes the copy anew. It is used only if the loop assigns to a mapping.
+    """
 
-    def holds(self) -> Iterable[object]:
-        return (*self.iterators, self.combine)
-
-    @property
-    def bounded(self) -> bool:  # type: ignore[override]
-        return any(each.bounded for each in self.iterators)
-
-    def positions(self) -> Iterable[Register]:
-        return [position for each in self.iterators for position in each.positions()]
-
-    def ran_ahead(self) -> list[Shared]:
-        return [shared for each in self.iterators for shared in each.ran_ahead()]
-
-    def has_next(self) -> Value:
-        trace, tests = self.trace, []
-        for each in self.iterators:
-            tests.append(forks.truth(trace, each.has_next()))
-            if tests[-1] is False and not self.strict:
-                for longer, test in zip(self.iterators, tests):
-                    if test is True:
-                        longer.take()  # Python has taken that item by now, and drops it
-                return False
-        if self.strict:
-            for test in tests[1:]:
-                forks.branch(trace, trace.stager.binary("eq", test, tests[0]), lambda: None, _unequal_lengths)
-        open_tests = [test for test in tests if test is not True]
-        if not tests or any(test is False for test in tests):
-            return False
-        for test in open_tests[1:]:
-            open_tests[0] = trace.stager.binary("and_", open_tests[0], test)
-        return open_tests[0] if open_tests else True
+    def __init__(self, trace: Trace, view: GraphValue) -> None:
+        super().__init__(trace, lifting.call(trace, ops.sequence, view))
+        self._view, self._block, self._start = view, trace.block, len(trace.block.nodes)
+        self._reads: list[tuple[fx.Node, fx.Node]] = []
 
     def take(self) -> Value:
-        items = tuple([each.take() for each in self.iterators])
-        return items if self.combine is None else self.trace.call(self.combine, *items)
+        fresh = self.trace.compute(ops.sequence, self._view.node)
+        item = super().take()
+        self._reads.append((item.node, fresh.node))
+        return item
 
+    def end(self, is_exhausted: bool) -> None:
+        if any(map(self._may_assign, nested_nodes(self._block.nodes[self._start :], self.trace.regions))):
+            for item, fresh in self._reads:
+                item.replace_input_with(self.sequence.node, fresh)
 
-def _unequal_lengths() -> None:
-    native.throw(ValueError("zip() arguments differ in length"))
+    def _may_assign(self, node: fx.Node) -> bool:
+        is_store = node.target in (operator.setitem, operator.ior, "update", "__setitem__")
+        return is_store and (node.args[0] is self._view.node.args[0] or not self._is_tensor(node.args[0]))
+
+    def _is_tensor(self, argument: Argument) -> bool:
+        return self.trace.values.is_a_without_guard(argument, Tensor)

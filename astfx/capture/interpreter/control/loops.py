@@ -36,6 +36,7 @@ If the test or `going` first turns symbolic in a later iteration, the earlier on
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable, Iterable, Iterator
 
 from astfx import structures
@@ -47,7 +48,6 @@ from astfx.capture.interpreter.control.generators import GeneratorIterator
 from astfx.capture.interpreter.control.iteration import iterate
 from astfx.capture.interpreter.control.iterators import TracedIterator
 from astfx.capture.interpreter.control.staged_loops import StagedLoop
-from astfx.capture.state import objects
 from astfx.capture.state.blame import is_models_own
 from astfx.capture.state.journal import Flag, Mark
 from astfx.capture.state.loop_hints import LoopHints
@@ -176,6 +176,7 @@ class Loop(Construct, structures.Internal):
         activation.join_deferred()
         activation.loops.pop()
         activation.close(self)
+        self.source.end(is_exhausted=self.unbroken.value is True)
         if not self.may_end:
             for flag in activation.flags():
                 activation.set(flag, False)
@@ -209,7 +210,16 @@ class Loop(Construct, structures.Internal):
 
 def each(trace: Trace, iterable: Value) -> Iterator[Value]:
     """The iterations of a loop that has no variables and no exits, as in a comprehension."""
-    return Loop(Activation(trace), iterate(trace, iterable)).iterations()
+    return _as_clause(trace, Loop(Activation(trace), iterate(trace, iterable)))
+
+
+def _as_clause(trace: Trace, loop: Loop) -> Iterator[Value]:
+    """While it runs, the loop is listed under the frame that iterates, so that `any` or `next` can end it."""
+    trace.python.clauses[loop.going, loop.unbroken] = sys._getframe(1)
+    try:
+        yield from loop.iterations()
+    finally:
+        del trace.python.clauses[loop.going, loop.unbroken]
 
 
 def collect(trace: Trace, iterable: Value) -> Value:
@@ -227,27 +237,6 @@ def collect(trace: Trace, iterable: Value) -> Value:
     items = trace.provenance.new([])
     extend(trace, items, source)
     return trace.resolve(items)
-
-
-def fold_leading(
-    trace: Trace, generator: Value, combine: Callable[[Value, Value], Value], so_far: list[Value]
-) -> tuple[list[Value], Value]:
-    """Combine each tensor or graph value as it comes, since the generator may change it before the next.
-
-    `so_far` holds the running result, or nothing yet. Gives that, and the items that are left.
-    """
-    source, plain = iterate(trace, generator), []
-    if not isinstance(source, GeneratorIterator):
-        return so_far, source
-    # One of unknown length runs ahead of the sum. A generator function may do that only if it has no effects.
-    source.use = "all" if generator.__name__ == "<genexpr>" else "part"
-    while source.has_next() is True and source.rest is None:
-        plain.append(source.take())
-        if objects.holds_dynamic(plain[-1]):
-            for item in plain:
-                so_far = [trace.call(combine, so_far[0], item) if so_far else item]
-            plain = []
-    return so_far, plain if source.rest is None else trace.stager.binary("add", plain, collect(trace, source))
 
 
 def extend(trace: Trace, items: list[Value], iterable: Value) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import collections
+import contextlib
 import functools
 import operator
 import sys
@@ -18,7 +19,7 @@ from astfx.capture.builder import folding, lifting, queries
 from astfx.capture.interpreter.calls import native_calls, opaque, recording, sourceless, stateful
 from astfx.capture.interpreter.calls.rules import third_party
 from astfx.capture.interpreter.calls.rules.registry import RULES, Rule, rule
-from astfx.capture.interpreter.control import forks, generators, iteration, iterators, loops
+from astfx.capture.interpreter.control import forks, generators, iteration, iterators, loops, reductions, zipping
 from astfx.capture.interpreter.expressions import attributes, containers, items, operators, prelude
 from astfx.capture.state import native, objects
 from astfx.capture.state.trace import Trace
@@ -250,14 +251,26 @@ def _next(trace: Trace, iterator: Value, *default: Value) -> Value:
         item = lifting.call(trace, next, trace.constant(iterator), *default)
         opaque.forget_state(trace)
         return item
-    source = iterator if isinstance(iterator, iterators.TracedIterator) else iteration.cursor(trace, iterator)
+    if isinstance(iterator, iterators.TracedIterator):
+        source = iteration.taken_over(iterator)
+    else:
+        source = iteration.cursor(trace, iterator)
     if isinstance(source, generators.GeneratorIterator):
         source.use = "one"
-    more = forks.truth(trace, source.has_next())
+    with _searching(source, lambda item: True):
+        more = forks.truth(trace, source.has_next())
     if not default and type(more) is not bool:
         trace.emit("call_function", checks.check, (more.node, "StopIteration"))
         more = True
-    return forks.branch(trace, more, source.take, lambda: default[0] if default else native.throw(StopIteration()))
+    item = forks.branch(trace, more, source.take, lambda: default[0] if default else native.throw(StopIteration()))
+    source.end(is_exhausted=False)
+    return item
+
+
+def _searching(source: object, is_wanted: Callable[[Value], Value]) -> contextlib.AbstractContextManager[None]:
+    if isinstance(source, generators.GeneratorIterator):
+        return source.searched_for(is_wanted)
+    return contextlib.nullcontext()
 
 
 @rule(zip)
@@ -265,17 +278,17 @@ def _zip(trace: Trace, *iterables: Value, strict: bool = False) -> Value:
     sources = [iteration.iterate(trace, each) for each in iterables]
     if len(set(sources)) < len(sources):
         return trace.call(prelude.zipped, tuple(sources), strict)
-    return iterators.ZipIterator(trace, sources, strict=strict)
+    return zipping.ZipIterator(trace, sources, strict=strict)
 
 
 @rule(map)
 def _map(trace: Trace, function: Value, *iterables: Value) -> Value:
-    return iterators.ZipIterator(trace, [iteration.iterate(trace, each) for each in iterables], function)
+    return zipping.ZipIterator(trace, [iteration.iterate(trace, each) for each in iterables], function)
 
 
 @rule(enumerate)
 def _enumerate(trace: Trace, iterable: Value, start: Value = 0) -> Value:
-    return iterators.ZipIterator(
+    return zipping.ZipIterator(
         trace, [iterators.RangeIterator(trace, start, None, 1), iteration.iterate(trace, iterable)]
     )
 
@@ -314,7 +327,9 @@ def _test_of_all(builtin: Callable[..., bool], in_python: Callable[..., bool]) -
             return builtin(iterable)
         if isinstance(iterable, DYNAMIC):
             return lifting.call(trace, builtin, iterable)
-        return trace.call(in_python, iterable)
+        source = iteration.iterate(trace, iterable) if isinstance(iterable, types.GeneratorType) else iterable
+        with _searching(source, lambda item: item if builtin is any else operators.unary(trace, "not_", item)):
+            return trace.call(in_python, source)
 
 
 _test_of_all(any, prelude.any_of)
@@ -324,8 +339,12 @@ _test_of_all(all, prelude.all_of)
 @rule(sum)
 def _sum(trace: Trace, iterable: Value, /, start: Value = 0) -> Value:
     rest = trace.resolve(iterable)
+    if reductions.must_interleave(trace, rest):
+        return reductions.interleaved(
+            trace, rest, functools.partial(operators.binary, trace, "add"), lambda: start, start
+        )
     if isinstance(rest, types.GeneratorType):
-        (start,), rest = loops.fold_leading(trace, rest, operator.add, [start])
+        (start,), rest = reductions.fold_leading(trace, rest, operator.add, [start])
     collected = loops.collect(trace, rest)
     if isinstance(collected, GraphValue):
         total = lifting.call(trace, sum, collected, start)
@@ -340,7 +359,9 @@ def _sum(trace: Trace, iterable: Value, /, start: Value = 0) -> Value:
 def _extreme(builtin: Callable[..., Value], beats: Callable[[Value, Value], Value]) -> None:
     @rule(builtin)
     def extreme(trace: Trace, *args: Value, key: Value = None, **default: Value) -> Value:
-        collected = loops.collect(trace, args[0]) if len(args) == 1 else list(args)
+        if len(args) == 1 and reductions.must_interleave(trace, args[0]):
+            return one_by_one(trace, args[0], key, default)
+        collected = reductions.collect(trace, args[0]) if len(args) == 1 else list(args)
         if key is not None:
             is_empty = operators.unary(trace, "not_", collected) if default else False
             return forks.branch(
@@ -351,6 +372,18 @@ def _extreme(builtin: Callable[..., Value], beats: Callable[[Value, Value], Valu
         if isinstance(collected, GraphValue) or len(collected) == 1:
             return lifting.call(trace, builtin, collected, **default)
         return lifting.call(trace, builtin, *collected)
+
+    def one_by_one(trace: Trace, generator: Value, key: Value, default: dict[str, Value]) -> Value:
+        def scored(item: Value) -> tuple[Value, Value]:
+            return item, item if key is None else trace.call(key, item)
+
+        def better(best: tuple[Value, Value], other: tuple[Value, Value]) -> Value:
+            return forks.branch(trace, trace.call(beats, other[1], best[1]), lambda: other, lambda: best)
+
+        def if_empty() -> tuple[Value, ...]:
+            return (native.run(builtin, (), **default),) * 2
+
+        return reductions.interleaved(trace, generator, better, if_empty, prepare=scored)[0]
 
 
 _extreme(min, operator.lt)
@@ -375,8 +408,11 @@ def _sorted(trace: Trace, iterable: Value, /, *, key: Value = None, reverse: Val
 @rule(functools.reduce)
 def _reduce(trace: Trace, combine: Value, iterable: Value, *initial: Value) -> Value:
     so_far, rest = list(initial), trace.resolve(iterable)
+    if reductions.must_interleave(trace, rest):
+        if_empty = functools.partial(native.run, functools.reduce, operator.add, ())
+        return reductions.interleaved(trace, rest, functools.partial(trace.call, combine), if_empty, *initial)
     if isinstance(rest, types.GeneratorType):
-        so_far, rest = loops.fold_leading(trace, rest, combine, so_far)
+        so_far, rest = reductions.fold_leading(trace, rest, combine, so_far)
     collected = loops.collect(trace, rest)
     return trace.call(
         prelude.reduced, combine, operators.binary(trace, "add", so_far, collected) if so_far else collected

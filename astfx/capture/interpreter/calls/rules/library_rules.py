@@ -27,7 +27,7 @@ from astfx.capture.interpreter.calls import recording
 from astfx.capture.interpreter.calls.native_calls import at_trace_time, by_arguments, report, structural
 from astfx.capture.interpreter.calls.rules.registry import RULES, rule
 from astfx.capture.interpreter.calls.stateful import GENERATORS
-from astfx.capture.interpreter.control import iteration, iterators
+from astfx.capture.interpreter.control import iteration, iterators, zipping
 from astfx.capture.interpreter.expressions import attributes, items
 from astfx.capture.state import native, objects
 from astfx.capture.state.trace import Trace
@@ -84,7 +84,7 @@ for _holder in (
 
 @rule(itertools.repeat)
 def _repeat(trace: Trace, value: Any, times: Any = None) -> Any:
-    return iterators.ZipIterator(
+    return zipping.ZipIterator(
         trace, [iterators.RangeIterator(trace, 0, folding.decide(trace, times), 1)], _Constant(value)
     )
 
