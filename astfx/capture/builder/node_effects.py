@@ -80,6 +80,17 @@ def is_size_arithmetic(trace: Trace, node: fx.Node) -> bool:
     return all(type_of(each) in PLAIN for each in node.all_input_nodes)
 
 
+def may_miss(trace: Trace, node: fx.Node) -> bool:
+    """Whether size arithmetic asks for a position, as `x.size(5)` or `shape[5]` does, that is not known to exist.
+
+    It peeks, so a position that the example's rank has is taken to exist. Otherwise every unused size of an ordinary
+    model would leave a node or a guard.
+    """
+    is_size = node.op == "call_method" and node.target in ("size", "stride") and len(node.args) + len(node.kwargs) > 1
+    is_item = node.target is operator.getitem and not isinstance(node.args[1], slice)
+    return (is_size or is_item) and trace.values.peek(node) is None
+
+
 def is_total(trace: Trace, node: fx.Node) -> bool:
     """Whether the node is cheap and can neither raise nor have an effect, so that it may run on any path."""
     args, values = node.args, trace.values

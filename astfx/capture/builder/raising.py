@@ -11,6 +11,7 @@ from astfx import structures
 from astfx.capture.builder import lifting, node_effects
 from astfx.capture.state.blocks import Block, inputs_of
 from astfx.capture.state.call_stack import PACKAGE, traceback_frames
+from astfx.capture.state.journal import Changes
 from astfx.capture.state.signals import RunTimeError
 from astfx.capture.state.trace import Trace
 from astfx.errors import Location
@@ -23,10 +24,18 @@ class _NotDeferrable(Exception):
     pass
 
 
+def leave_behind(trace: Trace, changes: Changes) -> None:
+    """Note attributes that a path has changed when it raises. They outlive the call, unless a handler resets them."""
+    if trace.errors.protections:
+        trace.errors.protections[-1].left_behind.update(changes)
+    else:
+        trace.errors.abandoned.append(changes)
+
+
 def record_raise(trace: Trace, error: BaseException) -> None:
     """End the current block with a node that raises what the model has just raised."""
-    if trace.python.written and not trace.errors.protections:  # nothing will undo them on this path
-        trace.errors.abandoned.append(trace.journal.attributes_to_report())
+    if trace.python.written:
+        leave_behind(trace, trace.journal.attributes_to_report())
     if isinstance(error, RunTimeError):
         if error.value is not None:
             lifting.record(trace, "call_function", checks.throw, (error.value,))
@@ -34,7 +43,12 @@ def record_raise(trace: Trace, error: BaseException) -> None:
     if isinstance(error, StopIteration):
         trace.unsupported("an iterator ends on a condition that depends on the inputs", sites=trace.open_sites)
     cls = type(error)
-    if structures.attributes(error).keys() - {"__notes__"} or isinstance(error, (OSError, UnicodeError)):
+    cause = error.__cause__
+    if isinstance(cause, RunTimeError) and cause.value is not None:  # `raise ... from` an error of a node
+        value = lifting.move(trace, error)
+        lifting.call(trace, setattr, value, "__cause__", cause.value)
+        node = lifting.record(trace, "call_function", checks.throw, (value,)).node
+    elif structures.attributes(error).keys() - {"__notes__"} or isinstance(error, (OSError, UnicodeError)):
         node = lifting.record(trace, "call_function", checks.throw, (error,)).node
     else:
         named = cls.__name__ if getattr(builtins, cls.__name__, None) is cls else trace.constant(cls).node

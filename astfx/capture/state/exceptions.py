@@ -19,6 +19,8 @@ class Protected(Protocol):
     """A `try` or `with` statement whose handlers may see the errors of the running code."""
 
     is_interrupted: bool
+    left_behind: Changes
+    """The attributes that were changed where the body raised."""
 
     def mark_again(self) -> None: ...
 

@@ -37,9 +37,11 @@ class Pruner:
         self._guards: dict[fx.Node, fx.Node] = {}
         self._merged: dict[fx.Node, list[Output]] = {}  # what each result and carried value may be, UNSET included
         self._own = set(trace.own_nodes())
+        self._sizes: list[fx.Node] = []  # the model's size arithmetic
         roots: list[fx.Node] = []
         self._index(trace.root_block, roots, False)
         self._mark([*roots, *inputs_of(result)])
+        self._mark([node for node in self._sizes if node not in self.live and node_effects.may_miss(trace, node)])
         self._add_guards()
         if trace.regions:
             self._flatten(trace.root_block)
@@ -60,6 +62,8 @@ class Pruner:
                     self._index(inner, roots, errors_matter or staged.kind == "try")
             elif node not in trace.removable and (errors_matter or not node_effects.is_size_arithmetic(trace, node)):
                 roots.append(node)
+            elif node not in trace.removable:
+                self._sizes.append(node)
 
     def _note_merges(self, staged: StagedRegion) -> None:
         for index, result in enumerate(staged.results):

@@ -9,6 +9,7 @@ import torch
 
 from astfx import structures
 from astfx.capture.builder import lifting
+from astfx.capture.builder.node_effects import Catchable
 from astfx.capture.interpreter.control import forks
 from astfx.capture.interpreter.control.activations import Activation, Construct
 from astfx.capture.interpreter.control.handlers import Protection
@@ -94,6 +95,14 @@ def as_mode(trace: Trace, manager: Value) -> Mode | None:
     return None if described is None else Mode(trace, *described)
 
 
+def reacts_to(manager: Value) -> Catchable:
+    """The errors of nodes that its `__exit__` has to see. For contextlib's, a generator's own `try` answers."""
+    cls = type(manager)
+    if cls is contextlib.suppress:
+        return vars(manager)["_exceptions"]
+    return () if cls in (Mode, Choice) or objects.is_standard(objects.package_of(cls)) else Exception
+
+
 class Managed(Construct):
     """Stands in for one item of a `with`."""
 
@@ -125,38 +134,38 @@ class Managed(Construct):
 
     def __enter__(self) -> Value:
         entered, activation, cls = self._call("__enter__"), self._activation, type(self._manager)
-        # A generator's own `try` answers for contextlib's managers.
-        if (
-            cls is not Mode
-            and cls is not Choice
-            and (cls is contextlib.suppress or not objects.is_standard(objects.package_of(cls)))
-        ):
-            self._protection = Protection(
-                activation, False, vars(self._manager)["_exceptions"] if cls is contextlib.suppress else Exception
-            )
-            self._passes = self._protection.passes()
-            next(self._passes)
+        if errors := reacts_to(self._manager):
+            self._protect(errors)
         if cls is Choice and any(type(option) is Mode for option in self._manager.options):
             activation.trace.remember(GRAD, None)  # it differs by path, so a test of it is staged
         activation.open.append(self)
         self._depth = len(activation.open)
         return entered
 
+    def _protect(self, errors: Catchable) -> None:
+        self._protection = Protection(self._activation, False, errors)
+        self._passes = self._protection.passes()
+        next(self._passes)
+
     def __exit__(self, cls: object, raised: BaseException | None, traceback: object) -> bool:
-        activation, protection = self._activation, self._protection
+        activation = self._activation
         if raised is not None and not is_models_own(raised):
             self._call("__exit__", cls, raised, traceback)  # the manager may hold something real, such as a lock
             return False
         error = activation.join_deferred(activation.unwind(raised, self._depth))
         activation.open.pop()
-        if protection is None:
-            error = self._leave(error)
-        else:
-            protection.always_runs = protection.may_swallow = True
-            error = self._with_error_paths(protection, self._leave(protection.end_body(error)))
+        error = self._finish(error)
         if error is not None and error is not raised:
             raise error
         return error is None
+
+    def _finish(self, error: BaseException | None) -> BaseException | None:
+        """Leave the manager on every path. Takes and gives the exception that is in flight."""
+        protection = self._protection
+        if protection is None:
+            return self._leave(error)
+        protection.always_runs = protection.may_swallow = True
+        return self._with_error_paths(protection, self._leave(protection.end_body(error)))
 
     def _leave(self, error: BaseException | None) -> BaseException | None:
         """Call `__exit__`, and give the exception that is in flight afterwards."""

@@ -19,6 +19,7 @@ from astfx.capture.interpreter.control import forks
 from astfx.capture.interpreter.control.activations import MOST_DEFERRED, Activation, Construct
 from astfx.capture.interpreter.control.branches import Branch
 from astfx.capture.interpreter.control.contexts import Managed
+from astfx.capture.interpreter.control.exit_stacks import ManagedStack
 from astfx.capture.interpreter.control.forks import Fork
 from astfx.capture.interpreter.control.handlers import Probe, Protection, is_signal_or_fault
 from astfx.capture.interpreter.control.iteration import iterate
@@ -159,7 +160,8 @@ class Frame(Activation):
             self.end_if()
 
     def with_(self, manager: Value) -> Managed:
-        return Managed(self, manager)
+        is_stack = type(manager) is contextlib.ExitStack
+        return (ManagedStack if is_stack else Managed)(self, manager)
 
     def try_(self) -> Iterator[None]:
         # contextlib's handlers only pass errors between a `with` and a generator, whose own `try` answers for them.

@@ -85,6 +85,7 @@ class Protection(Construct):
         """Whether the handler is an `__exit__`, or a `finally` with an exit in it."""
         self.always_runs = False
         """Whether the handler is a `finally` or an `__exit__`."""
+        self.left_behind: Changes = {}
         if not can_repeat and self._site in self._trace.plan.watched:
             self._handler_state.watch(
                 list({slot.key: slot for each in activation.interleaved() for slot in each.variables}.values())
@@ -127,6 +128,12 @@ class Protection(Construct):
             self._body, trace.block, self.is_staged = nodes, self._after, True
         return error
 
+    def abandon(self) -> None:
+        """In place of `end_body`, for a statement that turns out to have no handler."""
+        if self in self._trace.errors.protections:
+            self._trace.errors.protections.remove(self)
+        self._handler_state.stop_watching()
+
     def selects(self, wanted: Catchable) -> bool:
         """Whether this error path is the one through the `except` clause that comes next."""
         path = self._path
@@ -159,6 +166,7 @@ class Protection(Construct):
             loops.met = met
             yield
             if not self._body:
+                self._pass_on_changes()
                 activation.close(self)
                 if self._error is not None:
                     raise_in_generator(self._error)
@@ -178,6 +186,7 @@ class Protection(Construct):
                 clauses = {}
                 break
             self._start_again()
+        self._pass_on_changes()
         activation.touch()
         try:
             if clauses:
@@ -190,6 +199,10 @@ class Protection(Construct):
         activation.open.pop()
         if error is not None:
             raise_in_generator(error)
+
+    def _pass_on_changes(self) -> None:
+        if self.left_behind:
+            raising.leave_behind(self._trace, self.left_behind)
 
     def _take_back(self) -> tuple[BaseException | None, Changes]:
         """End a run of the statement and undo it. Gives the exception that ended it, and what it had changed."""
@@ -239,13 +252,15 @@ class Protection(Construct):
             activation.touch()
             block = trace.block = Block()
             path = self._enter_error_path(trace.compute(_error), max(clauses, default=0))
-            watched = [watcher.values() for watcher in watchers]
+            watched, entered = [watcher.values() for watcher in watchers], trace.journal.mark()
+            activation.touch()
             yield
             if path.fault is not None:
                 trace.failure = None
                 del activation.open[depths[0] :], activation.loops[depths[1] :], trace.open_sites[depths[2] :]
             self._error = activation.join_deferred(self._error)
             is_seen_outside = not all(objects.same(each.values(), old) for each, old in zip(watchers, watched))
+            assigned = trace.journal.touched_since(entered)
             error, changes = self._take_back()
             if path.caught is None and not self.always_runs:
                 break
@@ -253,6 +268,8 @@ class Protection(Construct):
             if path.fault is None:
                 shows |= is_seen_outside or self._shows(path, block, error)
                 errors.abandoned.append({key: each for key, each in changes.items() if not is_poisoned(each.after)})
+                for key in [key for key in self.left_behind if self.always_runs and key in assigned]:
+                    del self.left_behind[key]
             else:  # a clean-up that was quiet on the normal path is so here, unless it swallows the error
                 shows |= (self.may_swallow and isinstance(path.fault, Unsupported)) or not (
                     self.always_runs and is_quiet

@@ -6,6 +6,7 @@ import builtins
 import collections
 import contextlib
 import functools
+import inspect
 import operator
 import sys
 import types
@@ -19,7 +20,16 @@ from astfx.capture.builder import folding, lifting, queries
 from astfx.capture.interpreter.calls import native_calls, opaque, recording, sourceless, stateful
 from astfx.capture.interpreter.calls.rules import third_party
 from astfx.capture.interpreter.calls.rules.registry import RULES, Rule, rule
-from astfx.capture.interpreter.control import forks, generators, iteration, iterators, loops, reductions, zipping
+from astfx.capture.interpreter.control import (
+    exit_stacks,
+    forks,
+    generators,
+    iteration,
+    iterators,
+    loops,
+    reductions,
+    zipping,
+)
 from astfx.capture.interpreter.expressions import attributes, containers, items, operators, prelude
 from astfx.capture.state import native, objects
 from astfx.capture.state.trace import Trace
@@ -417,6 +427,13 @@ def _reduce(trace: Trace, combine: Value, iterable: Value, *initial: Value) -> V
     return trace.call(
         prelude.reduced, combine, operators.binary(trace, "add", so_far, collected) if so_far else collected
     )
+
+
+@rule(inspect.getattr_static(contextlib.ExitStack, "_push_exit_callback"))
+def _push_exit_callback(trace: Trace, stack: Value, callback: Value, is_sync: bool = True) -> None:
+    """All the ways to register with an ExitStack end here."""
+    trace.call(attributes.get(trace, attributes.get(trace, stack, "_exit_callbacks"), "append"), (is_sync, callback))
+    exit_stacks.note_callback(trace, stack, callback)
 
 
 RULES[eval], RULES[exec] = (functools.partial(sourceless.evaluate, run) for run in (eval, exec))
