@@ -39,6 +39,27 @@ def any_leaves_an_unrolled_clause(x, index):
 
 
 @case
+def next_picks_a_function(x):
+    return next((function for function in (torch.sin, torch.cos) if function(x).sum() > 0), torch.tanh)(x)
+
+
+@case
+def next_of_pairs_that_may_have_none(x):
+    found = next(((number, row) for number, row in enumerate(x) if row.sum() > 2), None)
+    return x if found is None else found[1] * found[0]
+
+
+@case
+def next_raises_for_no_item(x):
+    return next(row for row in x if row.sum() > 0)
+
+
+@case.on(*INDEXED)
+def any_leaves_clauses_that_unpack(x, index):
+    return x + any(x[i + k] > 0 for k, _ in enumerate(index) for i, _ in zip(index, index))
+
+
+@case
 def any_draws_no_more_than_it_needs(x):
     return x + any(torch.rand_like(row).sum() > 2 for row in x)
 

@@ -46,16 +46,44 @@ from astfx.capture.interpreter.control.iterators import (
 from astfx.capture.state import native
 from astfx.capture.state.blocks import Block
 from astfx.capture.state.call_stack import location_of
-from astfx.capture.state.journal import Attribute, Contents, Global, Mark, Slot, Variable
+from astfx.capture.state.journal import Attribute, Contents, Flag, Global, Mark, Register, Slot, Variable
 from astfx.capture.state.provenance import reach
 from astfx.capture.state.signals import Retrace, RunTimeError, Signal, TraceError, Unsupported
 from astfx.capture.state.trace import AUTOCAST, GRAD, Trace
-from astfx.capture.state.values import UNBOUND, GraphValue
+from astfx.capture.state.values import UNBOUND, UNSET, GraphValue
 from astfx.errors import Location
 from astfx.ir import checks, modes, ops
 from astfx.value import Value
 
 Trait: TypeAlias = Literal["resumed", "left"]
+
+
+class _Search(PositionedIterator):
+    """The first wanted item of a generator, if it has one. It is kept just as `return item` would keep it.
+
+    `stand_in` takes that item's place for a consumer that only tests its truth, so the item need not leave its region.
+    """
+
+    def __init__(self, trace: Trace, is_wanted: Callable[[Value], Value], stand_in: bool | None) -> None:
+        super().__init__(trace)
+        self.is_wanted, self._stand_in = is_wanted, stand_in
+        self._is_missing = Flag(True, "missing", trace.journal.clock)
+        self._item = Register(UNSET, forks.RESULT, trace.journal.clock)
+
+    def holds(self) -> Iterable[object]:
+        return (self._item.value,)
+
+    def keep(self, item: Value) -> None:
+        self.trace.journal.store(self._is_missing, False)
+        self.trace.journal.store(self._item, item if self._stand_in is None else self._stand_in)
+
+    def has_next(self) -> Value:
+        is_first = type(self.position.value) is int and self.position.value == 0
+        return is_first and self.trace.stager.unary("not_", self._is_missing.value)
+
+    def take(self) -> Value:
+        self.advance()
+        return self._item.value
 
 
 class GeneratorIterator(PositionedIterator):
@@ -72,7 +100,7 @@ class GeneratorIterator(PositionedIterator):
         self.ahead: list[Value] = []
         self.rest: TracedIterator | None = None
         self._shared: Shared | None = None
-        self._is_wanted: Callable[[Value], Value] | None = None  # picks the one item that the consumer looks for
+        self._search: _Search | None = None  # set while a consumer looks for one item
         self._is_cut_short = False
         self._sites: list[Location | None] = []  # the regions that it yields in
         self._advanced: list[Position] = []  # the iterators that it has taken items from while it ran ahead
@@ -82,7 +110,7 @@ class GeneratorIterator(PositionedIterator):
         """How much the consumer takes: "all" before it does anything, "part", or just "one" item."""
 
     def holds(self) -> Iterable[object]:
-        return self.source, self.ahead, self.rest
+        return self.source, self.ahead, self.rest, self._search
 
     @property
     def bounded(self) -> bool:  # type: ignore[override]
@@ -131,15 +159,15 @@ class GeneratorIterator(PositionedIterator):
         return self.source.gi_code if isinstance(self.source, types.GeneratorType) else self.source.__next__.__code__
 
     @contextlib.contextmanager
-    def searched_for(self, is_wanted: Callable[[Value], Value]) -> Iterator[None]:
+    def searched_for(self, is_wanted: Callable[[Value], Value], stand_in: bool | None) -> Iterator[None]:
         """Surrounds a consumer that ignores all items up to the first wanted one, and stops there."""
         self._check_resumable()
         if getattr(self.source, "__name__", "") == "<genexpr>" and not self._is_planned("resumed"):
-            self._is_wanted = is_wanted
+            self._search = _Search(self.trace, is_wanted, stand_in)
         try:
             yield
         finally:
-            self._is_wanted = None
+            self._search = None
 
     def _check_resumable(self) -> None:
         if self._is_cut_short:
@@ -166,7 +194,7 @@ class GeneratorIterator(PositionedIterator):
 
     def has_next(self) -> Value:
         trace = self.trace
-        if self._is_wanted is None:
+        if self._search is None:
             self._check_resumable()
         self._check_position()
         if self.rest is None and not self.ahead:
@@ -205,9 +233,10 @@ class GeneratorIterator(PositionedIterator):
             self.ahead = found
             return
         self._sites = trace.open_sites[depth:]
-        if self._is_wanted is not None:
-            self._search(self._is_wanted, found, rest)
-        elif mark is None:
+        if self._search is not None:
+            self._cut_short(self._search, found)
+            return
+        if mark is None:
             while found:
                 trace.call(rest.append, found[0])
                 found = self._step()
@@ -215,18 +244,18 @@ class GeneratorIterator(PositionedIterator):
             self._run_ahead(found, rest, modes, block, start, mark)
         self.rest = IndexIterator(trace, rest)
 
-    def _search(self, is_wanted: Callable[[Value], Value], found: list[Value], rest: list[Value]) -> None:
-        """Leave the first wanted item in `rest`, if there is one. Nothing runs after it, so effects do no harm."""
-        trace, self._is_cut_short = self.trace, True
+    def _cut_short(self, search: _Search, found: list[Value]) -> None:
+        """Run on as far as the first wanted item. Nothing runs after it, so the generator may have effects."""
+        trace, self._is_cut_short, self.rest = self.trace, True, search
 
         def stop() -> None:
-            trace.call(rest.append, found[0])
+            search.keep(found[0])
             for flags, frame in trace.python.clauses.items():
                 for flag in flags if frame is self.source.gi_frame else ():
                     trace.journal.store(flag, False)
 
         while found:
-            forks.branch(trace, is_wanted(found[0]), stop, lambda: None)
+            forks.branch(trace, search.is_wanted(found[0]), stop, lambda: None)
             found = self._step()
 
     def _run_ahead(

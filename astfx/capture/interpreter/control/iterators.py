@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from torch import Tensor, fx
-from torch.fx.node import Argument
 
 from astfx import structures
 from astfx.capture.builder import folding, lifting
@@ -240,8 +239,10 @@ class ViewIterator(IndexIterator):
                 item.replace_input_with(self.sequence.node, fresh)
 
     def _may_assign(self, node: fx.Node) -> bool:
-        is_store = node.target in (operator.setitem, operator.ior, "update", "__setitem__")
-        return is_store and (node.args[0] is self._view.node.args[0] or not self._is_tensor(node.args[0]))
-
-    def _is_tensor(self, argument: Argument) -> bool:
-        return self.trace.values.is_a_without_guard(argument, Tensor)
+        if node.target not in (operator.setitem, operator.ior, "update", "__setitem__"):
+            return False
+        receiver = node.args[0]
+        if receiver is self._view.node.args[0]:
+            return True
+        is_made_here = isinstance(receiver, fx.Node) and receiver.target is dict
+        return not is_made_here and not self.trace.values.is_a_without_guard(receiver, Tensor, list)

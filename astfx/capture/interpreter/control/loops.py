@@ -54,6 +54,7 @@ from astfx.capture.state.loop_hints import LoopHints
 from astfx.capture.state.signals import raise_in_generator
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import GraphValue
+from astfx.rewriting import is_rewritten
 from astfx.value import Value
 
 _LONGEST_ROW = 1024
@@ -215,7 +216,10 @@ def each(trace: Trace, iterable: Value) -> Iterator[Value]:
 
 def _as_clause(trace: Trace, loop: Loop) -> Iterator[Value]:
     """While it runs, the loop is listed under the frame that iterates, so that `any` or `next` can end it."""
-    trace.python.clauses[loop.going, loop.unbroken] = sys._getframe(1)
+    frame = sys._getframe(1)
+    while not is_rewritten(frame.f_code) and frame.f_back is not None:  # unpacking a target puts a frame in between
+        frame = frame.f_back
+    trace.python.clauses[loop.going, loop.unbroken] = frame
     try:
         yield from loop.iterations()
     finally:

@@ -277,9 +277,11 @@ def _next(trace: Trace, iterator: Value, *default: Value) -> Value:
     return item
 
 
-def _searching(source: object, is_wanted: Callable[[Value], Value]) -> contextlib.AbstractContextManager[None]:
+def _searching(
+    source: object, is_wanted: Callable[[Value], Value], stand_in: bool | None = None
+) -> contextlib.AbstractContextManager[None]:
     if isinstance(source, generators.GeneratorIterator):
-        return source.searched_for(is_wanted)
+        return source.searched_for(is_wanted, stand_in)
     return contextlib.nullcontext()
 
 
@@ -338,7 +340,8 @@ def _test_of_all(builtin: Callable[..., bool], in_python: Callable[..., bool]) -
         if isinstance(iterable, DYNAMIC):
             return lifting.call(trace, builtin, iterable)
         source = iteration.iterate(trace, iterable) if isinstance(iterable, types.GeneratorType) else iterable
-        with _searching(source, lambda item: item if builtin is any else operators.unary(trace, "not_", item)):
+        stops_at = builtin is any
+        with _searching(source, lambda item: item if stops_at else operators.unary(trace, "not_", item), stops_at):
             return trace.call(in_python, source)
 
 
