@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from types import FrameType
@@ -154,9 +155,10 @@ def copy_state_dict_hooks(
 
 
 def with_tensors(module: M, convert: Callable[[Tensor], Tensor]) -> M:
-    """A copy of the module tree in which every tensor went through `convert`."""
-    if isinstance(module, torch.jit.ScriptModule):  # its tables are in C++, where a copy would share them
-        return nn.Module()  # type: ignore[return-value]
+    """A copy of the module tree in which every tensor went through `convert`, except in TorchScript modules."""
+    if isinstance(module, torch.jit.ScriptModule):  # its tables are in C++, where only a deep copy gets its own
+        with torch.no_grad():
+            return copy.deepcopy(module)
     twin = shallow_copy(module)
     for table in (parameters(twin), buffers(twin), vars(twin)):
         table.update({name: convert(value) for name, value in table.items() if isinstance(value, Tensor)})

@@ -76,6 +76,15 @@ def test_a_torchscript_submodule_stays_one_call(make, use):
     assert_close(graph.double().eval()(POSITIVE.double()), eager.double().eval()(POSITIVE.double()))
 
 
+@pytest.mark.parametrize("make", [scripted, jit_traced])
+def test_the_example_runs_on_a_copy_of_a_torchscript_submodule(make):
+    model = Around(make(), lambda inner, x: x * 2 if inner(x).abs().sum() > 0 else x)
+    with pytest.warns(astfx.TraceWarning, match="TorchScript"):
+        graph = astfx.symbolic_trace(model, example_args=(POSITIVE,), control_flow="specialize")
+    assert getattr(model.inner, "calls", 0) == 0 and not regions(graph)
+    assert_close(graph(POSITIVE), POSITIVE * 2)
+
+
 class OwnLayer(nn.TransformerEncoderLayer):
     def forward(self, src, **masks):
         return super().forward(src, **masks) * 2

@@ -74,6 +74,15 @@ def test_a_change_is_noticed(change):
     assert_close(model(POSITIVE), eager(POSITIVE))
 
 
+def test_a_table_of_hooks_that_is_replaced():
+    model, eager = astfx.trace(build(Net)), build(Net)
+    CHANGES["hook on a leaf"](model)
+    model(POSITIVE)
+    graph, model.flatten._forward_hooks = astfx.graph_of(model), {}
+    assert_close(model(POSITIVE), eager(POSITIVE))
+    assert astfx.graph_of(model) is not graph
+
+
 def test_an_override_that_is_added_to_a_class():
     class Inheriting(Block):
         pass

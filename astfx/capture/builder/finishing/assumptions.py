@@ -71,6 +71,9 @@ class Assumptions:
             for name, value, label in self._variables(function):
                 by_key = _is_table(value, reads) and lookups.in_function(function, name)
                 self._inside(value, label, reads if by_key else None)
+        # Most containers are empty tables of hooks, and one call of `any` tests all of those.
+        self._empty = [container for container, contents, _ in self._containers if not contents]
+        self._filled = [row for row in self._containers if row[1]]
         self._tensors = []
         if trace.tensors.are_guarded:
             tensors = (*trace.model.root.parameters(), *trace.model.root.buffers())
@@ -87,11 +90,14 @@ class Assumptions:
             return
         path = trace.model.paths.get(id(module), type(module).__name__) or "self"
         self._class(module, f"`{path}`")
+        is_layer = type(module).__module__.startswith("torch.") and not isinstance(module, torch.jit.ScriptModule)
         for table in modules.CALL_HOOK_TABLES:
-            self._inside(self._entry(vars(module), table, f"the hooks of `{path}`"), f"the hooks of `{path}`")
+            self._inside(vars(module)[table], f"the hooks of `{path}`")
+            if not is_layer:  # `LayerSettings` sees more cheaply that a table was replaced
+                self._entry(vars(module), table, f"the hooks of `{path}`")
         for name in ("__call__", "forward"):
             self._inherited(type(module), name, f"`{path}.{name}`")
-        if type(module).__module__.startswith("torch.") and not isinstance(module, torch.jit.ScriptModule):
+        if is_layer:
             self._layers.append((LayerSettings(module, trace.plan.state_names.get(id(module), ())), path))
             if modules.children(module) and id(module) in trace.model.whole:
                 self._inside(modules.children(module), f"`{path}`")
@@ -179,7 +185,7 @@ class Assumptions:
         for table, name, value, label in self._entries:
             if table.get(name, UNBOUND) is not value and not objects.same(table.get(name, UNBOUND), value):
                 return label
-        for container, contents, label in self._containers:
+        for container, contents, label in self._containers if any(self._empty) else self._filled:
             if (contents or container) and not objects.same(structures.contents(container), contents):
                 return f"the contents of {label}"
         for query, value, label in self._queries:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from astfx.capture.state import objects
 from astfx.capture.state.values import UNBOUND
+from astfx.torch_private import modules
 
 
 class LayerSettings:
@@ -29,6 +30,8 @@ class LayerSettings:
         if len(own) == len(seen) and all(map(operator.is_, own.values(), seen.values())):
             return None
         for name in {**seen, **own}:
+            if name in modules.CALL_HOOK_TABLES and own.get(name) is not seen.get(name):
+                return name
             is_setting = not name.startswith("_") and name != "training" and name not in self._state
             if is_setting and not _gives_same_form(seen.get(name, UNBOUND), own.get(name, UNBOUND)):
                 return name
