@@ -39,7 +39,7 @@ from astfx.capture.driver.inputs import BadExample
 from astfx.capture.driver.progress import Progress
 from astfx.capture.driver.recovery import Recovery
 from astfx.capture.interpreter.calls import hooks
-from astfx.capture.interpreter.control import generators
+from astfx.capture.interpreter.control import suspended
 from astfx.capture.interpreter.stager import Stager
 from astfx.capture.state import call_stack
 from astfx.capture.state.blame import is_bug, is_models_own
@@ -208,7 +208,7 @@ def _run_attempt(trace: Trace, body: Callable[[Trace], Argument]) -> Argument:
             try:
                 return body(trace)
             finally:
-                generators.close_all(trace)
+                suspended.close_all(trace)
     finally:
         ACTIVE.reset(token)
 
@@ -227,5 +227,5 @@ def traced_call(trace: Trace, call: Callable[[], Value]) -> Argument:
         trace.unsupported(
             "a generator was left inside a branch or loop that depends on the inputs", sites=trace.open_sites
         )
-    generators.check_abandoned(trace)
+    suspended.check_abandoned(trace)
     return outputs.finish(trace, result)

@@ -45,14 +45,13 @@ from astfx.capture.interpreter.control.iterators import (
 )
 from astfx.capture.state import native
 from astfx.capture.state.blocks import Block
-from astfx.capture.state.call_stack import location_of
 from astfx.capture.state.journal import Attribute, Contents, Flag, Global, Mark, Register, Slot, Variable
 from astfx.capture.state.provenance import reach
-from astfx.capture.state.signals import Retrace, RunTimeError, Signal, TraceError, Unsupported
+from astfx.capture.state.signals import Retrace, RunTimeError
 from astfx.capture.state.trace import AUTOCAST, GRAD, Trace
 from astfx.capture.state.values import UNBOUND, UNSET, GraphValue
 from astfx.errors import Location
-from astfx.ir import checks, modes, ops
+from astfx.ir import checks, ops
 from astfx.value import Value
 
 Trait: TypeAlias = Literal["resumed", "left"]
@@ -272,7 +271,7 @@ class GeneratorIterator(PositionedIterator):
             found = self._step()
         past, touched = trace.past(mark), {} if found else trace.journal.touched_since(mark)
         changes = [each for each in touched.values() if not each.is_void and not discovery.is_memo(trace, each)]
-        is_seen = any(_is_shared(each.slot, code) and past.has_slot(each.slot) for each in changes)
+        is_seen = any(is_shared(each.slot, code) and past.has_slot(each.slot) for each in changes)
         if found or is_seen or node_effects.writes_in(trace, block.nodes[start:]):
             trace.unsupported(
                 "a generator with effects yields under a condition or in a loop that depends on the inputs",
@@ -329,44 +328,8 @@ def _is_same_container(trace: Trace, item: Value, outer: Block) -> bool:
     )
 
 
-def _suspended(trace: Trace) -> list[types.GeneratorType[Value, None, None]]:
-    sources = [getattr(cursor, "source", None) for cursor in trace.python.cursors.values()]
-    generators = [each for each in sources if isinstance(each, types.GeneratorType) and each.gi_frame is not None]
-    return [each for each in generators if not trace.provenance.is_outside(each)]
-
-
-def _close(generator: types.GeneratorType[Value, None, None]) -> None:
-    with contextlib.suppress(Exception, Signal, RunTimeError):
-        generator.close()
-
-
-def close_all(trace: Trace) -> None:
-    """Close the suspended generators, whose `finally` clauses would otherwise run at some time after the trace."""
-    for generator in _suspended(trace):
-        _close(generator)
-
-
-def check_abandoned(trace: Trace) -> None:
-    """Refuse a suspended generator whose closing does anything.
-
-    Python closes it when its last reference goes. The tracer cannot see that, since it holds references of its own.
-    """
-    for generator in _suspended(trace):
-        if generator.gi_frame is None:  # closing another has closed it
-            continue
-        site, trial, mark = location_of(generator.gi_frame), Block(), trace.journal.mark()
-        with trace.inside(trial):
-            _close(generator)
-        trace.failure = None
-        changes = trace.journal.rewind(mark)
-        leaves_mode = any(node.target is modes.exit_mode and node.args[0] not in trial.nodes for node in trial.nodes)
-        is_seen = any(_is_shared(change.slot, generator.gi_code) for change in changes.values())
-        if leaves_mode or is_seen or node_effects.effects_in(trace, trial.nodes):
-            reason = "a generator is abandoned inside a `with` or `try` that has yet to clean up"
-            trace.signal(Unsupported(TraceError(reason, site, fix="run it to its end, or call its close()")))
-
-
-def _is_shared(slot: Slot, code: types.CodeType) -> bool:
+def is_shared(slot: Slot, code: types.CodeType) -> bool:
+    """Whether code other than this generator's can see the slot."""
     return (
         slot.name in code.co_freevars if isinstance(slot, Variable) else isinstance(slot, (Attribute, Contents, Global))
     )
