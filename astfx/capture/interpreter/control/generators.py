@@ -18,8 +18,9 @@ here), or if the consumer changes what the generator reads (checked by `Loop._fi
 A consumer may also stop early, and must not get the error of an item that it never asks for.
 
 - `any`, `all` and `next` cut a generator expression short. At the item that they look for, the flags of its `for`
-clauses are cleared, as a `break` would do. - Any other generator that is left before its end runs ahead in a Try
-region. Its error is raised once the consumer has used up the items before it.
+  clauses are cleared, as a `break` would do.
+- Any other generator that is left before its end runs ahead in a Try region. Its error is raised once the consumer has
+  used up the items before it.
 
 Whether a generator is left early, or resumed after it was cut short, shows only later. So that goes into the plan.
 """
