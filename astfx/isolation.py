@@ -19,7 +19,7 @@ from typing import TextIO
 import torch
 
 from astfx import interrupts
-from astfx.torch_private.entry_points import OperatorWatch
+from astfx.torch_private import threads
 from astfx.value import Value
 
 _Accessors = tuple[Callable[[], Value], Callable[[Value], object]]
@@ -92,20 +92,25 @@ def settings_restored() -> interrupts.undoing:
     return interrupts.undoing(functools.partial(apply_settings, settings()))
 
 
-def refuse_collective(namespace: str, name: str, *_: object) -> None:
-    """The other ranks are not making the same calls, so a collective would hang, or be taken for one of theirs."""
-    if "c10d" in namespace or name == "shard_dim_alltoall":
-        raise CannotRun(f"it would send the collective {name.rstrip('_')} to other ranks")
-
-
-def has_ranks() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
-
-
 @contextlib.contextmanager
-def no_collectives() -> Iterator[None]:
-    with OperatorWatch(refuse_collective) if has_ranks() else contextlib.nullcontext():
+def intercepted(interceptor: threads.Interceptor) -> Iterator[None]:
+    """Have the function run each of this thread's operations in the block."""
+    with interrupts.undoing(threads.Stacks().restore):
+        threads.intercept(interceptor)
         yield
+
+
+def _unless_collective(operator: threads.Operator, args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:
+    name = operator.__name__.partition(".")[0]
+    if "c10d" in operator.namespace or name == "shard_dim_alltoall":
+        raise CannotRun(f"it would send the collective {name.rstrip('_')} to other ranks")
+    return operator(*args, **kwargs)
+
+
+def no_collectives() -> contextlib.AbstractContextManager[None]:
+    """The other ranks are not making the same calls, so a collective would hang, or be taken for one of theirs."""
+    has_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return intercepted(_unless_collective) if has_ranks else contextlib.nullcontext()
 
 
 def has_no_copy(value: object) -> bool:

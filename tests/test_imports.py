@@ -25,7 +25,7 @@ MAY_IMPORT = {
     "quiet": {"interrupts"},
     "isolation": {"interrupts", "torch_private", "value"},
     "value": set(),
-    "randomness": {"interrupts", "torch_private"},
+    "randomness": {"interrupts", "isolation", "torch_private", "value"},
     "runtime": {"errors", "value"},
     "rewriting": {"errors", "quiet", "runtime"},
     "ir": BASE,

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import astfx
-from astfx.capture.driver import retry
+from astfx.capture.driver import progress
 from astfx.capture.interpreter.control.loops import Loop
 from benchmarks.speed.constructs import PROGRAMS, model_class
 
@@ -62,12 +62,12 @@ def test_more_places_take_no_more_attempts(construct, tmp_path, caplog):
 def test_scouting_gives_the_graph_that_restarting_gives(construct, tmp_path, monkeypatch):
     cls = model_class(construct, 7, tmp_path)
     scouted = [each.code for each in graphs(traced(cls()))]
-    monkeypatch.setattr(retry, "_RESTARTS_BEFORE_SCOUTING", 1000)
+    monkeypatch.setattr(progress, "_RESTARTS_BEFORE_SCOUTING", 1000)
     assert scouted == [each.code for each in graphs(traced(cls()))]
 
 
 def test_there_is_no_limit_on_attempts_that_make_progress(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(retry, "_RESTARTS_BEFORE_SCOUTING", 1000)
+    monkeypatch.setattr(progress, "_RESTARTS_BEFORE_SCOUTING", 1000)
     assert len(restarts(caplog, model_class("memoized draws", 210, tmp_path)())) == 210
 
 

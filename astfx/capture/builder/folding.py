@@ -30,6 +30,7 @@ from astfx.analysis.operators import Metadata, row_of
 from astfx.analysis.sizes import is_shape
 from astfx.capture.builder import guards, queries
 from astfx.capture.builder.constant_evaluation import ConstantEvaluator, NotConstant
+from astfx.capture.builder.example_run import Unavailable
 from astfx.capture.state.signals import Retrace, RunTimeError
 from astfx.capture.state.trace import Known, Trace
 from astfx.capture.state.values import Choice, GraphValue
@@ -104,6 +105,12 @@ def _in_example(trace: Trace, value: GraphValue, reason: str) -> Value:
         trace.signal(Retrace(f"{trace.site()} is specialized, and so is the control flow around it", around))
     try:
         return trace.example_run.value_of(value.node)
+    except Unavailable as error:
+        trace.unsupported(
+            f"{reason or 'this line cannot be specialized'}, and the example cannot give its value: {error}",
+            value,
+            'use control_flow="keep", or move this into a function and mark that with @astfx.wrap',
+        )
     except Exception as error:
         if trace.is_outdated and trace.recover is not None:
             trace.signal(Retrace("the example fails on a graph that lacks some of the model's state"))

@@ -10,6 +10,8 @@ import contextlib
 import gc
 from collections.abc import Iterator
 
+from astfx import interrupts
+
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
@@ -17,8 +19,6 @@ def paused() -> Iterator[None]:
     if not gc.isenabled():
         yield
         return
-    gc.disable()
-    try:
+    with interrupts.undoing(gc.enable):
+        gc.disable()
         yield
-    finally:
-        gc.enable()

@@ -29,6 +29,7 @@ from collections.abc import Callable
 from torch import fx, nn
 from torch.fx.node import Argument
 
+from astfx import interrupts
 from astfx.capture.builder.example_run import ExampleRun
 from astfx.capture.builder.finishing import mirror
 from astfx.capture.builder.finishing.assembly import Assembly
@@ -50,6 +51,7 @@ from astfx.capture.state.reads import Reads
 from astfx.capture.state.signals import Callee, Retrace, RunTimeError, Signal, Unsupported
 from astfx.capture.state.trace import Trace
 from astfx.runtime.active import ACTIVE
+from astfx.torch_private import threads
 from astfx.value import Value
 
 _log = logging.getLogger("astfx")
@@ -75,6 +77,9 @@ class RetryLoop:
 
     def run(self) -> tuple[Trace, Assembly]:
         """The attempt that gave a whole graph. Raises TraceError, or what the model itself raises on every path."""
+        return interrupts.shielded(self._retry)
+
+    def _retry(self) -> tuple[Trace, Assembly]:
         tables, progress = _tables_of(self._tracer), Progress()
         while True:
             trace = self._new_trace(progress.needs_scout)
@@ -101,7 +106,10 @@ class RetryLoop:
     def _attempt(self, trace: Trace) -> Assembly | str:
         """The finished graph, or the reason why another attempt is needed."""
         try:
-            return self._assemble(trace, self._run_model(trace))
+            with interrupts.undoing(threads.Stacks().restore):
+                with interrupts.undoing(lambda: trace.journal.rewind(START)):
+                    result = self._run_model(trace)
+                return self._assemble(trace, result)
         except Retrace as signal:
             return signal.reason
         except Unsupported as signal:
@@ -111,7 +119,7 @@ class RetryLoop:
             raise signal.error from signal.__cause__
 
     def _run_model(self, trace: Trace) -> Argument:
-        """Record the model's nodes, add its lasting writes to the plan, and undo them. Gives the graph's result."""
+        """Record the model's nodes, and add its side effects to the plan. Gives the graph's result."""
         try:
             hooks.start(trace)
             result = _run_attempt(trace, self._body)
@@ -127,8 +135,6 @@ class RetryLoop:
         except Exception as error:
             _end_with_error(trace, error)
             raise
-        finally:
-            trace.journal.rewind(START)
 
     def _assemble(self, trace: Trace, result: Argument) -> Assembly:
         """Turn the blocks into graphs, unless the plan has grown since the attempt began."""
@@ -199,18 +205,13 @@ def _reset_tables(tracer: fx.Tracer, tables: _Tables) -> None:
 
 
 def _run_attempt(trace: Trace, body: Callable[[Trace], Argument]) -> Argument:
-    """Walks over the stack know this function by its name, `call_stack.ATTEMPT_FRAME`, and stop at it."""
+    """Searches of the stack know this function by its name, `call_stack.ATTEMPT_FRAME`, and stop at it."""
     trace.stack_traces.callers = sys._getframe(), ""
     stager = Stager(trace)
-    token = ACTIVE.set(stager)
-    try:
-        with stager:
-            try:
-                return body(trace)
-            finally:
-                suspended.close_all(trace)
-    finally:
-        ACTIVE.reset(token)
+    with interrupts.undoing(functools.partial(ACTIVE.set, ACTIVE.get())):
+        ACTIVE.set(stager)
+        with stager, interrupts.undoing(lambda: suspended.close_all(trace)):
+            return body(trace)
 
 
 def traced_call(trace: Trace, call: Callable[[], Value]) -> Argument:

@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
-from astfx import structures
+from astfx import interrupts, structures
 from astfx.capture.builder import lifting
 from astfx.capture.builder.finishing import mirror
 from astfx.capture.builder.finishing.assembly import Assembly
 from astfx.capture.builder.finishing.assumptions import Assumptions
 from astfx.capture.builder.finishing.pinning import pinned_modes
 from astfx.capture.builder.finishing.shared_globals import shared_globals
-from astfx.capture.driver import checkpoints, collector, own_methods
+from astfx.capture.driver import checkpoints, collector, exclusion, own_methods
 from astfx.capture.driver.inputs import Inputs, annotation_of
 from astfx.capture.driver.retry import RetryLoop, traced_call
 from astfx.capture.interpreter.calls import module_calls
@@ -207,8 +207,13 @@ def trace_with(
     tracer: fx.Tracer, root: Traceable, concrete_args: ConcreteArgs = None, options: Options | None = None
 ) -> fx.Graph:
     """Trace through the hooks of any `fx.Tracer`, and leave the graph's regions and constants on its root."""
-    options = options or (tracer._options if isinstance(tracer, Tracer) else Options())
-    trace, _ = _run(tracer, root, concrete_args, options, bare=True)
+    chosen = options or (tracer._options if isinstance(tracer, Tracer) else Options())
+
+    def alone() -> Trace:
+        with exclusion.claimed(root):
+            return _run(tracer, root, concrete_args, chosen, bare=True)[0]
+
+    trace = interrupts.shielded(alone)
     vars(tracer.root).update(additions(trace))  # as children, they would change an nn.Sequential
     return trace.graph
 
@@ -233,8 +238,12 @@ def capture(
     A `live` graph works on the model's own modules and leaves the root's hooks to its caller. It comes with the
     assumptions under which it holds. `forward` stands in for the method of that name.
     """
-    with collector.paused():  # as a decorator, it would put a frame of contextlib's where warnings look for the caller
-        return _capture(root, concrete_args, options, live, forward)
+
+    def alone() -> Captured:
+        with exclusion.claimed(root), collector.paused():
+            return _capture(root, concrete_args, options, live, forward)
+
+    return interrupts.shielded(alone)
 
 
 def _capture(

@@ -33,7 +33,7 @@ from astfx.capture.state.recorder import overrides
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import GraphValue
 from astfx.ir.regions import Region
-from astfx.randomness import generators_restored
+from astfx.randomness import own_draws_undone
 from astfx.torch_private import modules
 from astfx.torch_private.modules import Hook
 from astfx.value import Value
@@ -314,7 +314,7 @@ def _unregistered(trace: Trace, module: nn.Module, args: Args, kwargs: Kwargs) -
 def build_layer(trace: Trace, cls: type[nn.Module], args: Args, kwargs: Kwargs) -> Value:
     """One of torch's layers. If it has weights, each call of the model draws new ones, so the graph has to as well."""
     if not objects.holds_dynamic((args, kwargs), kinds=fx.Proxy):
-        with trace.paused(), generators_restored():
+        with trace.paused(), own_draws_undone():
             module = native.run(cls, *args, **kwargs)
         given = {
             id(each)

@@ -19,7 +19,7 @@ from astfx.capture.state import native, objects
 from astfx.capture.state.signals import Retrace
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import Choice, GraphValue
-from astfx.randomness import generators_restored
+from astfx.randomness import own_draws_undone
 from astfx.structures import LITERALS
 
 _CHANGE_THEIR_FIRST = frozenset(
@@ -67,7 +67,7 @@ def by_arguments(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> A
 
 def _with_callback(trace: Trace, function: Any, args: Any, kwargs: Any) -> Any:
     """The callback runs now and not in the graph, which is sound unless it draws numbers."""
-    with generators_restored() as before:
+    with own_draws_undone() as before:
         result, has_drawn = at_trace_time(trace, function, *args, **kwargs), before.have_advanced()
     if has_drawn:
         trace.unsupported(
@@ -138,7 +138,7 @@ def memoized(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
             trace.plan.opaque[code] = "it draws random numbers, which its cache then keeps"
             trace.signal(Retrace())
         return result
-    with generators_restored():
+    with own_draws_undone():
         result = at_trace_time(trace, function, *args, **kwargs)
     trace.provenance.add_root(result)
     return result
