@@ -7,8 +7,8 @@ is announced before it is made, with a function that takes it back:
         gc.disable()
         ...
 
-The function stays on a list until it has run to its end. If it is cut short, the next `undoing` or `shielded` further
-out runs it again. It must therefore be safe to call twice, and also if the change was never made.
+The function stays on a list until it has run to its end. If it is cut short or skipped, it runs again, at the latest
+in the `shielded` around it. It must therefore be safe to call twice, and also if the change was never made.
 
 `shielded` also gets a handler's exception, such as a TimeoutError from SIGALRM, past the code that it strikes in. That
 code has `except Exception` in many places, and would take it for an error of the model's or of a kernel's.
@@ -40,7 +40,7 @@ class undoing:
     """Calls `undo` when the block ends, after those of any inner blocks that an interrupt has left unfinished."""
 
     def __init__(self, undo: Callable[[], object]) -> None:
-        self._undo = undo
+        self._undo, self._has_failed = undo, False
 
     def __enter__(self) -> None:
         _pending.blocks.append(self)
@@ -53,10 +53,14 @@ class undoing:
     def finish(self) -> None:
         blocks = _pending.blocks
         while self in blocks:
+            block = blocks[-1]
             try:
-                blocks[-1]._undo()
-            except Exception:  # it was not interrupted, so it would only fail again
-                blocks.pop()
+                block._undo()
+            except BaseException:
+                if block._has_failed:  # one that keeps failing must not hold up the others
+                    blocks.pop()
+                block._has_failed = True
+                self.finish()
                 raise
             blocks.pop()
 

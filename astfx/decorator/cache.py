@@ -18,6 +18,7 @@ from typing import Any
 from torch import fx, nn
 from torch.nn.parameter import is_lazy
 
+from astfx import interrupts
 from astfx.capture.driver.tracer import capture
 from astfx.capture.state.options import Options
 from astfx.capture.state.signals import TraceError
@@ -108,6 +109,8 @@ class Graphs:
         except (TraceError, Warning):
             raise
         except Exception as error:
+            if interrupts.is_from_handler(error):
+                raise
             failure = error
         else:
             self.traces += 1

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
-from astfx import isolation
+from astfx import interrupts, isolation
 from astfx.errors import GuardError, Location
 from astfx.quiet import warnings_ignored
 from astfx.verification import locating, observation, origins, safety, values
@@ -73,7 +73,9 @@ def compare(
     try:
         with warnings_ignored(), isolation.no_collectives():
             sandbox = Sandbox(model, graph, [example, *calls])
-            _Comparison(sandbox, graph, model, criteria, inspector, is_limit, report).run(example, calls)
+            interrupts.shielded(
+                lambda: _Comparison(sandbox, graph, model, criteria, inspector, is_limit, report).run(example, calls)
+            )
     except isolation.CannotRun as error:
         report.obstacle = str(error)
     except _Ended:

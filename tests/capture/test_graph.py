@@ -104,6 +104,20 @@ def test_nodes_in_a_region_know_their_module_and_line():
     assert lines[2] == f'  File "{__file__}", line {inspect.getsourcelines(Block.forward)[1] + 1}, in forward'
 
 
+def test_stack_traces_name_only_the_models_frames():
+    def model(x):
+        try:
+            y = [1, 2][int(x.sum())]
+        except IndexError:
+            y = 3
+        if x.sum() > 1:
+            y = y + 1
+        return x * y
+
+    traces = "".join(node.stack_trace or "" for node in nodes(agree(model)))
+    assert {line.split('"')[1] for line in traces.splitlines()[::2]} == {__file__}
+
+
 def test_a_region_names_its_line_and_the_variables_of_the_model():
     graph = agree(Gated)
     (region,) = graph.graph.find_nodes(op="call_module", target="if_0")

@@ -1,5 +1,6 @@
 """Ctrl-C, or a signal handler's exception, comes through as it is and leaves nothing changed."""
 
+import random
 import signal
 import sys
 
@@ -17,6 +18,22 @@ def test_ctrl_c_leaves_nothing_changed(name):
     outcomes = [interrupting.harm(name, moment) for moment in interrupting.moments(name, 30)]
     assert sum(bool(struck) for _, struck in outcomes) >= 25
     assert [outcome for outcome in outcomes if outcome[0]] == []
+
+
+def test_a_cleanup_that_is_interrupted_each_time_does_not_hold_up_the_others(monkeypatch):
+    getstate = random.getstate
+
+    def interrupted():
+        if torch.is_autocast_enabled("cpu"):
+            raise KeyboardInterrupt
+        return getstate()
+
+    traced = interrupting.Modes()
+    before = interrupting.world(traced)["modes"]
+    monkeypatch.setattr(random, "getstate", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        astfx.symbolic_trace(traced, example_args=(POSITIVE,), control_flow="specialize")
+    assert interrupting.world(traced)["modes"] == before
 
 
 @pytest.fixture
@@ -73,10 +90,19 @@ def test_a_handlers_exception_comes_through_as_it_is(timeout, way, place):
     assert timeout.args == ("too slow",)
 
 
-def test_a_handlers_exception_is_no_difference_from_eager(timeout):
-    graph = astfx.symbolic_trace(model)
+def test_a_decorated_call_does_not_go_on_in_eager_mode(timeout):
+    calls = []
+    decorated = astfx.trace(lambda x: (calls.append(1), x + 1)[1])
     with pytest.raises(TimeoutError):
-        signalled_in("helper", lambda: astfx.verify(graph, model, (POSITIVE,)))
+        signalled_in("emit", lambda: decorated(POSITIVE))
+    assert calls == []
+
+
+def test_a_handlers_exception_is_no_difference_from_eager(timeout):
+    slow = astfx.wrap(lambda x: (signal.raise_signal(signal.SIGTERM), x)[1])
+    graph = astfx.symbolic_trace(lambda x: slow(x))
+    with pytest.raises(TimeoutError):
+        astfx.verify(graph, lambda x: x, (POSITIVE,))
 
 
 def test_a_handlers_exception_comes_through_though_the_model_swallows_it(timeout):

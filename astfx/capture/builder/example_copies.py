@@ -185,7 +185,8 @@ class Copies:
         pairs = zip(module.named_modules(remove_duplicate=False), twin.named_modules(remove_duplicate=False))
         for (_, original), (_, made) in pairs:
             self._twins.setdefault(id(original), (original, made))
-            self._originals[id(made)] = original
+            if not isinstance(made, torch.jit.ScriptModule):  # its copy is a deep one
+                self._originals[id(made)] = original
             self.keep(made)
         return twin
 

@@ -30,7 +30,7 @@ from astfx.capture.state.trace import Trace
 from astfx.errors import TraceWarning
 from astfx.ir.copying import copy_constant
 from astfx.quiet import warnings_ignored
-from astfx.randomness import generators_restored
+from astfx.randomness import own_draws_undone
 from astfx.rewriting.compiling import all_codes
 from astfx.torch_private import modules
 
@@ -61,7 +61,7 @@ def reconcile(trace: Trace, holder: nn.Module) -> None:
         owners.setdefault(name, []).append(module)
     for name, found in owners.items():
         try:
-            with generators_restored(), warnings_ignored():
+            with own_draws_undone(), warnings_ignored():
                 lost = _first_lost(trace, holder, name, found)
         except Exception as error:  # it is the model's code, which may raise anything on meta tensors
             if name not in ("train", "eval"):  # `pinning` has reported those

@@ -6,7 +6,7 @@ import linecache
 import sys
 import types
 
-from astfx.capture.state.call_stack import PACKAGE
+from astfx.capture.state.call_stack import PACKAGE, is_models
 
 
 class StackTraces:
@@ -21,7 +21,7 @@ class StackTraces:
         frame: types.FrameType | None = sys._getframe(2)
         while frame is not stop and frame is not None:
             code = frame.f_code
-            if not code.co_filename.startswith(PACKAGE):
+            if not code.co_filename.startswith(PACKAGE) and is_models(code):  # the first test saves most calls
                 key = (id(code), frame.f_lasti)
                 if key not in lines:
                     file, line = code.co_filename, frame.f_lineno or code.co_firstlineno
