@@ -111,6 +111,9 @@ class _Draws:
             return advanced
         return {name for name in advanced if (name if name in (_PYTHON, _NUMPY) else "torch") in self._seen}
 
+    def undo(self) -> None:
+        self.before.restore(self.own())
+
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
         with isolation.intercepted(self._on_operator), interrupts.undoing(self._stop):
@@ -147,7 +150,7 @@ class _Draws:
 def own_draws_undone() -> Iterator[Generators]:
     """Put back the global generators that this thread draws from in the block, and touch no other."""
     draws = _Draws()
-    with interrupts.undoing(lambda: draws.before.restore(draws.own())), draws.watched():
+    with interrupts.undoing(draws.undo), draws.watched():
         yield draws.before
 
 
@@ -159,13 +162,13 @@ class PrivateGenerators:
 
     def __init__(self) -> None:
         self._copies: dict[str, Generator] = {}
-        self._is_alone = False
+        self._unwatched: _Draws | None = None
 
     @contextlib.contextmanager
     def stray_draws_undone(self) -> Iterator[None]:
         """Code may draw though it was declared pure. That goes unwatched, so it is undone only with no other thread."""
-        before, self._is_alone = Generators(), threading.active_count() == 1
-        with interrupts.undoing(lambda: before.restore(None if self._is_alone else ())):
+        draws = self._unwatched = _Draws()
+        with interrupts.undoing(draws.undo):
             yield
 
     def named(self, name: str) -> Generator:
@@ -201,5 +204,6 @@ class PrivateGenerators:
                 with draws.watched():
                     yield
             finally:
-                self._is_alone &= draws.is_alone
+                if self._unwatched is not None:
+                    self._unwatched.is_alone &= draws.is_alone
                 self._copies |= {name: _copy_of(real[name]) for name in lent | draws.own()}
