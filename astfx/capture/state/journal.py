@@ -248,8 +248,8 @@ class Journal:
     def touch(self, slot: Slot) -> None:
         """Call before a slot may change. One that is younger than every mark has nothing to go back to."""
         if slot.born != self.clock and slot.key not in self._saved:
-            self._saved.add(slot.key)
             self._trail.append((slot, slot.read()))
+            self._saved.add(slot.key)  # last, since after an interrupt a `finally` clause may still store here
 
     def store(self, slot: Slot, value: Value) -> None:
         self.touch(slot)
@@ -306,8 +306,8 @@ class Journal:
             if self._firsts[slot.name].get(slot.key) == position:
                 del self._firsts[slot.name][slot.key]
         self._indexed = min(self._indexed, mark.position)
+        self.mark()  # first, so that no slot counts as saved once its entry has gone
         del self._trail[mark.position :]
-        self.mark()
         return changes
 
     def redo(self, changes: Iterable[Change]) -> None:
