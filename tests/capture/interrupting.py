@@ -10,6 +10,7 @@ import random
 import signal
 import sys
 import warnings
+from unittest import mock
 
 import numpy as np
 import torch
@@ -150,12 +151,15 @@ def harm(name, moment):
             struck.append(f"{frame.f_code.co_filename}:{frame.f_lineno}")
         return number == moment
 
-    outcome = trace_until(model, control_flow, stop)
+    # Python drops what a finalizer raises. A real Ctrl-C still comes through then, since astfx notes the signal.
+    dropped = []
+    with mock.patch.object(sys, "unraisablehook", lambda event: dropped.append(event.exc_type)):
+        outcome = trace_until(model, control_flow, stop)
     try:
         found = [what for what, now in world(model).items() if now != before[what]]
     except BaseException:  # a mode that is left on the stack can break every operation
         found = ["function modes"]
-    if struck and outcome is not KeyboardInterrupt:
+    if struck and KeyboardInterrupt not in (outcome, *dropped):
         found.append(f"the interrupt became {outcome}")
     return found, struck
 

@@ -12,7 +12,6 @@ from tests.capture import interrupting
 from tests.capture.comparing import POSITIVE
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # it may strike in a finalizer
 @pytest.mark.parametrize("name", interrupting.MODELS)
 def test_ctrl_c_leaves_nothing_changed(name):
     outcomes = [interrupting.harm(name, moment) for moment in interrupting.moments(name, 30)]
