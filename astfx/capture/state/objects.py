@@ -81,6 +81,12 @@ def package_of(definition: object) -> str:
     return name.partition(".")[0] if isinstance(name, str) else ""
 
 
+def scope_of(definition: object) -> dict[str, Value]:
+    """The globals of the module that defines a class or function; empty if that is not known."""
+    scope = static_attribute(definition, "__globals__")
+    return scope or structures.own_dict(sys.modules.get(static_attribute(definition, "__module__")))
+
+
 def is_torchs(callee: Any) -> bool:
     """Whether a call of it runs torch's own code, and not a function that a decorator of torch's has wrapped."""
     callee = callee.__func__ if type(callee) is types.MethodType else callee

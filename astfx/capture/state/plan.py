@@ -8,6 +8,9 @@ from typing import Any, Literal
 
 from astfx.errors import Location
 
+ANYTHING = "<anything>"
+"""Among the names that untraced code assigns, it stands for one that is computed when the code runs."""
+
 
 @dataclass
 class Plan:
@@ -17,6 +20,8 @@ class Plan:
     """Attributes that outlive a call, by their owner's id and their name; the value is the owner."""
     state_names: dict[int, set[str]] = field(default_factory=dict)
     """The names in `state` for each owner's id, since that is asked for every layer and object."""
+    expected: dict[int, set[str]] = field(default_factory=dict)
+    """By an object's id, the attributes that untraced code may give it. Each becomes state if traced code reads it."""
     absence_shows: set[tuple[int, str]] = field(default_factory=set)
     """The state that hides an attribute of its owner's class, and that the model deletes or seeks in `__dict__`."""
     shared: dict[int, Any] = field(default_factory=dict)

@@ -12,6 +12,7 @@ from astfx.capture.builder.side_effects import discovery
 from astfx.capture.state import objects
 from astfx.capture.state.journal import Attribute
 from astfx.capture.state.model import qualified
+from astfx.capture.state.plan import ANYTHING
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import UNBOUND, GraphValue
 from astfx.ir import ops
@@ -20,7 +21,30 @@ from astfx.value import Value
 
 
 def is_state(trace: Trace, owner: Any, name: str) -> bool:
-    return (id(owner), name) in trace.plan.state
+    """Whether the graph reads and writes this attribute. What untraced code may create becomes state here."""
+    if (id(owner), name) in trace.plan.state:
+        return True
+    if id(owner) not in trace.plan.expected:
+        return False
+    value = Attribute(owner, name).read()
+    present = objects.class_attribute(type(owner), name) if value is UNBOUND else value
+    if is_assigned := may_be_assigned(name, present, trace.plan.expected[id(owner)]):
+        discovery.make_state(trace, owner, name)
+    return is_assigned
+
+
+def may_be_assigned(name: str, present: Value, assigned: set[str]) -> bool:
+    """Whether untraced code that assigns these names may replace an attribute that now has the `present` value.
+
+    Layers stay as they are, or the trace could not follow calls of them. So do functions under a computed name.
+    """
+    if objects.is_instance(present, nn.Module) or objects.is_instance(present, property):
+        return False
+    if name in assigned:
+        return True
+    is_code = callable(present) or objects.defines(type(present), "__get__")
+    is_bookkeeping = name in modules.BOOKKEEPING or name == "training" or name.startswith(("__", "_abc_"))
+    return ANYTHING in assigned and not is_code and not is_bookkeeping
 
 
 def owner_of_entry(trace: Trace, table: Any, key: Any) -> Any:

@@ -109,6 +109,13 @@ def make_state(trace: Trace, owner: Any, name: str) -> None:
         trace.is_outdated = True
 
 
+def expect_attributes(trace: Trace, owner: object, names: set[str]) -> None:
+    """Untraced code may give the object these attributes, which its `__dict__` does not have so far."""
+    if not names <= trace.plan.expected.get(id(owner), set()):
+        trace.plan.expected.setdefault(id(owner), set()).update(names)
+        trace.is_outdated = True
+
+
 def expect_ranks_to_change(trace: Trace) -> None:
     if not trace.plan.ranks_change:
         trace.plan.ranks_change = True

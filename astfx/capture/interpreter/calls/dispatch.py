@@ -157,7 +157,8 @@ def _record_method(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) ->
 
 
 def _record_apply(trace: Trace, cls: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
-    opaque.prepare(trace, cls.forward, args, kwargs)
+    for function in (cls.forward, cls.setup_context):
+        opaque.prepare(trace, function, args, kwargs)
     result = recording.method(trace, trace.constant(cls), name, args, kwargs)
     trace.values.declare_unknown(result.node)
     opaque.forget_state(trace)

@@ -2,32 +2,44 @@
 
 Such code works on the real objects when the graph runs. So what traced code has assigned must be there for it, and what
 it may assign must be read from there: either way, the place becomes state.
+
+    y = self.leaf(x)            # its forward does `self.count += 1`
+    return y * self.leaf.count
+
+1. Before the node, `prepare` asks `untraced/reach.py` what the leaf can get to and may change. That finds `count`,
+   which goes into the plan, so tracing starts again.
+2. After the node, `forget_state` drops what the trace knows of all state, so `self.leaf.count` is a new read.
+
+What the code provably leaves alone, such as `self.leaf.out_features`, stays folded.
 """
 
 from __future__ import annotations
 
-import functools
+import threading
 import types
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 from torch import nn
 from torch.jit import ScriptModule
 
 from astfx import structures
 from astfx.capture.builder import lifting
 from astfx.capture.builder.side_effects import attribute_state, discovery, write_through
-from astfx.capture.interpreter.calls import bytecode, recording
+from astfx.capture.interpreter.calls import recording
+from astfx.capture.interpreter.calls.untraced.reach import Reach, is_known_library
+from astfx.capture.interpreter.calls.untraced.writes import Writes
 from astfx.capture.state import objects
-from astfx.capture.state.journal import Attribute, Global
-from astfx.capture.state.provenance import global_names
+from astfx.capture.state.journal import Attribute, Global, Variable
+from astfx.capture.state.plan import ANYTHING
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import GraphValue, VarArgs
+from astfx.rewriting import is_rewritten
 from astfx.torch_private import modules
+from astfx.value import Value
 
 
-def call(trace: Trace, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], why: str = "") -> GraphValue:
+def call(trace: Trace, target: Value, args: tuple[Value, ...], kwargs: dict[str, Value], why: str = "") -> GraphValue:
     """One node for the call. With a reason, it counts as opaque."""
     prepare(trace, target, args, kwargs)
     args = tuple([recording.without_iterator(trace, item) for item in args])
@@ -42,7 +54,7 @@ def call(trace: Trace, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any
     return result
 
 
-def report(trace: Trace, result: GraphValue, target: Any, why: str) -> None:
+def report(trace: Trace, result: GraphValue, target: Value, why: str) -> None:
     name = (
         "a callable value"
         if isinstance(target, GraphValue)
@@ -61,95 +73,112 @@ def forget_state(trace: Trace) -> None:
     write_through.reload_all(trace)
 
 
-def prepare(trace: Trace, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """Call before the node."""
-    arguments = [trace.resolve(each) for each in (*args, *kwargs.values()) if type(each) is not VarArgs]
+def prepare(trace: Trace, callee: Value, args: tuple[Value, ...], kwargs: dict[str, Value]) -> None:
+    """Call before the node, so that whatever the callee shares with traced code lives in the graph."""
+    arguments = _resolved(trace, (*args, *kwargs.values()))
     for module in structures.leaves((callee, arguments)):
-        if isinstance(module, nn.Module):
-            prepare_module(trace, module)
-    _prepare_for(trace, callee, arguments)
+        if objects.is_instance(module, nn.Module):
+            attribute_state.publish_assigned(trace, module)
+    if objects.is_instance(callee, nn.Module):
+        _prepare_module(trace, callee, arguments, set())
+    else:
+        _prepare_call(trace, callee, arguments, set())
 
 
-def prepare_module(trace: Trace, module: nn.Module, with_own_hooks: bool = True) -> bool:
-    """For a call of the module. Says whether that runs any code that is not torch's."""
+def prepare_module(
+    trace: Trace, module: nn.Module, with_own_hooks: bool = True, arguments: Iterable[Value] = ()
+) -> bool:
+    """Like `prepare`, for a call of the module. Says whether that runs any code that is not torch's."""
+    return _prepare_module(trace, module, arguments, set(), with_own_hooks)
+
+
+def _resolved(trace: Trace, arguments: Iterable[Value]) -> list[Value]:
+    return [trace.resolve(each) for each in arguments if type(each) is not VarArgs]
+
+
+def _prepare_module(
+    trace: Trace, module: nn.Module, arguments: Iterable[Value], done: set[int], with_own_hooks: bool = True
+) -> bool:
+    """`done` has the ids of the modules that this call has been prepared for already."""
     attribute_state.publish_assigned(trace, module)
-    callees: list[tuple[Any, nn.Module]] = []
+    callees: list[tuple[Value, nn.Module]] = []
     for each in module.modules() if modules.children(module) else (module,):
+        if id(each) in done:
+            continue
+        done.add(id(each))
         is_python = not isinstance(each, ScriptModule)  # compiled code reaches nothing of Python's
         if is_python and ("forward" in vars(each) or not type(each).__module__.startswith("torch.")):
             callees.append((vars(each).get("forward", type(each).forward), each))
-            if not objects.is_torchs(type(each).__call__):
-                callees.append((type(each).__call__, each))
         if modules.has_forward_hooks(each) and (with_own_hooks or each is not module):
             hooks = (hook.function for hook in (*modules.pre_hooks(each), *modules.post_hooks(each)))
             callees += [(hook, each) for hook in hooks if not objects.is_torchs(hook)]
-    for callee, owner in callees:
-        _prepare_for(trace, callee, [owner])
+    for callee, owner in callees:  # the module may hand its arguments on to any of its children
+        _prepare_call(trace, callee, [owner, *_resolved(trace, arguments)], done)
     return bool(callees)
 
 
-def _as_function(callee: Any) -> tuple[Any, list[Any]]:
-    """The Python function that a call ends up in, if any, and what it gets besides the call's arguments."""
-    if isinstance(callee, types.MethodType):
-        return callee.__func__, [callee.__self__]
-    if isinstance(callee, functools.partial):
-        function, bound = _as_function(callee.func)
-        return function, [*bound, *callee.args, *callee.keywords.values()]
-    if isinstance(callee, (types.FunctionType, nn.Module, *structures.DYNAMIC)):
-        return callee, []
-    return objects.python_method(callee, "__call__"), [callee]
-
-
-def _prepare_for(trace: Trace, callee: Any, arguments: Iterable[Any]) -> None:
-    entry, bound = _as_function(callee)
-    if not isinstance(entry, types.FunctionType):
-        return
-    owners = [each for each in (*bound, *arguments, *objects.closed_over(entry)) if _outlives_call(trace, each)]
-    functions = bytecode.reached_from(entry, map(type, owners))
-    found = [bytecode.writes_of(function.__code__) for function in functions]
-    named = {name for writes in found for name in writes.named}
-    assigned = {name for writes in found for name in writes.attributes}
-    changes_contents = any(writes.changes_contents for writes in found)
-    for owner in owners:
-        _prepare_object(trace, owner, assigned, named if changes_contents else None)
-    for function, writes in zip(functions, found):
-        _prepare_globals(trace, function, writes)
+def _prepare_call(trace: Trace, callee: Value, arguments: list[Value], done: set[int]) -> None:
+    reach = Reach(callee, arguments)
+    for value in reach.from_outside:
+        if not structures.is_atom(value):
+            trace.provenance.add_root(value)
+    for function, writes in reach.functions.items():
+        _prepare_variables(trace, function, writes)
+        if writes.changes_ranks:
+            discovery.expect_ranks_to_change(trace)
+    for owner in reach.objects.values():
+        if assigned := reach.assigned_on(owner):
+            _prepare_attributes(trace, owner, assigned)
+        if objects.is_instance(owner, nn.Module) and id(owner) not in done and not _is_running(trace, owner):
+            _prepare_module(trace, owner, arguments, done)
+    for container in reach.changed_containers():
+        if trace.provenance.is_outside(container):
+            lifting.move(trace, container)
+    named = {name for writes in reach.functions.values() for name in writes.named}
     for change in trace.journal.touched_under(named).values():
         if isinstance(change.slot, (Global, Attribute)):
-            discovery.plan_write(trace, change)  # even if the model undoes it later
+            discovery.plan_write(trace, change)  # the callee reads it, so it counts even if the model undoes it later
 
 
-def _outlives_call(trace: Trace, value: Any) -> bool:
-    return id(value) in trace.model.paths or (structures.is_mutable(value) and trace.provenance.is_outside(value))
+def _is_running(trace: Trace, module: nn.Module) -> bool:
+    """Whether its `forward` is being traced, as that of `self` is in `helper(self, x)`. The helper will not call it."""
+    path = trace.model.paths.get(id(module))
+    return path == "" or any(path == entered for entered, _ in trace.tracer.module_stack.values())
 
 
-def _prepare_object(trace: Trace, owner: Any, assigned: set[str], changed: set[str] | None) -> None:
-    """`changed` names the attributes whose contents may change; None if no contents do."""
-    own = structures.own_dict(owner)
-    for name in assigned:
-        if name in own or (isinstance(owner, nn.Module) and _may_come_to_be(owner, name)):
+def _prepare_variables(trace: Trace, function: types.FunctionType, writes: Writes) -> None:
+    _prepare_globals(trace, function.__globals__, writes.globals)
+    if writes.nonlocals and not is_rewritten(function.__code__):  # `lifting` deals with a closure made while tracing
+        trace.provenance.add_root(function)
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+            if name in writes.nonlocals and trace.provenance.is_outside(cell):
+                discovery.make_variable(trace, Variable(cell, name, None))
+
+
+def _prepare_globals(trace: Trace, scope: dict[str, Value], assigned: set[str]) -> None:
+    for name, value in list(scope.items()) if assigned else ():
+        if name in assigned or (ANYTHING in assigned and structures.is_atom(value) and not name.startswith("__")):
+            discovery.make_variable(trace, Global(scope, name))
+
+
+def _prepare_attributes(trace: Trace, owner: Value, assigned: set[str]) -> None:
+    if objects.is_instance(owner, types.ModuleType):
+        if not is_known_library(str(vars(owner).get("__name__")).partition(".")[0]):
+            _prepare_globals(trace, structures.own_dict(owner), assigned)
+        return
+    is_class = objects.is_instance(owner, type)
+    if not is_class and id(owner) not in trace.model.paths:
+        is_open = objects.is_instance(owner, (nn.Module, threading.local)) or structures.is_record(owner)
+        if not is_open or type(owner) in (list, dict, set) or not trace.provenance.is_outside(owner):
+            return
+    if is_class:
+        for base in owner.__mro__ if not is_known_library(objects.package_of(owner)) else ():
+            for name, value in vars(base).items():
+                if attribute_state.may_be_assigned(name, value, assigned):
+                    discovery.make_state(trace, base, name)
+        return
+    own = structures.attributes(owner)
+    for name, value in own.items():
+        if attribute_state.may_be_assigned(name, value, assigned):
             discovery.make_state(trace, owner, name)
-    if changed is not None:
-        _share(trace, (owner, *(own[name] for name in (changed & own.keys()).difference(modules.BOOKKEEPING))))
-
-
-def _may_come_to_be(module: nn.Module, name: str) -> bool:
-    """Whether an assignment could give the module a tensor or a new attribute under this name."""
-    return not objects.defines(type(module), name) and name not in modules.children(module)
-
-
-def _prepare_globals(trace: Trace, function: types.FunctionType, writes: bytecode.Writes) -> None:
-    scope = function.__globals__
-    for name in writes.globals & scope.keys():
-        discovery.make_variable(trace, Global(scope, name))
-    if writes.changes_contents:
-        held = [scope[name] for name in global_names(function) if structures.is_container(scope[name])]
-        for container in held:
-            trace.provenance.add_root(container)
-        _share(trace, held)
-
-
-def _share(trace: Trace, values: Iterable[Any]) -> None:
-    for value in values:
-        if structures.is_container(value) or isinstance(value, np.ndarray):
-            lifting.move(trace, value)
+    discovery.expect_attributes(trace, owner, assigned - own.keys())

@@ -132,7 +132,7 @@ def generic(trace: Trace, owner: Any, name: str) -> Any:
     is_overriding = (
         defined is not UNBOUND and _is_data_descriptor(defined) and objects.defines(type(defined), "__get__")
     )
-    if trace.plan.state and attribute_state.is_state(trace, owner, name) and (not is_overriding or _is_slot(defined)):
+    if attribute_state.is_state(trace, owner, name) and (not is_overriding or _is_slot(defined)):
         return _state(trace, owner, name, defined)
     if name in own and not is_overriding:
         if name == "training" and isinstance(owner, nn.Module):
@@ -231,7 +231,7 @@ def note_copied(trace: Trace, value: Any, deeply: bool) -> None:
 
 def of_tables(trace: Trace, module: nn.Module, name: str) -> Any:
     """A module's parameter, buffer or child, or UNBOUND."""
-    if trace.plan.state and attribute_state.is_state(trace, module, name):
+    if attribute_state.is_state(trace, module, name):
         return attribute_state.read(trace, module, name)
     value = modules.table_holding(module, name).get(name, UNBOUND)
     if isinstance(value, nn.Parameter) and id(module) in trace.model.paths:
