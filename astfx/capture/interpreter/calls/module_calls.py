@@ -229,7 +229,8 @@ def adopted(trace: Trace, value: Value) -> Value:
 def _leaf(trace: Trace, module: nn.Module, path: str, why: str, args: Args, kwargs: Kwargs) -> Value:
     """Record the `call_module` node. `why` is the reason for which the call is opaque, or "" for a true leaf."""
     trace.model.whole[id(module)] = module
-    runs_python = opaque.prepare_module(trace, module, with_own_hooks=id(module) not in trace.model.unhooked)
+    with_own_hooks = id(module) not in trace.model.unhooked
+    runs_python = opaque.prepare_module(trace, module, with_own_hooks, (*args, *kwargs.values()))
     is_torch = type(module).__module__.startswith(_TORCH_LAYERS) and "forward" not in vars(module)
     result = _record_leaf(trace, module, path, lifting.operand if is_torch else lifting.escape, args, kwargs)
     if type(result) is GraphValue and result.node.op == "call_module":
