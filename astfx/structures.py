@@ -28,7 +28,7 @@ LITERALS = frozenset(
 
 _IMMUTABLE = (numbers.Number, np.generic, np.dtype, enum.Enum, str, bytes, torch.finfo, torch.iinfo)
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.CodeType)
-_IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
+_NO_INSTANTIATION, _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 7, 1 << 8, 1 << 9
 DICT_VIEWS = {
     type(getattr(cls(), name)()): name
     for cls in (dict, collections.OrderedDict)
@@ -78,7 +78,7 @@ def is_record(value: object) -> bool:
 
 def is_python_class(cls: type) -> bool:
     """Whether the class is written in Python, so that it adds no state that only C code can reach."""
-    is_open = cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+    is_open = cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE | _NO_INSTANTIATION) == _HEAP_TYPE
     return is_open and not isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType)
 
 

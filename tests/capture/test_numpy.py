@@ -3,11 +3,9 @@
 import random
 
 import numpy as np
-import pytest
 import torch
 from torch import nn
 
-import astfx
 from tests.capture.comparing import (
     NEGATIVE,
     POSITIVE,
@@ -85,8 +83,14 @@ def numpy_changed_after_use(x):
     return a, x * torch.tensor(weights)
 
 
-def numpy_calls_back(x):
-    return np.vectorize(lambda v: v + random.random())(np.zeros(2)), np.fromfunction(lambda i: i * len(x), (2,))
+@case.on(refused="a callback of vectorize() draws random numbers")
+def callback_that_draws(x):
+    return x, np.vectorize(lambda v: v + random.random())(np.zeros(2))
+
+
+@case.on(refused="a callback of fromfunction() uses a value that depends on the inputs")
+def callback_that_uses_a_graph_value(x):
+    return np.fromfunction(lambda i: i * len(x), (2,))
 
 
 @case.on((POSITIVE, np.ones(4)), (NEGATIVE, np.zeros(4)))
@@ -159,9 +163,3 @@ def numpy_shares_memory(x):
 @case.each
 def test_graph_agrees_with_eager(model, calls, options):
     agree(model, *calls, **options)
-
-
-@pytest.mark.parametrize("example_args", [(POSITIVE,), None])
-def test_a_callback_that_numpy_runs_on_graph_values_is_refused(example_args):
-    with pytest.raises(astfx.TraceError, match="a graph value was used after its trace ended"):
-        astfx.symbolic_trace(numpy_calls_back, example_args=example_args)

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 case = Cases()
 
 
-@case.on(refused="uses as a key must be known")
+@case
 class SwappedBuffers(nn.Module):
     def __init__(self):
         super().__init__()

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from astfx import structures
-from astfx.capture.builder.side_effects import discovery
+from astfx.capture.builder.side_effects import c_objects, discovery
 from astfx.capture.builder.side_effects.arguments import write_back
 from astfx.capture.state import objects
 from astfx.capture.state.journal import Escaped
@@ -269,6 +269,8 @@ def _other(trace: Trace, value: Any) -> fx.Node:
         return trace.emit("call_method", structures.DICT_VIEWS[type(value)], (viewed,), removable=True).node
     if isinstance(value, (KeysView, ValuesView, ItemsView)):
         return trace.compute(list, [escape(trace, item) for item in value]).node
+    if c_objects.is_stateful(value):
+        return c_objects.move(trace, value).node
     if isinstance(value, (structures.Internal, VarArgs)) or objects.defines(type(value), "__next__"):
         trace.unsupported("an iterator or a context manager cannot be handed to the graph", sites=trace.open_sites)
     return trace.constant(value).node

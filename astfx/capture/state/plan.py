@@ -26,6 +26,8 @@ class Plan:
     """The state that hides an attribute of its owner's class, and that the model deletes or seeks in `__dict__`."""
     shared: dict[int, Any] = field(default_factory=dict)
     """Containers that outlive a call and that the graph changes."""
+    c_objects: set[tuple[Location | None, type]] = field(default_factory=set)
+    """The lines at which the graph, and not the tracer, makes a stateful object of a class written in C."""
     specialized: dict[Location, str] = field(default_factory=dict)
     opaque: dict[types.CodeType, str] = field(default_factory=dict)
     variables: dict[Any, Any] = field(default_factory=dict)

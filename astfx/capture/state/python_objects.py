@@ -5,8 +5,12 @@ from __future__ import annotations
 import types
 from typing import Any
 
+from torch import fx
+
 from astfx.capture.state.journal import Flag
 from astfx.capture.state.loop_hints import LoopHints
+from astfx.errors import Location
+from astfx.value import Value
 
 
 class PythonObjects:
@@ -29,5 +33,11 @@ class PythonObjects:
         """For each running `for` clause of a comprehension, the flags that end it, and that comprehension's frame."""
         self.closures: list[tuple[types.CellType, Any, str]] = []
         """The variables of the closures that the graph keeps, with the values that it gave them."""
+        self.c_origins: dict[int, tuple[Location | None, type]] = {}
+        """The line that has made each stateful object written in C, and the object's class."""
+        self.cached_nodes: dict[fx.Node, types.CodeType] = {}
+        """The graph values that a function under `lru_cache` has returned, each with that function's code."""
+        self.cached_containers: dict[int, tuple[types.CodeType, Value]] = {}
+        """The containers that such a function has returned."""
         self.context_values: dict[Any, Any] = {}
         """The context variables that the model has set."""

@@ -40,7 +40,7 @@ def _is_live(trace: Trace, value: object) -> bool:
     """Whether an attribute is a tensor, or leads to an object that the graph changes."""
     plan = trace.plan
     found: dict[int, object] = {}
-    if (plan.shared or plan.state) and structures.is_mutable(value):
+    if (plan.shared or plan.state) and (structures.is_mutable(value) or id(value) in plan.shared):
         reach([value], found, trace.model.paths, {})
     return isinstance(value, Tensor) or any(key in found for key in (*plan.shared, *plan.state_names))
 

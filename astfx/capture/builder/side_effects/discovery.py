@@ -6,9 +6,12 @@ import numbers
 import types
 from typing import Any
 
-from torch import nn
+import numpy as np
+import torch
+from torch import Tensor, nn
 
 from astfx import structures
+from astfx.capture.builder.side_effects import cached_results
 from astfx.capture.state import objects
 from astfx.capture.state.journal import START, Attribute, Change, Contents, Escaped, Global, Slot, Variable
 from astfx.capture.state.signals import Retrace, TraceError, Unsupported
@@ -56,6 +59,7 @@ def plan_lasting_writes(trace: Trace) -> None:
         ]
     for change in changes:
         plan_write(trace, change)
+    cached_results.plan_changed(trace)
 
 
 def plan_write(trace: Trace, change: Change) -> None:
@@ -107,6 +111,19 @@ def make_state(trace: Trace, owner: Any, name: str) -> None:
         trace.plan.state[id(owner), name] = owner
         trace.plan.state_names.setdefault(id(owner), set()).add(name)
         trace.is_outdated = True
+
+
+def share_if_view_of_tensor(trace: Trace, array: np.ndarray) -> None:
+    """An array that has the memory of one of the model's tensors changes with it, so its items cannot be folded."""
+    if id(array) in trace.plan.shared or not array.size or not trace.provenance.is_outside(array):
+        return
+    with trace.paused():
+        tensors = [Attribute(place.owner, place.name).read() for place in trace.model.places.values()]
+        plain = [each for each in tensors if type(each) in (Tensor, nn.Parameter) and each.layout == torch.strided]
+        storages = [each.untyped_storage() for each in plain if each.is_cpu]
+        if any(0 <= array.ctypes.data - each.data_ptr() < each.nbytes() for each in storages):
+            trace.plan.shared[id(array)] = array
+            trace.is_outdated = True
 
 
 def expect_attributes(trace: Trace, owner: object, names: set[str]) -> None:

@@ -12,7 +12,9 @@ from torch import fx
 
 from astfx import structures
 from astfx.capture.builder import folding, lifting, node_effects
+from astfx.capture.builder.side_effects import c_objects, cached_results
 from astfx.capture.interpreter.calls import opaque, recording
+from astfx.capture.interpreter.calls.untraced.writes import MUTATORS
 from astfx.capture.interpreter.control import forks, generators, iteration, iterators, loops
 from astfx.capture.interpreter.expressions import attributes, items
 from astfx.capture.state import native, objects
@@ -21,6 +23,7 @@ from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import Choice, GraphValue
 from astfx.randomness import own_draws_undone
 from astfx.structures import LITERALS
+from astfx.value import Value
 
 _CHANGE_THEIR_FIRST = frozenset(
     "heappush heappop heappushpop heapreplace heapify insort_left insort_right".split()
@@ -31,8 +34,11 @@ _CHANGE_THEIR_FIRST = frozenset(
 def by_arguments(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The default for code that is not entered: run it on plain values, and record it on any others."""
     owner = objects.receiver_of(function)
+    if owner is not None and _must_record_on(trace, owner, function.__name__):
+        return lifting.record(trace, "call_method", function.__name__, (owner, *args), kwargs)
     if all(type(item) in LITERALS for item in args) and not kwargs and not isinstance(owner, np.ndarray):
-        return native.run(function, *args)
+        result = native.run(function, *args)
+        return _record(trace, function, args, kwargs) if c_objects.is_made_by_graph(trace, result) else result
     if not recording.has_varargs(args, kwargs):
         args = tuple([_without_iterator(trace, item) for item in args])
         kwargs = {name: _without_iterator(trace, item) for name, item in kwargs.items()}
@@ -43,9 +49,32 @@ def by_arguments(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> A
             trace, args[at], lambda each: by_arguments(trace, function, *before, each, *after, **kwargs)
         )
     if not trace.depends_on_graph((args, kwargs)):
-        if any(isinstance(each, (types.FunctionType, types.MethodType)) for each in (*args, *kwargs.values())):
-            return _with_callback(trace, function, args, kwargs)
-        return at_trace_time(trace, function, *args, **kwargs)
+        if any(type(each) in (types.FunctionType, types.MethodType) for each in structures.walk((args, kwargs))):
+            result = _with_callback(trace, function, args, kwargs)
+        else:
+            result = at_trace_time(trace, function, *args, **kwargs)
+        if not c_objects.is_made_by_graph(trace, result):
+            return result
+    return _record(trace, function, args, kwargs)
+
+
+def _must_record_on(trace: Trace, owner: Value, method: str) -> bool:
+    """Whether a method of a stateful C object must not run now, whatever its arguments.
+
+    An object from before the trace is spared that for methods that do not sound like changes, such as a tokenizer's.
+    """
+    if type(owner) in LITERALS or not c_objects.is_stateful(owner) or c_objects.may_change_now(trace, owner):
+        return False
+    return method in MUTATORS or not trace.provenance.is_outside(owner)
+
+
+def _record(trace: Trace, function: Value, args: tuple[Value, ...], kwargs: dict[str, Value]) -> GraphValue:
+    """One node for the call. The arrays and containers that it is known to fill move into the graph first."""
+    owner = objects.receiver_of(function)
+    if isinstance(function, np.ufunc):  # the arguments after its inputs are outputs
+        args = (*args[: function.nin], *(_moved_if_array(trace, each) for each in args[function.nin :]))
+    elif objects.static_attribute(function, "__name__") == "pack_into":
+        args = tuple([_moved_if_array(trace, each) for each in args])
     if (
         objects.static_attribute(function, "__name__", "") in _CHANGE_THEIR_FIRST
         and args
@@ -65,14 +94,20 @@ def by_arguments(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> A
     )
 
 
+def _moved_if_array(trace: Trace, value: Value) -> Value:
+    return lifting.move(trace, value) if isinstance(value, np.ndarray) else value
+
+
 def _with_callback(trace: Trace, function: Any, args: Any, kwargs: Any) -> Any:
     """The callback runs now and not in the graph, which is sound unless it draws numbers."""
+    name = str(objects.static_attribute(function, "__qualname__", type(function).__name__)).removesuffix(".__call__")
     with own_draws_undone() as before:
-        result, has_drawn = at_trace_time(trace, function, *args, **kwargs), before.have_advanced()
+        try:
+            result, has_drawn = at_trace_time(trace, function, *args, **kwargs), before.have_advanced()
+        except fx.proxy.TraceError:  # a graph value raises this when it is used while the trace is paused
+            trace.unsupported(f"a callback of {name}() uses a value that depends on the inputs")
     if has_drawn:
-        trace.unsupported(
-            f"a callback of {objects.static_attribute(function, '__name__', 'a library')}() draws random numbers"
-        )
+        trace.unsupported(f"a callback of {name}() draws random numbers")
     return result
 
 
@@ -137,6 +172,8 @@ def memoized(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if code is not None and node_effects.draws_in(trace, block.nodes[start:]):
             trace.plan.opaque[code] = "it draws random numbers, which its cache then keeps"
             trace.signal(Retrace())
+        if code is not None:
+            cached_results.note(trace, code, result, block.nodes[start:])
         return result
     with own_draws_undone():
         result = at_trace_time(trace, function, *args, **kwargs)

@@ -18,7 +18,6 @@ from __future__ import annotations
 import threading
 import types
 from collections.abc import Iterable
-from typing import Any
 
 from torch import nn
 from torch.jit import ScriptModule

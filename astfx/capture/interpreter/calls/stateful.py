@@ -16,7 +16,7 @@ from astfx import structures
 from astfx.capture.builder import folding, lifting
 from astfx.capture.interpreter.calls import recording
 from astfx.capture.interpreter.expressions import items
-from astfx.capture.state import native
+from astfx.capture.state import native, objects
 from astfx.capture.state.journal import ContextVariable, Global
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import UNBOUND, GraphValue
@@ -96,9 +96,10 @@ def standard_stream(trace: Trace, stream: Any) -> GraphValue | None:
 
 
 def output(trace: Trace, stream: Any, name: str, /, *args: Any) -> Any:
-    """A write to a stream, which is an effect as `print` is."""
+    """A write to a stream, which is an effect as `print` is. One in memory can be read back, so it is lifted."""
     standard = standard_stream(trace, stream)
-    receiver = trace.constant(stream) if standard is None else standard
+    is_in_memory = standard is None and objects.is_instance(stream, (io.StringIO, io.BytesIO))
+    receiver = stream if is_in_memory else trace.constant(stream) if standard is None else standard
     return lifting.record(trace, "call_method", name, (receiver, *args))
 
 

@@ -9,6 +9,7 @@ import types
 import weakref
 from typing import Any, NoReturn
 
+import numpy as np
 from torch import Tensor, nn
 
 from astfx import structures
@@ -140,6 +141,8 @@ def generic(trace: Trace, owner: Any, name: str) -> Any:
         alias = trace.model.path_of_alias(owner, name, own[name])
         if alias and name not in trace.python.written.get(id(owner), ()):
             return _noted(trace, owner, name, trace.get_attr(alias, own[name]))
+        if type(own[name]) is np.ndarray:
+            discovery.share_if_view_of_tensor(trace, own[name])
         return _noted(trace, owner, name, own[name])
     _noted(trace, owner, name, None)
     return _of_class(trace, owner, name, defined)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from astfx import structures
 from astfx.capture.builder import lifting
-from astfx.capture.builder.side_effects import attribute_state
+from astfx.capture.builder.side_effects import attribute_state, cached_results
 from astfx.capture.interpreter.control import forks, loops
 from astfx.capture.interpreter.expressions import items, operators
 from astfx.capture.state import native, objects
@@ -38,6 +38,7 @@ class _Method(NamedTuple):
     def run(self, *args: Any) -> Any:
         if self.name not in _READERS:
             self.trace.will_change(self.owner)
+            cached_results.note_change(self.trace, self.owner)
         result = native.run(self.unbound, self.owner, *args, **self.keywords)
         return self.trace.provenance.new(result) if self.name == "copy" else result
 

@@ -13,7 +13,7 @@ from torch import Tensor, fx, nn
 
 from astfx import structures
 from astfx.capture.builder import folding, lifting, queries
-from astfx.capture.builder.side_effects import attribute_state
+from astfx.capture.builder.side_effects import attribute_state, c_objects, cached_results
 from astfx.capture.interpreter.control import forks, loops
 from astfx.capture.interpreter.expressions import attributes
 from astfx.capture.state import native, objects
@@ -189,6 +189,11 @@ def assign_natively(trace: Trace, container: Any, key: Any, value: Any, setter: 
     if id(container) in trace.python.tables and type(key) is str:
         attributes.store(trace, trace.python.tables[id(container)], key, value, container)
         return
+    if c_objects.is_stateful(container) and (
+        objects.holds_dynamic((key, given)) or not c_objects.may_change_now(trace, container)
+    ):
+        _record_assignment(trace, container, key, given)
+        return
     if type(key) is slice and given and isinstance(container, list):
         given = (loops.collect(trace, value),)
     stays_plain = not is_open(key) and (isinstance(container, dict) or not objects.holds_dynamic(key))
@@ -199,6 +204,7 @@ def assign_natively(trace: Trace, container: Any, key: Any, value: Any, setter: 
         stays_plain = stays_plain and not any(isinstance(each, GraphValue) for each in given)
     if stays_plain or not structures.is_mutable(container):
         trace.will_change(container)
+        cached_results.note_change(trace, container)
         native.run(setter, container, key, *given)
     else:
         _record_assignment(trace, lifting.move(trace, container), key, given)

@@ -14,7 +14,7 @@ from astfx import structures
 from astfx.analysis.abstract import NUMBERS, PLAIN
 from astfx.analysis.sizes import is_shape, is_size
 from astfx.capture.builder import lifting, queries
-from astfx.capture.builder.side_effects import attribute_state
+from astfx.capture.builder.side_effects import attribute_state, c_objects, cached_results
 from astfx.capture.interpreter.control import forks
 from astfx.capture.interpreter.expressions import attributes, items, prelude
 from astfx.capture.state import native, objects
@@ -45,6 +45,9 @@ def binary(trace: Trace, name: str, left: Any, right: Any) -> Any:
     result = _by_methods(trace, name, left, right)
     if result is not NotImplemented:
         return result
+    if name in _NOT_IN_PLACE and type(left) is bytearray:
+        if isinstance(right, DYNAMIC) or not c_objects.may_change_now(trace, left):
+            return lifting.call(trace, plain.BINARY[name], left, right)
     if name in _NOT_IN_PLACE and not isinstance(left, DYNAMIC) and structures.is_mutable(left):
         return _in_place(trace, name, left, right)
     if isinstance(left, DYNAMIC) or isinstance(right, DYNAMIC):
@@ -88,6 +91,7 @@ def _in_place(trace: Trace, name: str, left: Any, right: Any) -> Any:
         return lifting.call(trace, plain.BINARY[name], lifting.move(trace, left), right)
     else:
         trace.will_change(left)
+        cached_results.note_change(trace, left)
         return native.run(plain.BINARY[name], left, right)
     return left
 

@@ -92,6 +92,10 @@ def _listing(name: str) -> None:
 
         for each in module.modules() if trace.reads is not None and id(module) in trace.model.paths else ():
             attributes.note_members(trace, each)
+        for each in module.modules() if trace.python.written and "buffers" in name else ():
+            for key in trace.python.written.get(id(each), set()) & modules.buffers(each).keys():
+                if id(each) in trace.model.paths and isinstance(modules.buffers(each)[key], GraphValue):
+                    make_state(trace, each, key)  # torch hashes the buffers, which a graph value does not allow
         found = native.run(getattr(nn.Module, name), module, *args, **kwargs)
         if not trace.plan.state or "parameters" not in name and "buffers" not in name:
             return trace.provenance.new(found)

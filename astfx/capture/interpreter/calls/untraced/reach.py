@@ -44,7 +44,13 @@ _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 _CHANGE_CONTENTS = frozenset(
     f"__{name}__" for name in "setitem delitem iadd isub imul itruediv ifloordiv imod ipow ior iand ixor".split()
 )
-_ONLY_DESCRIBE = ("__repr__", "__str__", "__eq__", "__hash__", "__reduce__", "__reduce_ex__", 
+_ONLY_DESCRIBE = (
+    "__repr__",
+    "__str__",
+    "__eq__",
+    "__hash__",
+    "__reduce__",
+    "__reduce_ex__",
     "__init_subclass__",
     "__setstate__",
     "__getstate__",
@@ -151,11 +157,7 @@ class Reach:
             found.append(("__class__", type(owner)))
         for base in (owner if is_class else type(owner)).__mro__:
             if not is_known_library(objects.package_of(base)):
-                found += [
-                    pair
-                    for pair in vars(base).items()
-                    if self._may_use(owner, pair[0])
-                ]
+                found += [pair for pair in vars(base).items() if self._may_use(owner, pair[0])]
         return found
 
     def _may_use(self, owner: Value, name: str) -> bool:

@@ -107,9 +107,15 @@ class Writes:
 
     def _acts_on_self(self, steps: list[Step], index: int, call: int | None) -> bool:
         """For `self.name`, `super().name`, and calls such as `vars(self)` and `object.__setattr__(self, ...)`."""
-        if steps[index].name == "LOAD_SUPER_ATTR" or (steps[index].name in ATTRIBUTE_LOADS and self._is_self(steps, index, 0)):
+        if steps[index].name == "LOAD_SUPER_ATTR" or (
+            steps[index].name in ATTRIBUTE_LOADS and self._is_self(steps, index, 0)
+        ):
             return True
-        return call is not None and steps[call].name in _POSITIONAL and self._is_self(steps, call, steps[call].argument - 1)
+        return (
+            call is not None
+            and steps[call].name in _POSITIONAL
+            and self._is_self(steps, call, steps[call].argument - 1)
+        )
 
     def _read(self, code: types.CodeType) -> None:
         texts = {each for value in code.co_consts for each in _strings_in(value)}
