@@ -84,7 +84,9 @@ def package_of(definition: object) -> str:
 def scope_of(definition: object) -> dict[str, Value]:
     """The globals of the module that defines a class or function; empty if that is not known."""
     scope = static_attribute(definition, "__globals__")
-    return scope or structures.own_dict(sys.modules.get(static_attribute(definition, "__module__")))
+    if type(scope) is dict:
+        return scope
+    return structures.own_dict(sys.modules.get(str(static_attribute(definition, "__module__"))))
 
 
 def is_torchs(callee: Any) -> bool:

@@ -55,8 +55,6 @@ _ONLY_DESCRIBE = (
     "__setstate__",
     "__getstate__",
     "__del__",
-    "__annotations__",
-    "__dataclass_fields__",
 )
 _INSTALLED = ("site-packages", "dist-packages")
 
@@ -157,10 +155,10 @@ class Reach:
             found.append(("__class__", type(owner)))
         for base in (owner if is_class else type(owner)).__mro__:
             if not is_known_library(objects.package_of(base)):
-                found += [pair for pair in vars(base).items() if self._may_use(owner, pair[0])]
+                found += [pair for pair in vars(base).items() if self._may_use(owner, *pair)]
         return found
 
-    def _may_use(self, owner: Value, name: str) -> bool:
+    def _may_use(self, owner: Value, name: str, member: Value) -> bool:
         """Python calls special methods, such as `__getitem__`, without the code spelling their names."""
         if name in self._names or not (name.startswith("__") and name.endswith("__")):
             return name in self._names
@@ -170,23 +168,16 @@ class Reach:
             return bool(self.assigned_on(owner))
         if name in _CHANGE_CONTENTS:
             return id(owner) in self._changed_objects()
-        return name not in _ONLY_DESCRIBE
+        return name not in _ONLY_DESCRIBE and objects.defines(type(member), "__get__")
 
     def assigned_on(self, owner: Value) -> set[str]:
         """The attributes of one of the objects that may be assigned or deleted."""
         found = {name for writes in self.functions.values() for name in writes.attributes}
         if not objects.is_instance(owner, (type, types.ModuleType)):
             for function, writes in self.functions.items():
-                if writes.own_attributes and self._may_be_self(owner, function):
+                if writes.own_attributes and _may_be_self(owner, function):
                     found |= writes.own_attributes
         return found
-
-    def _may_be_self(self, owner: Value, function: types.FunctionType) -> bool:
-        """In a method, `self` is an instance of its class. In another function it may be any object."""
-        if _has_method(type(owner), function):
-            return True
-        classes = (each if objects.is_instance(each, type) else type(each) for each in self.objects.values())
-        return not any(_has_method(cls, function) for cls in classes)
 
     def changed_containers(self) -> list[Value]:
         """The containers and arrays whose contents may change."""
@@ -216,8 +207,15 @@ class Reach:
         return {key: each for name in sorted(names) for key, each in self._found_under[name].items()}
 
 
-def _has_method(cls: type, function: types.FunctionType) -> bool:
-    return any(objects.unwrapped(vars(base).get(function.__name__)) is function for base in cls.__mro__)
+def _may_be_self(owner: Value, function: types.FunctionType) -> bool:
+    """In a method, `self` is an instance of a class that has it. In another function it may be any object."""
+    home = function.__qualname__.rpartition(".")[0]
+    if not home or home.endswith("<locals>") or function.__name__ in structures.own_dict(owner):
+        return True
+    return any(
+        base.__qualname__ == home or objects.unwrapped(vars(base).get(function.__name__)) is function
+        for base in type(owner).__mro__
+    )
 
 
 def _held_by(value: Value) -> Iterable[Value]:
