@@ -2,6 +2,13 @@
 
 An *operand* is only read, so a list goes in as a snapshot. A value that *escapes* may be kept or changed by the
 graph, so a mutable object moves there: from then on, all that the model does with it is recorded.
+
+    parts = [a, b]
+    y = torch.cat(parts)    # an operand: the node gets `[a, b]`, and `parts` stays a Python list
+    wrapped(parts)          # it escapes: a node builds the list, and `trace.homes` maps `parts` to that node
+    len(parts)              # `trace.resolve` finds the home, so this is a node too
+
+An object has at most one home on each path, which is what keeps its aliases in step.
 """
 
 from __future__ import annotations
@@ -16,6 +23,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, fx, nn
+from torch.fx.node import Argument, Target
 
 from astfx import structures
 from astfx.capture.builder.side_effects import c_objects, discovery
@@ -30,34 +38,38 @@ from astfx.ir.root import ROOT_ATTRIBUTE, root_model, root_module
 from astfx.rewriting import is_rewritten
 from astfx.structures import LITERALS
 from astfx.torch_private import modules
+from astfx.value import Value
 
-Lift = Callable[[Trace, Any], Any]
+Lift = Callable[[Trace, Value], Argument]
 
 
 class Liftable(structures.Internal):
     """An object of the tracer's that knows its own form in the graph."""
 
-    def lifted(self, trace: Trace) -> Any:
+    def lifted(self, trace: Trace) -> Argument:
         raise NotImplementedError
 
 
-def record(trace: Trace, op: str, target: Any, args: Any, kwargs: Any = None, lift: Lift | None = None) -> GraphValue:
+def record(
+    trace: Trace, op: str, target: Target, args: Value, kwargs: Value = None, lift: Lift | None = None
+) -> GraphValue:
     lift = lift or operand
     lifted = tuple([lift(trace, argument) for argument in args])
     return trace.emit(op, target, lifted, {name: lift(trace, item) for name, item in kwargs.items()} if kwargs else {})
 
 
-def call(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> GraphValue:
+def call(trace: Trace, function: Value, /, *args: Value, **kwargs: Value) -> GraphValue:
     """Record a call that only reads its arguments."""
     return record(trace, "call_function", function, args, kwargs)
 
 
-def removable_call(trace: Trace, function: Any, /, *args: Any) -> GraphValue:
+def removable_call(trace: Trace, function: Value, /, *args: Value) -> GraphValue:
     """Like `call`, for a node that stays only if something uses it."""
     return trace.compute(function, *[operand(trace, argument) for argument in args])
 
 
-def operand(trace: Trace, value: Any) -> Any:
+def operand(trace: Trace, value: Value) -> Any:
+    """The node argument for a value that the node only reads. A list or dict stays plain, and goes in as it is now."""
     cls = type(value)
     if cls is GraphValue:
         return value.node
@@ -75,11 +87,12 @@ def operand(trace: Trace, value: Any) -> Any:
     return _lift(trace, value, operand)
 
 
-def escape(trace: Trace, value: Any) -> Any:
+def escape(trace: Trace, value: Value) -> Argument:
+    """The node argument for a value that the node may keep or change. Mutable objects in it move into the graph."""
     return value if type(value) in LITERALS else _lift(trace, trace.resolve(value), escape)
 
 
-def move(trace: Trace, value: Any) -> GraphValue:
+def move(trace: Trace, value: Value) -> GraphValue:
     """The graph value that a mutable object is from now on."""
     value = trace.resolve(value)
     if _is_view(value):
@@ -90,24 +103,24 @@ def move(trace: Trace, value: Any) -> GraphValue:
             trace.unsupported("an object's __dict__ is used with a key that depends on the inputs")
         trace.plan.shared[id(value)] = value
         trace.is_outdated = True
-    return GraphValue(escape(trace, value), trace.tracer)
+    return trace.value_of(escape(trace, value))
 
 
-def _is_view(value: Any) -> bool:
+def _is_view(value: Value) -> bool:
     return type(value) is np.ndarray and type(value.base) is np.ndarray and not value.dtype.hasobject
 
 
-def _is_own(trace: Trace, value: Any) -> bool:
+def _is_own(trace: Trace, value: Value) -> bool:
     return id(value) not in trace.arguments.origins and not trace.provenance.is_outside(value)
 
 
-def _goes_to_hook(trace: Trace, value: Any) -> bool:
+def _goes_to_hook(trace: Trace, value: Value) -> bool:
     if objects.defines(type(value), "__fx_create_arg__"):
         return True
     return not structures.is_container(value) and overrides(trace.tracer, "create_arg")
 
 
-def _lift(trace: Trace, value: Any, lift: Lift) -> Any:
+def _lift(trace: Trace, value: Value, lift: Lift) -> Argument:
     cls = type(value)
     if cls in LITERALS:
         return value
@@ -141,7 +154,7 @@ def _lift(trace: Trace, value: Any, lift: Lift) -> Any:
     return _other(trace, value)
 
 
-def _from_hook(trace: Trace, value: Any) -> Any:
+def _from_hook(trace: Trace, value: Value) -> Argument:
     try:
         return trace.tracer.create_arg(value)
     finally:
@@ -158,6 +171,7 @@ def _choice(trace: Trace, value: Choice, lift: Lift) -> fx.Node:
 
 
 def tensor(trace: Trace, value: Tensor) -> fx.Node:
+    """The node for a real tensor: a read by its name if the model holds it, and a constant otherwise."""
     place = trace.model.places.get(id(value))
     if place is None:
         return trace.constant(value).node
@@ -178,7 +192,7 @@ def root_handle(trace: Trace) -> fx.Node:
     return trace.get_attr(ROOT_ATTRIBUTE, trace.model).node
 
 
-def state_owner(trace: Trace, value: Any) -> Any:
+def state_owner(trace: Trace, value: object) -> Argument:
     """The argument that names an object whose attributes the graph reads or writes."""
     path = trace.model.paths.get(id(value))
     if path is None:
@@ -187,6 +201,7 @@ def state_owner(trace: Trace, value: Any) -> Any:
 
 
 def module(trace: Trace, value: nn.Module) -> fx.Node:
+    """The node for a module that is handed on. The graph then holds it as itself, and not as a plain container."""
     path = trace.model.paths.get(id(value))
     if path is None:
         if any(objects.holds_dynamic(item, kinds=fx.Proxy) for item in vars(value).values()):
@@ -198,7 +213,7 @@ def module(trace: Trace, value: nn.Module) -> fx.Node:
     return trace.get_attr(path, value).node if path else trace.compute(root_model, root_handle(trace)).node
 
 
-def _mutable(trace: Trace, value: Any) -> fx.Node:
+def _mutable(trace: Trace, value: Value) -> fx.Node:
     if trace.provenance.is_outside(value):
         return trace.constant(value).node
     if _is_view(value):
@@ -228,9 +243,9 @@ def _mutable(trace: Trace, value: Any) -> fx.Node:
     return node
 
 
-def _build(trace: Trace, value: Any, lift: Lift) -> fx.Node:
+def _build(trace: Trace, value: Value, lift: Lift) -> fx.Node:
     cls, contents, attributes = type(value), structures.contents(value), structures.attributes(value)
-    items = None if contents is None else [lift(trace, item) for item in contents]
+    items: list[Any] | None = None if contents is None else [lift(trace, item) for item in contents]
     if (
         cls in (dict, collections.OrderedDict)
         and all(type(key) in LITERALS for key, _ in items or ())
@@ -245,7 +260,7 @@ def _build(trace: Trace, value: Any, lift: Lift) -> fx.Node:
         return node
     if cls is collections.deque:
         return trace.compute(cls, items, value.maxlen).node
-    state: Any = {name: lift(trace, split_bound(item)[1]) for name, item in attributes.items()}
+    state: Value = {name: lift(trace, split_bound(item)[1]) for name, item in attributes.items()}
     if conditions := {name: item.is_bound.node for name, item in attributes.items() if type(item) is MaybeUnbound}:
         state = trace.compute(ops.present, state, conditions).node
     node = trace.compute(ops.rebuild, trace.constant(cls).node, items, state, name=cls.__name__.lower()).node
@@ -253,7 +268,7 @@ def _build(trace: Trace, value: Any, lift: Lift) -> fx.Node:
     return node
 
 
-def _other(trace: Trace, value: Any) -> fx.Node:
+def _other(trace: Trace, value: Value) -> fx.Node:
     if isinstance(value, types.ModuleType):
         return trace.compute(ops.imported, value.__name__).node
     if isinstance(value, types.MethodType) and not isinstance(value.__self__, (type, enum.Enum)):

@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from astfx.capture.state.journal import Slot
+from astfx.value import Value
 
 
 class Origin(NamedTuple):
     """Where the stand-in for a mutable argument came from, and its state when the call began."""
 
     node: fx.Node
-    contents: tuple[Any, ...] | None
-    attributes: dict[str, Any]
-    stand_in: Any
+    contents: tuple[Value, ...] | None
+    attributes: dict[str, Value]
+    stand_in: Value
     written: set[str]
 
 
@@ -24,20 +25,20 @@ class Arguments:
     """What the traced function gets from its caller."""
 
     def __init__(self) -> None:
-        self.example: dict[fx.Node, Any] = {}
+        self.example: dict[fx.Node, Value] = {}
         """The example's value for each placeholder."""
         self.origins: dict[int, Origin] = {}
         """The stand-ins of mutable arguments, by id."""
-        self.unwritten: dict[int, Any] = {}
+        self.unwritten: dict[int, Value] = {}
         """Those stand-ins that have changed since the last node."""
         self.distinct: Any = None
         """The guard that no two of them are one object, which is needed only if the model changes any."""
         self.keywords: Any = None
         """What may be guarded of the root's `**kwargs`."""
-        self.variables: dict[Hashable, tuple[Slot, Any]] = {}
+        self.variables: dict[Hashable, tuple[Slot, Value]] = {}
         """The global and closure variables that the model assigns, each with its value when the call began."""
 
-    def note_order(self, table: Any) -> None:
+    def note_order(self, table: Value) -> None:
         """A dict is iterated. If it may have been made from the root's `**kwargs`, their order has to be guarded."""
         if (
             self.keywords is not None
@@ -45,6 +46,6 @@ class Arguments:
         ):
             self.keywords.used.add("keys")
 
-    def note_change(self, value: Any) -> None:
+    def note_change(self, value: Value) -> None:
         if id(value) in self.origins:
             self.unwritten[id(value)] = value

@@ -8,7 +8,7 @@ import functools
 import sys
 import types
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 import torch
@@ -23,7 +23,7 @@ _DATA_CONTAINERS = (tuple, slice, list, dict, set, frozenset, collections.deque)
 _MRO, _CLASS_DICT = (vars(type)[name].__get__ for name in ("__mro__", "__dict__"))  # they bypass a metaclass
 
 
-def same(left: Any, right: Any) -> bool:
+def same(left: Value, right: Value) -> bool:
     """Whether no program could tell the two apart, short of `id`."""
     if left is right:
         return True
@@ -89,7 +89,7 @@ def scope_of(definition: object) -> dict[str, Value]:
     return structures.own_dict(sys.modules.get(str(static_attribute(definition, "__module__"))))
 
 
-def is_torchs(callee: Any) -> bool:
+def is_torchs(callee: Value) -> bool:
     """Whether a call of it runs torch's own code, and not a function that a decorator of torch's has wrapped."""
     callee = callee.__func__ if type(callee) is types.MethodType else callee
     return package_of(unwrapped(callee) if type(callee) is types.FunctionType else type(callee)) == "torch"
@@ -113,14 +113,14 @@ def is_standard(package: str) -> bool:
     return file is None or file.startswith((sys.base_prefix, sys.base_exec_prefix))
 
 
-def receiver_of(function: Any) -> Any:
+def receiver_of(function: object) -> Value:
     """The object that a method is bound to, or None. A function written in C is bound to its module or to a record."""
     owner = static_attribute(function, "__self__")
     is_home = isinstance(owner, types.ModuleType) or type(owner).__name__.startswith(("PyCapsule", "pybind11_detail"))
     return None if is_home else owner
 
 
-def class_attribute(cls: type, name: str) -> Any:
+def class_attribute(cls: type, name: str) -> Value:
     """What the class or a base defines under this name, with no descriptor applied; else UNBOUND."""
     for base in _MRO(cls):
         if name in (table := _CLASS_DICT(base)):
@@ -128,21 +128,21 @@ def class_attribute(cls: type, name: str) -> Any:
     return UNBOUND
 
 
-def is_plain_tuple(value: Any) -> bool:
+def is_plain_tuple(value: object) -> bool:
     return isinstance(value, tuple) and type(value) is not torch.Size
 
 
-def is_plain_iterator(value: Any) -> bool:
+def is_plain_iterator(value: object) -> bool:
     return isinstance(value, Iterator) and not isinstance(value, GraphValue)
 
 
-def python_method(value: Any, *names: str) -> Any:
+def python_method(value: object, *names: str) -> Value:
     """The first of these methods that the value's class defines in Python, or None."""
     found = (class_attribute(type(value), name) for name in names)
     return next((method for method in found if type(method) is types.FunctionType), None)
 
 
-def remade(template: Any, items: Iterable[Any] | None, state: dict[str, Any]) -> Any:
+def remade(template: Value, items: Iterable[Value] | None, state: dict[str, Value]) -> Value:
     """A record of the template's class, with these contents and attributes."""
     made = rebuild(type(template), None if items is None else list(items), state)
     if isinstance(made, collections.deque):
@@ -150,12 +150,12 @@ def remade(template: Any, items: Iterable[Any] | None, state: dict[str, Any]) ->
     return made
 
 
-def holds_dynamic(value: Any, kinds: type | tuple[type, ...] = DYNAMIC) -> bool:
+def holds_dynamic(value: object, kinds: type | tuple[type, ...] = DYNAMIC) -> bool:
     """Whether a tensor or graph value is inside, at any depth. A container that moved into the graph holds one."""
     return type(value) not in LITERALS and any(issubclass(type(each), kinds) for each in structures.walk(value))
 
 
-def is_data(value: Any) -> bool:
+def is_data(value: object) -> bool:
     """Whether the graph can hold it and lose nothing: no module, function or iterator is inside."""
     return all(
         type(each) is not Poison and (is_atom(each) or isinstance(each, (*DYNAMIC, np.ndarray, *_DATA_CONTAINERS)))
@@ -163,13 +163,13 @@ def is_data(value: Any) -> bool:
     )
 
 
-def _data_inside(value: Any) -> Sequence[Any]:
+def _data_inside(value: Value) -> Sequence[Value]:
     if isinstance(value, (Choice, MaybeUnbound)):
         return value.options if isinstance(value, Choice) else (value.value,)
     return (contents(value) or structures.parts(value)) if isinstance(value, _DATA_CONTAINERS) else ()
 
 
-def cell_contents(cell: types.CellType) -> tuple[Any, ...]:
+def cell_contents(cell: types.CellType) -> tuple[Value, ...]:
     """What the cell holds, as no item or one."""
     try:
         return (cell.cell_contents,)
@@ -177,7 +177,7 @@ def cell_contents(cell: types.CellType) -> tuple[Any, ...]:
         return ()
 
 
-def closed_over(function: Any) -> list[Any]:
+def closed_over(function: object) -> list[Value]:
     """What a function's free variables hold; nothing for another callable."""
     return [value for cell in static_attribute(function, "__closure__") or () for value in cell_contents(cell)]
 

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import types
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from astfx.capture.state.journal import Slot
 from astfx.errors import Location
+from astfx.value import Value
 
 ANYTHING = "<anything>"
 """Among the names that untraced code assigns, it stands for one that is computed when the code runs."""
@@ -16,7 +19,7 @@ ANYTHING = "<anything>"
 class Plan:
     """What earlier attempts found out. It only grows, so the attempts end."""
 
-    state: dict[tuple[int, str], Any] = field(default_factory=dict)
+    state: dict[tuple[int, str], object] = field(default_factory=dict)
     """Attributes that outlive a call, by their owner's id and their name; the value is the owner."""
     state_names: dict[int, set[str]] = field(default_factory=dict)
     """The names in `state` for each owner's id, since that is asked for every layer and object."""
@@ -24,13 +27,13 @@ class Plan:
     """By an object's id, the attributes that untraced code may give it. Each becomes state if traced code reads it."""
     absence_shows: set[tuple[int, str]] = field(default_factory=set)
     """The state that hides an attribute of its owner's class, and that the model deletes or seeks in `__dict__`."""
-    shared: dict[int, Any] = field(default_factory=dict)
+    shared: dict[int, Value] = field(default_factory=dict)
     """Containers that outlive a call and that the graph changes."""
     c_objects: set[tuple[Location | None, type]] = field(default_factory=set)
     """The lines at which the graph, and not the tracer, makes a stateful object of a class written in C."""
     specialized: dict[Location, str] = field(default_factory=dict)
     opaque: dict[types.CodeType, str] = field(default_factory=dict)
-    variables: dict[Any, Any] = field(default_factory=dict)
+    variables: dict[Hashable, Slot] = field(default_factory=dict)
     """The slots of global and closure variables that outlive a call."""
     watched: set[Location | None] = field(default_factory=set)
     """The `with` and `try` statements that cannot be run again by themselves, and whose handlers show."""
@@ -40,7 +43,7 @@ class Plan:
     """Generators that change tensors between items, are resumed after `any` or `next`, or are left before their end."""
     tensor_attributes: set[str] = field(default_factory=set)
     """The names of the attributes that the model gives to tensors."""
-    cached: dict[tuple[int, str], Any] = field(default_factory=dict)
+    cached: dict[tuple[int, str], Value] = field(default_factory=dict)
     """The containers that cached properties would have kept, by their owner's id and their name."""
     set_up: Any = None
     """The hooks that the model installs at its first call."""

@@ -2,6 +2,10 @@
 
 Only a change to an older object is an effect. Objects that the tracer saw being made have a birth date; any other is
 old if something older leads to it.
+
+    self.log.append(1)      # the model leads to this list, so it is old, and the change is a side effect
+    rows = sorted(sizes)    # C code has made this list unseen, and nothing old leads to it, so it is new
+    self.rows = rows        # it stays new: the search uses what `self` referred to when the trace began
 """
 
 from __future__ import annotations
@@ -10,7 +14,6 @@ import gc
 import sys
 import types
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
 from torch import fx, nn
@@ -24,6 +27,7 @@ from astfx.rewriting import is_rewritten
 from astfx.rewriting.compiling import all_codes
 from astfx.structures import DYNAMIC, LITERALS
 from astfx.torch_private import modules
+from astfx.value import Value
 
 _DEAD_ENDS = (*DYNAMIC, types.ModuleType, types.FrameType, types.TracebackType, types.CodeType, fx.Tracer, fx.Node)
 _LEAD_TO_EVERYTHING = ("logging", "typing", "astfx")
@@ -34,7 +38,7 @@ def global_names(function: types.FunctionType) -> Iterator[str]:
     return (name for code in all_codes(function.__code__) for name in code.co_names if name in scope)
 
 
-def _referents(value: Any) -> Iterable[Any]:
+def _referents(value: Value) -> Iterable[Value]:
     cls = type(value)
     if issubclass(cls, (Choice, MaybeUnbound)):
         return value.options if issubclass(cls, Choice) else (value.value,)
@@ -59,7 +63,7 @@ def _referents(value: Any) -> Iterable[Any]:
     return (structures.own_dict(value) or None, *gc.get_referents(value))
 
 
-def reach(roots: Iterable[Any], found: dict[int, Any], skip: dict[int, Any], earlier: dict[int, Any]) -> None:
+def reach(roots: Iterable[Value], found: dict[int, Value], skip: dict[int, Value], earlier: dict[int, Value]) -> None:
     """Add to `found`, by id, all that the roots lead to. `earlier` overrides what some objects refer to."""
     stack = list(roots)
     while stack:
@@ -85,26 +89,26 @@ def reach(roots: Iterable[Any], found: dict[int, Any], skip: dict[int, Any], ear
 
 
 class Provenance:
-    def __init__(self, journal: Journal, root: Any) -> None:
+    def __init__(self, journal: Journal, root: Value) -> None:
         self._journal = journal
-        self._births: dict[int, tuple[int, Any]] = {}
-        self._outside: dict[int, Any] = {}
-        self._roots: list[Any] = [root]
+        self._births: dict[int, tuple[int, Value]] = {}
+        self._outside: dict[int, Value] = {}
+        self._roots: list[Value] = [root]
         self._functions: list[types.FunctionType] = []
         self._rewrites: list[types.CodeType] = []
         self._inner_codes: set[int] = set()
         self.entered: list[types.FunctionType] = []
 
-    def new(self, value: Any) -> Any:
+    def new(self, value: Value) -> Value:
         """Note that the object has just been made."""
         self._births[id(value)] = (self._journal.clock, value)
         return value
 
-    def born(self, value: Any) -> int | None:
+    def born(self, value: object) -> int | None:
         birth = self._births.get(id(value))
         return None if birth is None else birth[0]
 
-    def add_root(self, value: Any) -> None:
+    def add_root(self, value: object) -> None:
         """Note an object that came from outside the trace."""
         if id(value) not in self._outside:
             self._roots.append(value)
@@ -118,11 +122,11 @@ class Provenance:
         """Note code that the trace runs. The functions that it defines are new, also as methods of a local class."""
         self._rewrites.append(code)
 
-    def is_outside(self, value: Any) -> bool:
+    def is_outside(self, value: object) -> bool:
         """Whether the object was there before the trace began."""
         return id(value) not in self._births and id(value) in self.outside()
 
-    def outside(self) -> dict[int, Any]:
+    def outside(self) -> dict[int, Value]:
         if self._roots or self._functions:
             earlier, variables = self._state_at_start()
             self._inner_codes.update(id(inner) for code in self._rewrites for inner in all_codes(code))
@@ -135,10 +139,10 @@ class Provenance:
             self._roots, self._functions, self._rewrites = [], [], []
         return self._outside
 
-    def _state_at_start(self) -> tuple[dict[int, Any], dict[Any, Any]]:
+    def _state_at_start(self) -> tuple[dict[int, Value], dict[Value, Value]]:
         """What the objects changed so far referred to at first, and the first values of changed globals."""
-        earlier: dict[int, Any] = {}
-        tables: dict[int, dict[str, Any]] = {}
+        earlier: dict[int, Value] = {}
+        tables: dict[int, dict[str, Value]] = {}
         variables = {}
         for slot, before, _ in self._journal.touched_since(START).values():
             if isinstance(slot, Global):
@@ -156,9 +160,9 @@ class Provenance:
                 earlier[id(slot.owner)] = (*before, structures.own_dict(slot.owner))
         return earlier, variables
 
-    def reachable_now(self, homes: dict[int, Any]) -> dict[int, Any]:
+    def reachable_now(self, homes: dict[int, Value]) -> dict[int, Value]:
         """What the running code can reach, apart from what is outside."""
-        roots: list[Any] = [home for home in homes.values() if not isinstance(home, DYNAMIC)]
+        roots: list[Value] = [home for home in homes.values() if not isinstance(home, DYNAMIC)]
         frame: types.FrameType | None = sys._getframe(1)
         while frame is not None and frame.f_code.co_name != ATTEMPT_FRAME:
             if is_rewritten(frame.f_code) or not frame.f_code.co_filename.startswith(PACKAGE):
@@ -168,11 +172,11 @@ class Provenance:
         for slot, _, now in self._journal.touched_since(START).values():
             if slot.born == -1 or id(slot.owner) in outside:
                 roots.append(now)
-        found: dict[int, Any] = {}
+        found: dict[int, Value] = {}
         reach([*roots, *(value for born, value in self._births.values() if born == -1)], found, outside, {})
         return found
 
-    def keep_old(self, value: Any) -> None:
+    def keep_old(self, value: object) -> None:
         """Note an object of the trace's own that is older than every mark, as the stand-in for an argument is."""
         self._births[id(value)] = (-1, value)
 
@@ -180,11 +184,11 @@ class Provenance:
 class Past:
     """Answers for one mark. Ask only while the journal is rewound to it."""
 
-    def __init__(self, provenance: Provenance, mark: Mark, homes: dict[int, Any]) -> None:
+    def __init__(self, provenance: Provenance, mark: Mark, homes: dict[int, Value]) -> None:
         self._provenance, self._mark, self._homes = provenance, mark, homes
-        self._reachable: dict[int, Any] | None = None
+        self._reachable: dict[int, Value] | None = None
 
-    def has(self, value: Any) -> bool:
+    def has(self, value: object) -> bool:
         born = self._provenance.born(value)
         if born is not None:
             return born < self._mark.clock

@@ -17,7 +17,7 @@ class PythonObjects:
     """What the model has done with plain Python objects. The integers are their ids."""
 
     def __init__(self) -> None:
-        self.tables: dict[int, Any] = {}
+        self.tables: dict[int, Value] = {}
         """The owners of the `__dict__`s that the model has taken hold of."""
         self.written: dict[int, set[str]] = {}
         """The attributes that have been assigned on each module."""
@@ -28,10 +28,10 @@ class PythonObjects:
         self.loop_hints = LoopHints()
         """Those of the innermost running loop that may be staged."""
         self.cursors: dict[int, Any] = {}
-        """The one walk of each iterator."""
+        """The one traced iterator that stands for each plain one."""
         self.clauses: dict[tuple[Flag, Flag], types.FrameType] = {}
         """For each running `for` clause of a comprehension, the flags that end it, and that comprehension's frame."""
-        self.closures: list[tuple[types.CellType, Any, str]] = []
+        self.closures: list[tuple[types.CellType, Value, str]] = []
         """The variables of the closures that the graph keeps, with the values that it gave them."""
         self.c_origins: dict[int, tuple[Location | None, type]] = {}
         """The line that has made each stateful object written in C, and the object's class."""

@@ -1,9 +1,16 @@
-"""Attributes that outlive a call, which the graph reads and writes."""
+"""Attributes that outlive a call, which the graph reads and writes.
+
+    self.steps += 1         # read_state(self, "steps"), add, write_state(self, "steps", ...)
+    return x * self.steps   # no second read: `trace.last_stores` has what was written
+
+The real object is never changed while tracing. `last_stores` is valid only until untraced code runs, so whoever records
+such a call must call `forget_all` after it.
+"""
 
 from __future__ import annotations
 
 import operator
-from typing import Any, cast
+from typing import cast
 
 from torch import Tensor, nn
 
@@ -20,7 +27,7 @@ from astfx.torch_private import modules
 from astfx.value import Value
 
 
-def is_state(trace: Trace, owner: Any, name: str) -> bool:
+def is_state(trace: Trace, owner: object, name: str) -> bool:
     """Whether the graph reads and writes this attribute. What untraced code may create becomes state here."""
     if (id(owner), name) in trace.plan.state:
         return True
@@ -47,7 +54,7 @@ def may_be_assigned(name: str, present: Value, assigned: set[str]) -> bool:
     return ANYTHING in assigned and not is_code and not is_bookkeeping
 
 
-def owner_of_entry(trace: Trace, table: Any, key: Any) -> Any:
+def owner_of_entry(trace: Trace, table: Value, key: Value) -> Value:
     """The object whose attribute `table[key]` is, if the table is its `__dict__` and the attribute is state."""
     owner = trace.python.tables.get(id(table))
     return owner if owner is not None and type(key) is str and is_state(trace, owner, key) else None
@@ -89,7 +96,8 @@ def _note_absence_shows(trace: Trace, owner: object, name: str) -> None:
         trace.is_outdated = True
 
 
-def read(trace: Trace, owner: Any, name: str) -> Any:
+def read(trace: Trace, owner: object, name: str) -> Value:
+    """The attribute's value on this path: what the graph last wrote or read there, or else a new read."""
     key = (id(owner), name)
     if key in trace.last_stores:
         return trace.last_stores[key]
@@ -112,7 +120,7 @@ def read(trace: Trace, owner: Any, name: str) -> Any:
     return value
 
 
-def has(trace: Trace, owner: Any, name: str) -> Any:
+def has(trace: Trace, owner: object, name: str) -> bool | GraphValue:
     if (id(owner), name) in trace.last_stores:
         return True
     return trace.compute(ops.has_state, lifting.state_owner(trace, owner), name)
@@ -127,7 +135,7 @@ def has_own(trace: Trace, owner: object, name: str) -> bool | GraphValue:
     return trace.compute(operator.contains, table.node, name)
 
 
-def write(trace: Trace, owner: Any, name: str, value: Any) -> None:
+def write(trace: Trace, owner: object, name: str, value: Value) -> None:
     """Record the assignment, or for UNBOUND the deletion. The real object is left alone."""
     holder = lifting.state_owner(trace, owner)
     if value is UNBOUND:
@@ -146,5 +154,6 @@ def publish_assigned(trace: Trace, module: nn.Module) -> None:
 
 
 def forget_all(trace: Trace) -> None:
+    """Call after a node that may assign state, so that the next use of each attribute reads it again."""
     for key in [key for key in trace.last_stores if key in trace.plan.state]:
         trace.remember(key)

@@ -1,10 +1,18 @@
-"""Writes that outlive a call. One attempt finds them; the next makes them state that the graph reads and writes."""
+"""Writes that outlive a call. One attempt finds them; the next makes them state that the graph reads and writes.
+
+    self.steps += 1
+    return x * self.steps
+
+Attempt 1 runs this as Python: it folds `steps`, and the journal sees the assignment. At its end `plan_lasting_writes`
+finds that an old object was left changed, and adds the attribute to the plan. The journal undoes the change, and
+attempt 2 records a read and a write (see `attribute_state`). What the model sets and then resets is no change, and
+stays folded.
+"""
 
 from __future__ import annotations
 
 import numbers
 import types
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +27,7 @@ from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import UNBOUND
 
 
-def _is_memo_value(value: Any) -> bool:
+def _is_memo_value(value: object) -> bool:
     return not isinstance(value, numbers.Number) and not objects.holds_dynamic(value)
 
 
@@ -44,7 +52,7 @@ def is_memo(trace: Trace, change: Change) -> bool:
     return only_adds and trace.provenance.is_outside(slot.owner) and not _belongs_to_model(trace, slot.owner)
 
 
-def _belongs_to_model(trace: Trace, container: Any) -> bool:
+def _belongs_to_model(trace: Trace, container: object) -> bool:
     held = [item for module in trace.model.modules.values() for item in vars(module).values()]
     return any(each is container for each in structures.walk(held))
 
@@ -106,7 +114,8 @@ def make_variable(trace: Trace, slot: Slot) -> None:
         trace.is_outdated = True
 
 
-def make_state(trace: Trace, owner: Any, name: str) -> None:
+def make_state(trace: Trace, owner: object, name: str) -> None:
+    """Have the graph read and write this attribute. If that is new, this attempt only serves to find more."""
     if (id(owner), name) not in trace.plan.state:
         trace.plan.state[id(owner), name] = owner
         trace.plan.state_names.setdefault(id(owner), set()).add(name)

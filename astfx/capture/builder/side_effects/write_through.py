@@ -2,6 +2,9 @@
 
 While tracing, the model changes stand-ins for its mutable arguments, and graph values in its global and closure
 variables. `flush` records the writes that carry those changes out.
+
+    stats["calls"] += 1     # changes only the stand-in for the argument `stats`
+    y = x.view(3, -1)       # this may raise, so the write to the real `stats` is recorded just before it
 """
 
 from __future__ import annotations
@@ -9,7 +12,9 @@ from __future__ import annotations
 import operator
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from torch import fx
 
 from astfx import structures
 from astfx.capture.builder import lifting
@@ -19,11 +24,12 @@ from astfx.capture.state.journal import Global, LastVariableStore, Slot
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import UNBOUND
 from astfx.ir import ops
+from astfx.value import Value
 
 
 class _Access(NamedTuple):
-    read: Callable[..., Any]
-    write: Callable[..., Any]
+    read: Callable[..., Value]
+    write: Callable[..., Value]
 
 
 _BY_ATTRIBUTE = _Access(ops.read_state, ops.write_state)
@@ -69,7 +75,7 @@ def is_behind(trace: Trace, slot: Slot) -> bool:
     return not objects.same(trace.last_stores.get(slot.key), (slot.read(),))
 
 
-def store(trace: Trace, slot: Slot, value: Any) -> None:
+def store(trace: Trace, slot: Slot, value: Value) -> None:
     _note_written(trace, slot)
     access, place = _place(trace, slot)
     trace.emit("call_function", access.write, (*place, lifting.escape(trace, value)))
@@ -79,7 +85,7 @@ def _note_written(trace: Trace, slot: Slot) -> None:
     trace.journal.store(LastVariableStore(trace.last_stores, slot.key), (slot.read(),))
 
 
-def _place(trace: Trace, slot: Slot) -> tuple[_Access, tuple[Any, str]]:
+def _place(trace: Trace, slot: Slot) -> tuple[_Access, tuple[fx.Node, str]]:
     """How the graph gets at the variable, and the first arguments for that."""
     if not isinstance(slot, Global):
         return _BY_ATTRIBUTE, (trace.constant(slot.owner).node, "cell_contents")

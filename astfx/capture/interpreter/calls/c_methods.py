@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import itertools
 import types
-from typing import Any
+from collections.abc import Callable
 
 import torch
 
@@ -17,6 +17,7 @@ from astfx.capture.interpreter.expressions import attributes, containers, prelud
 from astfx.capture.state import native
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import UNBOUND, Choice
+from astfx.value import Value
 
 UNBOUND_TYPES = (types.MethodDescriptorType, types.WrapperDescriptorType)
 _CONTAINERS = (list, dict, set, frozenset, tuple, collections.deque)
@@ -24,7 +25,7 @@ _CLASS_METHODS = {"fromkeys": dict, "from_iterable": itertools.chain}
 _ONLY_HOLD = (BaseException, types.GeneratorType, types.SimpleNamespace)  # they never look into what they are given
 
 
-def unbound(method: Any, owner: Any) -> Any:
+def unbound(method: Value, owner: Value) -> Value:
     """What the owner's class defines for this bound method. None for a class method, or one that no class lists."""
     name = method.__name__
     if isinstance(owner, type) and name in _CLASS_METHODS:
@@ -35,7 +36,7 @@ def unbound(method: Any, owner: Any) -> Any:
     return next((vars(base)[name] for base in bases if isinstance(vars(base).get(name), UNBOUND_TYPES)), None)
 
 
-def call(trace: Trace, method: Any, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+def call(trace: Trace, method: Value, owner: Value, /, *args: Value, **kwargs: Value) -> Value:
     """`method(owner, *args, **kwargs)`"""
     owner, name = trace.resolve(owner), method.__name__
     if type(owner) is Choice:
@@ -53,46 +54,46 @@ def call(trace: Trace, method: Any, owner: Any, /, *args: Any, **kwargs: Any) ->
     return native_calls.by_arguments(trace, method.__get__(owner, type(owner)), *args, **kwargs)
 
 
-def _get_attribute(trace: Trace, owner: Any, name: str) -> Any:
+def _get_attribute(trace: Trace, owner: Value, name: str) -> Value:
     found = attributes.generic(trace, owner, name)
     if found is UNBOUND:
         attributes.throw_missing(owner, name)
     return found
 
 
-def _delete_attribute(trace: Trace, owner: Any, name: str) -> None:
+def _delete_attribute(trace: Trace, owner: Value, name: str) -> None:
     attributes.assign_generic(trace, owner, name, UNBOUND)
 
 
-def _from_keys(trace: Trace, cls: type, keys: Any, value: Any = None) -> Any:
+def _from_keys(trace: Trace, cls: type, keys: Value, value: Value = None) -> Value:
     made = trace.call(cls)
     for key in trace.stager.native_iter(keys):
         trace.stager.at(made, False)[key] = value
     return made
 
 
-def _advance(name: str) -> Any:
+def _advance(name: str) -> Callable[..., Value]:
     return lambda trace, iterator, *args: lifting.record(trace, "call_method", name, (trace.constant(iterator), *args))
 
 
-def _always(trace: Trace, owner: Any) -> bool:
+def _always(trace: Trace, owner: object) -> bool:
     return True
 
 
-def _is_class(trace: Trace, owner: Any) -> bool:
+def _is_class(trace: Trace, owner: object) -> bool:
     return isinstance(owner, type)
 
 
-def _is_instance(trace: Trace, owner: Any) -> bool:
+def _is_instance(trace: Trace, owner: object) -> bool:
     return not isinstance(owner, (type, types.ModuleType))
 
 
-def _outlives_call(trace: Trace, owner: Any) -> bool:
+def _outlives_call(trace: Trace, owner: object) -> bool:
     return trace.provenance.is_outside(owner)
 
 
 # For which owners a method of this name has a stand-in, and the stand-in.
-_BY_NAME: dict[str, tuple[Any, Any]] = {
+_BY_NAME: dict[str, tuple[Callable[[Trace, object], bool], Callable[..., Value]]] = {
     "__setattr__": (_always, attributes.assign_generic),
     "__delattr__": (_always, _delete_attribute),
     "__getattribute__": (_is_instance, _get_attribute),

@@ -6,7 +6,6 @@ import dataclasses
 import enum
 import inspect
 import types
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -17,6 +16,7 @@ from astfx.capture.interpreter.expressions import attributes, containers
 from astfx.capture.state import native, objects
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import GraphValue
+from astfx.value import Value
 
 
 def has_python_constructor(cls: type) -> bool:
@@ -25,7 +25,7 @@ def has_python_constructor(cls: type) -> bool:
     )
 
 
-def construct(trace: Trace, cls: type, /, *args: Any, **kwargs: Any) -> Any:
+def construct(trace: Trace, cls: type, /, *args: Value, **kwargs: Value) -> Value:
     """What `type.__call__` does, for a class written in Python."""
     if issubclass(cls, Tensor):
         return recording.function(trace, cls, args, kwargs)
@@ -47,7 +47,7 @@ def construct(trace: Trace, cls: type, /, *args: Any, **kwargs: Any) -> Any:
     return made
 
 
-def allocate(trace: Trace, new: Any, cls: type, /, *args: Any, **kwargs: Any) -> Any:
+def allocate(trace: Trace, new: Value, cls: type, /, *args: Value, **kwargs: Value) -> Value:
     """A `__new__` that is written in C."""
     if issubclass(cls, (tuple, frozenset)) and args:
         args = (loops.collect(trace, args[0]),)
@@ -60,12 +60,12 @@ def allocate(trace: Trace, new: Any, cls: type, /, *args: Any, **kwargs: Any) ->
     )
 
 
-def is_dataclass_initializer(function: types.FunctionType, args: tuple[Any, ...]) -> bool:
+def is_dataclass_initializer(function: types.FunctionType, args: tuple[Value, ...]) -> bool:
     return function.__name__ == "__init__" and bool(args) and objects.defines(type(args[0]), "__dataclass_fields__")
 
 
 def initialize_dataclass(
-    trace: Trace, function: types.FunctionType, instance: Any, /, *args: Any, **kwargs: Any
+    trace: Trace, function: types.FunctionType, instance: Value, /, *args: Value, **kwargs: Value
 ) -> None:
     """The generated `__init__`, which has no source to rewrite."""
     bases = (base for base in type(instance).__mro__ if "__init__" in vars(base))

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import enum
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from astfx.value import Value
 
 
 class Decision(enum.Enum):
@@ -44,5 +46,5 @@ class Decision(enum.Enum):
 class Ruling(NamedTuple):
     decision: Decision
     reason: str
-    operands: tuple[Any, ...] = ()
+    operands: tuple[Value, ...] = ()
     """What the decision is about, where that is not the callee itself."""

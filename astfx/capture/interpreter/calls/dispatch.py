@@ -9,7 +9,6 @@ import functools
 import logging
 import types
 from collections.abc import Callable
-from typing import Any
 
 from astfx.capture.interpreter.calls import (
     c_methods,
@@ -35,6 +34,7 @@ from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import Choice, GraphValue, VarArgs
 from astfx.rewriting import NotRewritable, is_rewritten, rewritten
 from astfx.torch_private import tracing
+from astfx.value import Value
 
 _log = logging.getLogger(__name__)
 _DEFINITIONS = (type, types.FunctionType, types.BuiltinFunctionType)
@@ -44,7 +44,7 @@ _RESUMABLE = (Decision.ENTER, Decision.ENTER_IF_NEEDED, Decision.MEMOIZED)
 class Calls:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
-        self._known: dict[int, tuple[Any, Callable[..., Any]]] = {}
+        self._known: dict[int, tuple[Value, Callable[..., Value]]] = {}
         leaves = [
             objects.static_attribute(each, "__func__", each)
             for each in (*wrapping.wrapped_functions(), *trace.options.leaf_functions)
@@ -53,7 +53,7 @@ class Calls:
             {id(each): each for each in leaves}, tracing.autowrapped_ids(trace.tracer), trace.plan.opaque
         )
 
-    def callee(self, function: Any) -> Callable[..., Any]:
+    def callee(self, function: Value) -> Callable[..., Value]:
         known = self._known.get(id(function))
         if known is not None:
             return known[1]
@@ -67,7 +67,7 @@ class Calls:
             self._known[id(function)] = (function, found)
         return found
 
-    def _as_planned(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _as_planned(self, function: Value, args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:
         """Make the call in the way that the plan says now, which for a scout may differ from a moment ago."""
         decision, _, operands = policy.decide(function, self._marks)
         found = self._stand_in(decision, *(operands or (function,)))
@@ -75,7 +75,7 @@ class Calls:
             return self._with_varargs(function, found, args, kwargs)
         return native.run(found, *args, **kwargs)
 
-    def _stand_in(self, decision: Decision, subject: Any, *operands: Any) -> Callable[..., Any]:
+    def _stand_in(self, decision: Decision, subject: Value, *operands: Value) -> Callable[..., Value]:
         match decision:
             case Decision.AS_IS:
                 return subject
@@ -91,23 +91,23 @@ class Calls:
                 return types.MethodType(self.callee(custom), subject)
         return functools.partial(_HANDLERS[decision], self._trace, subject, *operands)
 
-    def starred(self, function: Any) -> Callable[..., Any]:
+    def starred(self, function: Value) -> Callable[..., Value]:
         """Like `callee`, for a call that may have a VarArgs among its arguments."""
         found = self.callee(function)
 
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def call(*args: Value, **kwargs: Value) -> Value:
             if recording.has_varargs(args, kwargs):
                 return self._with_varargs(function, found, args, kwargs)
             return found(*args, **kwargs)
 
         return call
 
-    def _with_varargs(self, function: Any, found: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _with_varargs(self, function: Value, found: Value, args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:
         trace = self._trace
         for index, item in enumerate(args):
             if type(item) is VarArgs and type(item.items) is Choice:
 
-                def expanded(option: Any, index: int = index) -> Any:
+                def expanded(option: Value, index: int = index) -> Value:
                     return self.starred(function)(
                         *args[:index], *items.star(trace, option), *args[index + 1 :], **kwargs
                     )
@@ -122,7 +122,7 @@ class Calls:
         return found(*args, **kwargs)
 
 
-def _entered(trace: Trace, function: types.FunctionType) -> Callable[..., Any]:
+def _entered(trace: Trace, function: types.FunctionType) -> Callable[..., Value]:
     trace.provenance.add_function(function)
     try:
         found = rewritten(function)
@@ -132,31 +132,33 @@ def _entered(trace: Trace, function: types.FunctionType) -> Callable[..., Any]:
     return found
 
 
-def _code_of(function: Any) -> types.CodeType | None:
+def _code_of(function: Value) -> types.CodeType | None:
     """The code by which the plan knows a function, or the function under a cache."""
     inner = function if type(function) is types.FunctionType else objects.static_attribute(function, "__wrapped__")
     return objects.static_attribute(inner, "__code__")
 
 
-def _resumable(trace: Trace, code: types.CodeType, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _resumable(
+    trace: Trace, code: types.CodeType, call: Callable[..., Value], /, *args: Value, **kwargs: Value
+) -> Value:
     return resuming.call(trace, code, lambda: call(args, kwargs))
 
 
-def _enter_if_needed(trace: Trace, function: types.FunctionType, /, *args: Any, **kwargs: Any) -> Any:
+def _enter_if_needed(trace: Trace, function: types.FunctionType, /, *args: Value, **kwargs: Value) -> Value:
     if trace.depends_on_graph((args, kwargs)):
         return _entered(trace, function)(*args, **kwargs)
     return native_calls.by_arguments(trace, function, *args, **kwargs)
 
 
-def _record(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _record(trace: Trace, function: Value, /, *args: Value, **kwargs: Value) -> Value:
     return recording.function(trace, function, args, kwargs)
 
 
-def _record_method(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _record_method(trace: Trace, function: Value, /, *args: Value, **kwargs: Value) -> Value:
     return trace.stager.torch_function(function, args, kwargs)
 
 
-def _record_apply(trace: Trace, cls: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+def _record_apply(trace: Trace, cls: Value, name: str, /, *args: Value, **kwargs: Value) -> Value:
     for function in (cls.forward, cls.setup_context):
         opaque.prepare(trace, function, args, kwargs)
     result = recording.method(trace, trace.constant(cls), name, args, kwargs)
@@ -165,15 +167,15 @@ def _record_apply(trace: Trace, cls: Any, name: str, /, *args: Any, **kwargs: An
     return result
 
 
-def _unseen(trace: Trace, function: Any, why_opaque: str, /, *args: Any, **kwargs: Any) -> Any:
+def _unseen(trace: Trace, function: Value, why_opaque: str, /, *args: Value, **kwargs: Value) -> Value:
     return opaque.call(trace, function, args, kwargs, why_opaque)
 
 
-def _partial(trace: Trace, partial: functools.partial[Any], /, *args: Any, **kwargs: Any) -> Any:
+def _partial(trace: Trace, partial: functools.partial[Value], /, *args: Value, **kwargs: Value) -> Value:
     return trace.stager.starred(partial.func)(*partial.args, *args, **{**partial.keywords, **kwargs})
 
 
-def _call_value(trace: Trace, value: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_value(trace: Trace, value: Value, /, *args: Value, **kwargs: Value) -> Value:
     if type(value) is Choice:
         return forks.over_options(trace, value, lambda option: trace.stager.starred(option)(*args, **kwargs))
     if type(value) is not GraphValue:
@@ -198,7 +200,7 @@ def _call_value(trace: Trace, value: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 # A handler takes the trace, the ruling's operands, and the call's arguments. Those of this table also take a VarArgs.
-_WITH_VARARGS: dict[Decision, Callable[..., Any]] = {
+_WITH_VARARGS: dict[Decision, Callable[..., Value]] = {
     Decision.ENTER_IF_NEEDED: _enter_if_needed,
     Decision.CONSTRUCT: construction.construct,
     Decision.MODULE: module_calls.call,
@@ -211,7 +213,7 @@ _WITH_VARARGS: dict[Decision, Callable[..., Any]] = {
     Decision.REPORT: native_calls.report,
     Decision.PARTIAL: _partial,
 }
-_HANDLERS: dict[Decision, Callable[..., Any]] = {
+_HANDLERS: dict[Decision, Callable[..., Value]] = {
     **_WITH_VARARGS,
     Decision.ALLOCATE: construction.allocate,
     Decision.RECORD_APPLY: _record_apply,

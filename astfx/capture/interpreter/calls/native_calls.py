@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import operator
 import types
-from typing import Any
 
 import numpy as np
 from torch import fx
@@ -31,7 +30,7 @@ _CHANGE_THEIR_FIRST = frozenset(
 )
 
 
-def by_arguments(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def by_arguments(trace: Trace, function: Value, /, *args: Value, **kwargs: Value) -> Value:
     """The default for code that is not entered: run it on plain values, and record it on any others."""
     owner = objects.receiver_of(function)
     if owner is not None and _must_record_on(trace, owner, function.__name__):
@@ -98,7 +97,7 @@ def _moved_if_array(trace: Trace, value: Value) -> Value:
     return lifting.move(trace, value) if isinstance(value, np.ndarray) else value
 
 
-def _with_callback(trace: Trace, function: Any, args: Any, kwargs: Any) -> Any:
+def _with_callback(trace: Trace, function: Value, args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:
     """The callback runs now and not in the graph, which is sound unless it draws numbers."""
     name = str(objects.static_attribute(function, "__qualname__", type(function).__name__)).removesuffix(".__call__")
     with own_draws_undone() as before:
@@ -111,7 +110,7 @@ def _with_callback(trace: Trace, function: Any, args: Any, kwargs: Any) -> Any:
     return result
 
 
-def _without_iterator(trace: Trace, value: Any) -> Any:
+def _without_iterator(trace: Trace, value: Value) -> Value:
     value = trace.resolve(value)
     is_traced = isinstance(value, iterators.TracedIterator) or (
         isinstance(value, types.GeneratorType)
@@ -120,7 +119,7 @@ def _without_iterator(trace: Trace, value: Any) -> Any:
     return loops.collect(trace, value) if is_traced else value
 
 
-def at_trace_time(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def at_trace_time(trace: Trace, function: Value, /, *args: Value, **kwargs: Value) -> Value:
     """Run now, and not in the graph. The containers that it is handed are journaled, since it may change them."""
     for value in (objects.receiver_of(function), *args, *kwargs.values()):
         if structures.is_container(value) or isinstance(value, np.ndarray) and value.dtype != object:
@@ -134,12 +133,12 @@ def at_trace_time(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> 
             raise
 
 
-def structural(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def structural(trace: Trace, function: Value, /, *args: Value, **kwargs: Value) -> Value:
     """For what only holds its arguments, or passes their items on."""
     return trace.provenance.new(native.run(function, *args, **kwargs))
 
 
-def getter(trace: Trace, function: Any, owner: Any) -> Any:
+def getter(trace: Trace, function: Value, owner: Value) -> Value:
     """A call of an `itemgetter` or `attrgetter`."""
     if isinstance(function, operator.itemgetter):
         found = [items.get(trace, owner, key) for key in function.__reduce__()[1]]
@@ -151,7 +150,7 @@ def getter(trace: Trace, function: Any, owner: Any) -> Any:
     return found[0] if len(found) == 1 else tuple(found)
 
 
-def report(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def report(trace: Trace, function: Value, /, *args: Value, **kwargs: Value) -> Value:
     """Logging and warnings happen while tracing, unless a graph value is in the message or decides whether they do."""
     is_message = not objects.static_attribute(function, "__name__", "").startswith(("is", "get"))
     if is_message and (trace.open_sites or objects.holds_dynamic((args, kwargs))):
@@ -159,7 +158,7 @@ def report(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return at_trace_time(trace, function, *args, **kwargs)
 
 
-def memoized(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def memoized(trace: Trace, function: Value, /, *args: Value, **kwargs: Value) -> Value:
     """A function under `lru_cache`. What it gives for plain arguments is a constant to the model too."""
     args = tuple([folding.plain_if_rank(trace, item) for item in args])
     kwargs = {name: folding.plain_if_rank(trace, item) for name, item in kwargs.items()}

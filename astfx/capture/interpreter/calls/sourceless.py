@@ -6,9 +6,9 @@ import dis
 import sys
 import types
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from torch import nn
+from torch.fx.node import Argument
 
 from astfx import structures
 from astfx.capture.builder import folding, lifting
@@ -19,6 +19,7 @@ from astfx.capture.state import native, objects
 from astfx.capture.state.provenance import global_names
 from astfx.capture.state.trace import Trace
 from astfx.rewriting.compiling import all_codes
+from astfx.value import Value
 
 _BLIND_STEPS = (
     "IS_OP",
@@ -43,25 +44,25 @@ _SAFE_PACKAGES = ("torch", "math", "operator", "_operator", "builtins")
 class Watched(lifting.Liftable):
     """Stands in for a module, so that what such a function does with it still goes through the tracer."""
 
-    def __init__(self, trace: Trace, value: Any) -> None:
+    def __init__(self, trace: Trace, value: Value) -> None:
         vars(self).update(_trace=trace, _value=value)
 
-    def holds(self) -> Iterable[Any]:
+    def holds(self) -> Iterable[Value]:
         return (self._value,)
 
-    def lifted(self, trace: Trace) -> Any:
+    def lifted(self, trace: Trace) -> Argument:
         return lifting.escape(trace, self._value)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Value:
         return _watch(self._trace, attributes.get(self._trace, self._value, name))
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Value, **kwargs: Value) -> Value:
         return _watch(self._trace, self._trace.call(self._value, *_unwatch(args), **_unwatch(kwargs)))
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: Value) -> Value:
         return _watch(self._trace, self._trace.stager.at(self._value, False)[key])
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Value]:
         return (_watch(self._trace, item) for item in iteration.iterate(self._trace, self._value))
 
     def __len__(self) -> int:
@@ -71,7 +72,7 @@ class Watched(lifting.Liftable):
         return bool(self._value)
 
 
-def _watch(trace: Trace, value: Any) -> Any:
+def _watch(trace: Trace, value: Value) -> Value:
     if isinstance(value, (nn.Module, types.MethodType, types.FunctionType)):
         return Watched(trace, value)
     if structures.is_mutable(value) and trace.provenance.is_outside(value):
@@ -80,7 +81,7 @@ def _watch(trace: Trace, value: Any) -> Any:
     return value
 
 
-def _unwatch(value: Any) -> Any:
+def _unwatch(value: Value) -> Value:
     if type(value) is Watched:
         return value._value
     if type(value) is dict:
@@ -104,7 +105,7 @@ def _obstacle_in(outermost: types.CodeType) -> str:
     return ""
 
 
-def evaluate(run: Any, trace: Trace, source: Any, /, *scopes: Any) -> Any:
+def evaluate(run: Value, trace: Trace, source: Value, /, *scopes: Value) -> Value:
     """`eval` or `exec`, whose code has no source to rewrite either."""
     caller, code = sys._getframe(1), folding.require(trace, source, f"the text given to {run.__name__}()")
     if isinstance(code, str):
@@ -134,7 +135,7 @@ def _obstacle(function: types.FunctionType, seen: set[types.CodeType]) -> str:
     return ""
 
 
-def call(trace: Trace, function: types.FunctionType, reason: str, /, *args: Any, **kwargs: Any) -> Any:
+def call(trace: Trace, function: types.FunctionType, reason: str, /, *args: Value, **kwargs: Value) -> Value:
     if construction.is_dataclass_initializer(function, args):
         return construction.initialize_dataclass(trace, function, *args, **kwargs)
     if objects.package_of(function).startswith("namedtuple_"):

@@ -7,7 +7,6 @@ import io
 import operator
 import random
 import sys
-from typing import Any
 
 import numpy as np
 from torch import nn
@@ -21,12 +20,13 @@ from astfx.capture.state.journal import ContextVariable, Global
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import UNBOUND, GraphValue
 from astfx.ir import ops
+from astfx.value import Value
 
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _SHARED_GENERATORS = {id(random.random.__self__): "random", id(np.random.rand.__self__): "numpy.random"}  # type: ignore[attr-defined]
 
 
-def draw(trace: Trace, generator: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+def draw(trace: Trace, generator: Value, name: str, /, *args: Value, **kwargs: Value) -> Value:
     """A method of a random generator."""
     population = trace.resolve(args[0]) if args else None
     if (
@@ -42,7 +42,7 @@ def draw(trace: Trace, generator: Any, name: str, /, *args: Any, **kwargs: Any) 
     return lifting.record(trace, "call_method", name, (trace.constant(generator), *args), kwargs)
 
 
-def _draw_positions(trace: Trace, generator: Any, name: str, population: Any, args: Any, kwargs: Any) -> Any:
+def _draw_positions(trace: Trace, generator: Value, name: str, population: Value, args: Value, kwargs: Value) -> Value:
     """Drawing positions takes the same numbers as drawing items, and leaves the items plain objects."""
     options = tuple(population)
     if name == "choice":
@@ -59,15 +59,15 @@ def _draw_positions(trace: Trace, generator: Any, name: str, population: Any, ar
     return items.assign(trace, population, slice(None), picked) if name == "shuffle" else picked
 
 
-def method_of_object(trace: Trace, owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+def method_of_object(trace: Trace, owner: Value, name: str, /, *args: Value, **kwargs: Value) -> Value:
     """A method of an object from before the trace whose state only the graph may touch, such as a queue."""
     return lifting.record(trace, "call_method", name, (trace.constant(owner), *args), kwargs, lifting.escape)
 
 
-def collective(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def collective(trace: Trace, function: Value, /, *args: Value, **kwargs: Value) -> Value:
     """Most collectives write to the tensors in their lists. Those that send objects put new items there."""
 
-    def handed(value: Any) -> Any:
+    def handed(value: Value) -> Value:
         return lifting.move(trace, value) if "object" in function.__name__ and type(value) is list else value
 
     given = [handed(trace.resolve(value)) for value in (*args, *kwargs.values())]
@@ -78,11 +78,11 @@ def collective(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any
     return result
 
 
-def is_output(owner: Any, name: str) -> bool:
+def is_output(owner: Value, name: str) -> bool:
     return name in ("write", "writelines", "flush") and isinstance(owner, io.IOBase)
 
 
-def standard_stream(trace: Trace, stream: Any) -> GraphValue | None:
+def standard_stream(trace: Trace, stream: Value) -> GraphValue | None:
     """The graph value for what was `sys.stdout` or `sys.stderr` when tracing began; None for any other object."""
     if stream is None:
         return None
@@ -95,7 +95,7 @@ def standard_stream(trace: Trace, stream: Any) -> GraphValue | None:
     return None
 
 
-def output(trace: Trace, stream: Any, name: str, /, *args: Any) -> Any:
+def output(trace: Trace, stream: io.IOBase, name: str, /, *args: Value) -> GraphValue:
     """A write to a stream, which is an effect as `print` is. One in memory can be read back, so it is lifted."""
     standard = standard_stream(trace, stream)
     is_in_memory = standard is None and objects.is_instance(stream, (io.StringIO, io.BytesIO))
@@ -104,14 +104,14 @@ def output(trace: Trace, stream: Any, name: str, /, *args: Any) -> Any:
 
 
 class _Token(structures.Internal):
-    def __init__(self, before: Any) -> None:
+    def __init__(self, before: Value) -> None:
         self.old_value = before
 
-    def holds(self) -> Any:
+    def holds(self) -> Value:
         return (self.old_value,)
 
 
-def context_variable(trace: Trace, variable: contextvars.ContextVar[Any], name: str, *args: Any) -> Any:
+def context_variable(trace: Trace, variable: contextvars.ContextVar[Value], name: str, *args: Value) -> Value:
     slot = ContextVariable(variable, trace.python.context_values)
     before = slot.read()
     if name == "get" and before is UNBOUND:

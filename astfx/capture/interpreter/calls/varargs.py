@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import types
-from typing import Any
 
 from astfx.capture.interpreter.calls import recording
 from astfx.capture.interpreter.expressions import containers, items
@@ -12,14 +11,15 @@ from astfx.capture.state import native, objects
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import VarArgs
 from astfx.runtime.stored import flattened
+from astfx.value import Value
 
 
-def _first(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _first(args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:
     """The graph value behind the first VarArgs."""
     return next(item.items for item in (*args, *kwargs.values()) if type(item) is VarArgs)
 
 
-def record(trace: Trace, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def record(trace: Trace, function: Value, args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:
     """A call whose rule has to see each argument. A builtin can do without its rule; nothing else can."""
     is_native = isinstance(function, (type, types.BuiltinFunctionType))
     if not is_native or objects.package_of(function) not in ("builtins", "torch"):
@@ -30,7 +30,7 @@ def record(trace: Trace, function: Any, args: tuple[Any, ...], kwargs: dict[str,
     return result
 
 
-def call(trace: Trace, function: types.FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call(trace: Trace, function: types.FunctionType, args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:
     """A VarArgs either fills the parameters that are left, or goes into the star."""
     code = function.__code__
     position = next((index for index, item in enumerate(args) if type(item) is VarArgs), None)
@@ -61,8 +61,8 @@ def _names_are_bound(bound: inspect.BoundArguments) -> bool:
 
 
 def _call_with_stars(
-    trace: Trace, function: types.FunctionType, bound: inspect.BoundArguments, has_varargs: bool, mappings: list[Any]
-) -> Any:
+    trace: Trace, function: types.FunctionType, bound: inspect.BoundArguments, has_varargs: bool, mappings: list[Value]
+) -> Value:
     """Python would make a plain tuple and dict for the stars, so they are passed as ordinary parameters."""
     bound.apply_defaults()
     code, values = function.__code__, dict(bound.arguments)

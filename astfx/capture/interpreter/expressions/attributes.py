@@ -7,7 +7,7 @@ import functools
 import threading
 import types
 import weakref
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 from torch import Tensor, nn
@@ -34,19 +34,19 @@ _TABLES = frozenset({"__dict__", *modules.TABLES, *modules.HOOK_TABLES})
 _C_DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 
 
-def throw_missing(owner: Any, name: str) -> NoReturn:
+def throw_missing(owner: Value, name: str) -> NoReturn:
     native.throw(AttributeError(f"{type(owner).__name__!r} object has no attribute {name!r}"))
 
 
-def _is_data_descriptor(defined: Any) -> bool:
+def _is_data_descriptor(defined: Value) -> bool:
     return objects.defines(type(defined), "__set__")
 
 
-def _is_slot(defined: Any) -> bool:
+def _is_slot(defined: Value) -> bool:
     return isinstance(defined, types.MemberDescriptorType) and objects.defines(defined.__objclass__, "__slots__")
 
 
-def get(trace: Trace, owner: Any, name: str) -> Any:
+def get(trace: Trace, owner: Value, name: str) -> Value:
     """`owner.name`"""
     if type(owner) in LITERALS:
         return native.run(getattr, owner, name)
@@ -66,7 +66,7 @@ def get(trace: Trace, owner: Any, name: str) -> Any:
     return value
 
 
-def find(trace: Trace, owner: Any, name: str) -> Any:
+def find(trace: Trace, owner: Value, name: str) -> Value:
     """The attribute of a plain object, or UNBOUND. A class's own `__getattr__` may raise instead."""
     cls = type(owner)
     if cls is super:
@@ -95,19 +95,19 @@ def _customized(trace: Trace, getattribute: types.FunctionType, owner: Value, na
     return _noted(trace, owner, name, native.run(getattr, owner, name))  # spares entering it for each setting
 
 
-def _lookup_methods(cls: type) -> tuple[Any, Any]:
+def _lookup_methods(cls: type) -> tuple[Value, Value]:
     custom = cls.__getattribute__ if type(cls) is type else class_attribute(cls, "__getattribute__")
     fallback = getattr(cls, "__getattr__", UNBOUND) if type(cls) is type else class_attribute(cls, "__getattr__")
     return (custom if type(custom) is types.FunctionType else None), fallback
 
 
-def _noted(trace: Trace, owner: Any, name: str, value: Any) -> Any:
+def _noted(trace: Trace, owner: Value, name: str, value: Value) -> Value:
     if trace.reads is not None:
         trace.reads.note_attribute(owner, name)
     return value
 
 
-def _natively(trace: Trace, owner: Any, name: str) -> Any:
+def _natively(trace: Trace, owner: Value, name: str) -> Value:
     if trace.plan.state:
         for holder in owner.__mro__ if isinstance(owner, type) else (owner,):
             if attribute_state.is_state(trace, holder, name):
@@ -125,7 +125,7 @@ def _natively(trace: Trace, owner: Any, name: str) -> Any:
     return _noted(trace, owner, name, value)
 
 
-def generic(trace: Trace, owner: Any, name: str) -> Any:
+def generic(trace: Trace, owner: Value, name: str) -> Value:
     """What `object.__getattribute__` finds, or UNBOUND."""
     if name in _TABLES:
         return _own_table(trace, owner, name)
@@ -171,7 +171,7 @@ def _of_class(trace: Trace, owner: Value, name: str, defined: Value) -> Value:
     return _described(trace, defined, owner, name)
 
 
-def _own_table(trace: Trace, owner: Any, name: str) -> Any:
+def _own_table(trace: Trace, owner: Value, name: str) -> Value:
     try:
         table = object.__getattribute__(owner, name)
     except AttributeError:
@@ -180,7 +180,7 @@ def _own_table(trace: Trace, owner: Any, name: str) -> Any:
     return _noted(trace, owner, name, table)
 
 
-def _described(trace: Trace, descriptor: Any, owner: Any, name: str) -> Any:
+def _described(trace: Trace, descriptor: Value, owner: Value, name: str) -> Value:
     getter = type(descriptor).__get__
     if isinstance(descriptor, functools.cached_property):
         return _cached(trace, descriptor.func, owner, name)
@@ -193,7 +193,7 @@ def _described(trace: Trace, descriptor: Any, owner: Any, name: str) -> Any:
     return native.run(getter, descriptor, owner, type(owner))
 
 
-def _cached(trace: Trace, function: Any, owner: Any, name: str) -> Any:
+def _cached(trace: Trace, function: Value, owner: Value, name: str) -> Value:
     """A `cached_property` that has no value yet. An object from outside the trace is left without one."""
     key, is_outside = (id(owner), name), trace.provenance.is_outside(owner)
     if attribute_state.is_state(trace, owner, name):  # the graph fills it, as the model would
@@ -225,14 +225,14 @@ def note_members(trace: Trace, module: nn.Module) -> None:
         _noted(trace, module, modules.LIST_LENGTH, None)
 
 
-def note_copied(trace: Trace, value: Any, deeply: bool) -> None:
+def note_copied(trace: Trace, value: Value, deeply: bool) -> None:
     """A copy's attributes are the original's as they were, so reading them is reading those."""
     if trace.reads is not None:
         for each in filter(structures.is_record, structures.walk(value) if deeply else (value,)):
             _noted(trace, each, "__dict__", None)
 
 
-def of_tables(trace: Trace, module: nn.Module, name: str) -> Any:
+def of_tables(trace: Trace, module: nn.Module, name: str) -> Value:
     """A module's parameter, buffer or child, or UNBOUND."""
     if attribute_state.is_state(trace, module, name):
         return attribute_state.read(trace, module, name)
@@ -250,7 +250,7 @@ def of_tables(trace: Trace, module: nn.Module, name: str) -> Any:
     return value
 
 
-def _training(trace: Trace, module: nn.Module) -> Any:
+def _training(trace: Trace, module: nn.Module) -> Value:
     path = trace.model.paths.get(id(module))
     if path is None or "training" in trace.python.written.get(id(module), ()):
         return _noted(trace, module, "training", module.training)
@@ -260,7 +260,7 @@ def _training(trace: Trace, module: nn.Module) -> Any:
     return _noted(trace, module, "training", value)
 
 
-def _of_super(trace: Trace, proxy: Any, name: str) -> Any:
+def _of_super(trace: Trace, proxy: Value, name: str) -> Value:
     order = proxy.__self_class__.__mro__ if proxy.__self_class__ else ()
     for base in order[order.index(proxy.__thisclass__) + 1 :] if order else ():
         if name in vars(base):
@@ -270,7 +270,7 @@ def _of_super(trace: Trace, proxy: Any, name: str) -> Any:
     return native.run(getattr, proxy, name, UNBOUND)
 
 
-def _of_tensor(trace: Trace, tensor: Tensor, name: str) -> Any:
+def _of_tensor(trace: Trace, tensor: Tensor, name: str) -> Value:
     is_own = name in structures.own_dict(tensor) or name in ("__class__", "__dict__") or not hasattr(type(tensor), name)
     if (is_own and name not in trace.plan.tensor_attributes) or (name == "ndim" and not trace.plan.ranks_change):
         with trace.paused():
@@ -286,7 +286,7 @@ def python_class(trace: Trace, value: GraphValue) -> type | None:
     return cls if trace.values.is_a(value.node, cls) else None
 
 
-def _of_graph_value(trace: Trace, value: GraphValue, name: str) -> Any:
+def _of_graph_value(trace: Trace, value: GraphValue, name: str) -> Value:
     if name == "ndim" and (rank := queries.rank_of(trace, value)) is not None:
         return rank
     if name == "__class__":
@@ -304,7 +304,7 @@ def _of_graph_value(trace: Trace, value: GraphValue, name: str) -> Any:
     return found
 
 
-def has(trace: Trace, owner: Any, name: str) -> Any:
+def has(trace: Trace, owner: Value, name: str) -> Value:
     """`hasattr(owner, name)`, as a bool or a graph value."""
     owner = trace.resolve(owner)
     if type(owner) is Choice:
@@ -322,7 +322,7 @@ def has(trace: Trace, owner: Any, name: str) -> Any:
     return value.is_bound if type(value) is MaybeUnbound else value is not UNBOUND
 
 
-def find_quietly(trace: Trace, owner: Any, name: str) -> Any:
+def find_quietly(trace: Trace, owner: Value, name: str) -> Value:
     try:
         return find(trace, owner, name)
     except AttributeError as error:
@@ -331,7 +331,7 @@ def find_quietly(trace: Trace, owner: Any, name: str) -> Any:
         return UNBOUND
 
 
-def _graph_value_has(trace: Trace, value: GraphValue, name: str) -> Any:
+def _graph_value_has(trace: Trace, value: GraphValue, name: str) -> Value:
     kind = queries.type_of(trace, value)
     if kind is not None and (hasattr(kind, name) or not kind.__dictoffset__):
         return hasattr(kind, name)
@@ -342,7 +342,7 @@ def _graph_value_has(trace: Trace, value: GraphValue, name: str) -> Any:
     return test
 
 
-def get_or(trace: Trace, owner: Any, name: str, default: Any) -> Any:
+def get_or(trace: Trace, owner: Value, name: str, default: Value) -> Value:
     """`getattr(owner, name, default)`"""
     owner = trace.resolve(owner)
     if isinstance(owner, structures.DYNAMIC) or attribute_state.is_state(trace, owner, name):
@@ -353,7 +353,7 @@ def get_or(trace: Trace, owner: Any, name: str, default: Any) -> Any:
     return default if value is UNBOUND else value
 
 
-def assign(trace: Trace, owner: Any, name: str, value: Any) -> None:
+def assign(trace: Trace, owner: Value, name: str, value: Value) -> None:
     """`owner.name = value`, or for UNBOUND `del owner.name`."""
     owner = trace.resolve(owner)
     given = () if value is UNBOUND else (value,)
@@ -379,11 +379,11 @@ def assign(trace: Trace, owner: Any, name: str, value: Any) -> None:
             assign_generic(trace, owner, name, value)
 
 
-def _may_be_tensor(trace: Trace, value: Any) -> bool:
+def _may_be_tensor(trace: Trace, value: Value) -> bool:
     return type(value) is not GraphValue or trace.values.peek_type(value.node) in (None, NOT_NONE, Tensor)
 
 
-def assign_generic(trace: Trace, owner: Any, name: str, value: Any) -> None:
+def assign_generic(trace: Trace, owner: Value, name: str, value: Value) -> None:
     """What `object.__setattr__` does."""
     defined, given = class_attribute(type(owner), name), () if value is UNBOUND else (value,)
     setter = class_attribute(type(defined), "__set__" if given else "__delete__")
@@ -401,7 +401,7 @@ def assign_generic(trace: Trace, owner: Any, name: str, value: Any) -> None:
         store(trace, owner, name, value)
 
 
-def assign_on_module(trace: Trace, module: nn.Module, name: str, value: Any) -> None:
+def assign_on_module(trace: Trace, module: nn.Module, name: str, value: Value) -> None:
     """What `nn.Module.__setattr__` does."""
     if _is_data_descriptor(class_attribute(type(module), name)):
         assign_generic(trace, module, name, value)
@@ -413,9 +413,9 @@ def assign_on_module(trace: Trace, module: nn.Module, name: str, value: Any) -> 
         store(trace, module, name, value)
 
 
-def _table_for(trace: Trace, module: nn.Module, value: Any) -> dict[str, Any] | None:
+def _table_for(trace: Trace, module: nn.Module, value: Value) -> dict[str, Value] | None:
     """Where a module registers the value, if it does. A layer or parameter that the graph makes counts as one."""
-    cls: Any = type(value)
+    cls: Value = type(value)
     if cls is GraphValue and isinstance(value.node.target, type):
         cls = value.node.target
     if issubclass(cls, nn.Module):
@@ -423,7 +423,7 @@ def _table_for(trace: Trace, module: nn.Module, value: Any) -> dict[str, Any] | 
     return modules.parameters(module) if issubclass(cls, nn.Parameter) else None
 
 
-def store(trace: Trace, owner: Any, name: str, value: Any, table: dict[str, Any] | None = None) -> None:
+def store(trace: Trace, owner: Value, name: str, value: Value, table: dict[str, Value] | None = None) -> None:
     """Put the value in the object's own storage, with no descriptor or `__setattr__` involved."""
     if name == "training" and id(owner) in trace.model.paths:
         discovery.make_state(trace, owner, name)  # even if it has that value now: `train()` may come between two calls

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from astfx import structures
 from astfx.capture.builder import lifting
@@ -15,6 +15,7 @@ from astfx.capture.state import native, objects
 from astfx.capture.state.tables import by_name
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import UNBOUND, Choice, GraphValue, VarArgs
+from astfx.value import Value
 
 _names = str.split
 _READERS = frozenset(
@@ -30,19 +31,19 @@ class _Method(NamedTuple):
     """A method in C, with its container and its keyword arguments."""
 
     trace: Trace
-    owner: Any
+    owner: Value
     name: str
-    unbound: Callable[..., Any]
-    keywords: dict[str, Any]
+    unbound: Callable[..., Value]
+    keywords: dict[str, Value]
 
-    def run(self, *args: Any) -> Any:
+    def run(self, *args: Value) -> Value:
         if self.name not in _READERS:
             self.trace.will_change(self.owner)
             cached_results.note_change(self.trace, self.owner)
         result = native.run(self.unbound, self.owner, *args, **self.keywords)
         return self.trace.provenance.new(result) if self.name == "copy" else result
 
-    def record(self, *args: Any) -> Any:
+    def record(self, *args: Value) -> Value:
         """A container that the graph is to change has to move there."""
         if self.name in _READERS:
             return lifting.record(self.trace, "call_method", self.name, (self.owner, *args), self.keywords)
@@ -51,8 +52,13 @@ class _Method(NamedTuple):
 
 
 def call_method(
-    trace: Trace, owner: Any, name: str, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
+    trace: Trace,
+    owner: Value,
+    name: str,
+    method: Callable[..., Value],
+    args: tuple[Value, ...],
+    kwargs: dict[str, Value],
+) -> Value:
     """`method(owner, *args, **kwargs)`, for a method that is written in C."""
     owner = trace.resolve(owner)
     if isinstance(owner, GraphValue):
@@ -65,7 +71,7 @@ def call_method(
     return handler(_Method(trace, owner, name, method, kwargs), *args)
 
 
-def _handler_for(owner: Any, name: str) -> Callable[..., Any]:
+def _handler_for(owner: Value, name: str) -> Callable[..., Value]:
     if isinstance(owner, collections.defaultdict) and name == "__init__":  # its first argument is a factory
         return _Method.run
     if isinstance(owner, dict):
@@ -73,7 +79,7 @@ def _handler_for(owner: Any, name: str) -> Callable[..., Any]:
     return _OF_SETS.get(name, _fill) if isinstance(owner, (set, frozenset)) else _OF_SEQUENCES.get(name, _Method.run)
 
 
-def _by_key(method: _Method, key: Any, *rest: Any) -> Any:
+def _by_key(method: _Method, key: Value, *rest: Value) -> Value:
     """A method whose first argument is a key or a position."""
     trace, owner = method.trace, method.owner
     if trace.reads is not None:
@@ -90,7 +96,7 @@ def _by_key(method: _Method, key: Any, *rest: Any) -> Any:
     return (method.record if needs_graph else method.run)(key, *rest)
 
 
-def _search(method: _Method, wanted: Any, *bounds: Any) -> Any:
+def _search(method: _Method, wanted: Value, *bounds: Value) -> Value:
     """`index`, `count` or `remove`, which compare the items with what is wanted."""
     trace, owner = method.trace, method.owner
     if method.name != "remove" and not bounds and all(_is_number(trace, item) for item in (*owner, wanted)):
@@ -102,7 +108,7 @@ def _search(method: _Method, wanted: Any, *bounds: Any) -> Any:
     return (method.record if needs_graph else method.run)(wanted, *bounds)
 
 
-def _fill(method: _Method, source: Any, *rest: Any) -> Any:
+def _fill(method: _Method, source: Value, *rest: Value) -> Value:
     """A method whose first argument is an iterable."""
     if method.name == "extend" and isinstance(method.owner, list) and objects.is_plain_iterator(source):
         return loops.extend(method.trace, method.owner, source)
@@ -116,13 +122,13 @@ def _sort(method: _Method) -> None:
     items.assign(trace, method.owner, slice(None), trace.call(sorted, method.owner, **method.keywords))
 
 
-def _read_values(method: _Method) -> Any:
+def _read_values(method: _Method) -> Value:
     return method._replace(owner=_up_to_date(method.trace, method.owner)).run()
 
 
 _WITHOUT_ARGUMENTS = by_name({_sort: "sort", _read_values: "items values copy"})
 _OF_DICTS = by_name({_by_key: "get pop setdefault move_to_end", _fill: "update __init__"})
-_OF_SETS: dict[str, Callable[..., Any]] = by_name(
+_OF_SETS: dict[str, Callable[..., Value]] = by_name(
     {_by_key: "add discard remove", _Method.run: "__eq__ __ne__ __reduce_ex__"}
 )
 _OF_SEQUENCES = by_name(
@@ -130,18 +136,18 @@ _OF_SEQUENCES = by_name(
 )
 
 
-def _keys_among(owner: Any, filling: Any) -> Any:
+def _keys_among(owner: Value, filling: Value) -> Value:
     """The parts of a filling that the container will hash."""
     if isinstance(owner, dict):
         return [key for key, _ in filling]
     return filling if isinstance(owner, (set, frozenset)) else ()
 
 
-def _is_number(trace: Trace, value: Any) -> bool:
+def _is_number(trace: Trace, value: Value) -> bool:
     return trace.values.is_a(value.node, int, presume=True) if type(value) is GraphValue else type(value) is int
 
 
-def _up_to_date(trace: Trace, table: Any) -> Any:
+def _up_to_date(trace: Trace, table: Value) -> Value:
     """An object's `__dict__` with the graph's values for those attributes that the graph writes."""
     if id(table) not in trace.python.tables or all(
         attribute_state.owner_of_entry(trace, table, key) is None for key in table
@@ -150,7 +156,7 @@ def _up_to_date(trace: Trace, table: Any) -> Any:
     return trace.provenance.new(type(table)((key, items.get(trace, table, key)) for key in table))
 
 
-def _filling(trace: Trace, owner: Any, source: Any) -> Any:
+def _filling(trace: Trace, owner: Value, source: Value) -> Value:
     """The items to put in a container (pairs, for a dict), or a graph value."""
     source = trace.resolve(source)
     if not isinstance(owner, dict):
@@ -174,7 +180,7 @@ def _filling(trace: Trace, owner: Any, source: Any) -> Any:
     )
 
 
-_SUBSCRIPTS: dict[str, Callable[..., Any]] = {
+_SUBSCRIPTS: dict[str, Callable[..., Value]] = {
     "__getitem__": lambda trace, owner, method, key: items.get_natively(trace, owner, key, method),
     "__setitem__": lambda trace, owner, method, key, value: items.assign_natively(trace, owner, key, value, method),
     "__delitem__": lambda trace, owner, method, key: items.assign_natively(trace, owner, key, UNBOUND, method),
@@ -182,7 +188,7 @@ _SUBSCRIPTS: dict[str, Callable[..., Any]] = {
 }
 
 
-def construct(trace: Trace, cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def construct(trace: Trace, cls: type, args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:
     """A list, dict, set or deque, or an instance of a subclass with no constructor of its own."""
     if issubclass(cls, collections.defaultdict):
         made = trace.provenance.new(native.run(cls, *args[:1]))
@@ -193,7 +199,7 @@ def construct(trace: Trace, cls: type, args: tuple[Any, ...], kwargs: dict[str, 
     return made
 
 
-def display(trace: Trace, kind: str, given: list[Any]) -> Any:
+def display(trace: Trace, kind: str, given: list[Value]) -> Value:
     """A list, tuple or set written with a star or with items that are not constants."""
     if any(type(item) is VarArgs for item in given):
         whole = items.concatenated(trace, given)
@@ -203,7 +209,7 @@ def display(trace: Trace, kind: str, given: list[Any]) -> Any:
     return tuple(given) if kind == "tuple" else trace.provenance.new(given)
 
 
-def mapping(trace: Trace, entries: tuple[tuple[Any, ...], ...]) -> Any:
+def mapping(trace: Trace, entries: tuple[tuple[Value, ...], ...]) -> Value:
     made = trace.provenance.new({})
     for entry in entries:
         if len(entry) == 1:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from astfx import structures
 from astfx.capture.builder import lifting
 from astfx.capture.interpreter.control import forks
@@ -13,16 +11,17 @@ from astfx.capture.state.values import Choice
 from astfx.ir import ops
 from astfx.runtime import plain
 from astfx.structures import LITERALS
+from astfx.value import Value
 
 
 class Field:
     """One `{...}` of an f-string that only the graph can fill in."""
 
-    def __init__(self, template: str, *values: Any) -> None:
+    def __init__(self, template: str, *values: Value) -> None:
         self.template, self.values = template, values
 
 
-def field(trace: Trace, value: Any, conversion: str, spec: Any) -> Any:
+def field(trace: Trace, value: Value, conversion: str, spec: Value) -> Value:
     value = trace.resolve(value)
     if not trace.depends_on_graph((value, spec)):
         if type(value) in LITERALS:
@@ -33,7 +32,7 @@ def field(trace: Trace, value: Any, conversion: str, spec: Any) -> Any:
     return Field(start + "}", value) if type(spec) is str and not spec else Field(start + ":{}}", value, spec)
 
 
-def join(trace: Trace, parts: tuple[Any, ...]) -> Any:
+def join(trace: Trace, parts: tuple[Value, ...]) -> Value:
     fields = [part for part in parts if type(part) is Field]
     if not fields:
         return "".join(parts)
@@ -49,8 +48,8 @@ def join(trace: Trace, parts: tuple[Any, ...]) -> Any:
     return lifting.removable_call(trace, ops.text, template, *values)
 
 
-def _with(parts: tuple[Any, ...], choice: Choice, option: Any) -> tuple[Any, ...]:
-    def filled(part: Field) -> Any:
+def _with(parts: tuple[Value, ...], choice: Choice, option: Value) -> tuple[Value, ...]:
+    def filled(part: Field) -> Value:
         values = [option if value is choice else value for value in part.values]
         return Field(part.template, *values) if objects.holds_dynamic(values) else part.template.format(*values)
 

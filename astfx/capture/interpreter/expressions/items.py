@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -22,6 +21,7 @@ from astfx.capture.state.values import UNBOUND, Choice, GraphValue, VarArgs
 from astfx.ir import checks
 from astfx.runtime.protocol import Shape
 from astfx.structures import LITERALS
+from astfx.value import Value
 
 _MOST_REPEATED = 16
 _MODULE_LISTS = (nn.ModuleList, nn.Sequential, nn.ParameterList)
@@ -29,7 +29,7 @@ _MODULE_DICTS = (nn.ModuleDict, nn.ParameterDict)
 _TORCH_GETTERS = frozenset(cls.__getitem__ for cls in (*_MODULE_LISTS, *_MODULE_DICTS))
 
 
-def plain_key(trace: Trace, key: Any) -> Any:
+def plain_key(trace: Trace, key: Value) -> Value:
     """The index or key with as much made plain as guards allow."""
     if type(key) in LITERALS:
         return key
@@ -40,11 +40,11 @@ def plain_key(trace: Trace, key: Any) -> Any:
     return folding.decide(trace, key)
 
 
-def is_open(key: Any) -> bool:
+def is_open(key: Value) -> bool:
     return objects.holds_dynamic(key, kinds=fx.Proxy)
 
 
-def get(trace: Trace, container: Any, key: Any) -> Any:
+def get(trace: Trace, container: Value, key: Value) -> Value:
     """`container[key]`"""
     container = trace.resolve(container)
     cls = type(container)
@@ -61,7 +61,7 @@ def get(trace: Trace, container: Any, key: Any) -> Any:
     return get_natively(trace, container, key, operator.getitem)
 
 
-def _as_choice(trace: Trace, item: GraphValue) -> Any:
+def _as_choice(trace: Trace, item: GraphValue) -> Value:
     """An item of a run-time list that has only ever held modules is one of those, so a call of it can be traced."""
     held = trace.values.peek_items(item.node.args[0]) or ()
     known = [trace.values.peek_object(each) for each in held]
@@ -71,7 +71,7 @@ def _as_choice(trace: Trace, item: GraphValue) -> Any:
     return _one_of(trace, lifting.call(trace, checks.check_key, item, options), options)
 
 
-def get_natively(trace: Trace, container: Any, key: Any, getter: Any) -> Any:
+def get_natively(trace: Trace, container: Value, key: Value, getter: Callable[..., Value]) -> Value:
     key = plain_key(trace, key)
     if type(key) is Choice:
         return forks.over_options(trace, key, lambda option: get_natively(trace, container, option, getter))
@@ -96,11 +96,11 @@ def get_natively(trace: Trace, container: Any, key: Any, getter: Any) -> Any:
     return native.run(getter, container, key)
 
 
-def _one_of(trace: Trace, selector: GraphValue, options: Sequence[Any]) -> Any:
+def _one_of(trace: Trace, selector: GraphValue, options: Sequence[Value]) -> Value:
     return options[0] if len(options) == 1 else Choice(selector, options, [trace.site()])
 
 
-def _by_graph_index(trace: Trace, container: Any, index: Any) -> Any:
+def _by_graph_index(trace: Trace, container: Value, index: Value) -> Value:
     if isinstance(container, (np.ndarray, str, range)):
         return lifting.call(trace, operator.getitem, container, index)
     items = list(container)
@@ -125,11 +125,11 @@ def _by_graph_index(trace: Trace, container: Any, index: Any) -> Any:
     return _one_of(trace, lifting.call(trace, checks.check_index, index, len(items)), items)
 
 
-def _are_numeric(items: Sequence[Any]) -> bool:
+def _are_numeric(items: Sequence[Value]) -> bool:
     return all(type(item) is GraphValue or isinstance(item, (Tensor, int, float)) for item in items)
 
 
-def picker(trace: Trace, options: tuple[Any, ...]) -> Callable[[Any], Any]:
+def picker(trace: Trace, options: tuple[Value, ...]) -> Callable[[Value], Value]:
     """A function that gives `options[index]`, for many indices. A long tuple is listed in the graph only once."""
     if len(options) <= _MOST_REPEATED:
         return lambda index: get(trace, options, index)
@@ -138,7 +138,7 @@ def picker(trace: Trace, options: tuple[Any, ...]) -> Callable[[Any], Any]:
     table = lifting.removable_call(trace, tuple, options)
     kinds = set(map(type, options))
 
-    def pick(index: Any) -> GraphValue:
+    def pick(index: Value) -> GraphValue:
         found = trace.compute(operator.getitem, table.node, lifting.operand(trace, index))
         if kinds <= {bool, int, float}:
             trace.values.declare_type(found.node, next(iter(kinds)) if len(kinds) == 1 else None)
@@ -149,12 +149,12 @@ def picker(trace: Trace, options: tuple[Any, ...]) -> Callable[[Any], Any]:
     return pick
 
 
-def _refuse_registry(trace: Trace, container: Any, key: Any) -> None:
+def _refuse_registry(trace: Trace, container: Value, key: Value) -> None:
     if type(key) is GraphValue and key.node.target is type and trace.provenance.is_outside(container):
         trace.unsupported("a table is searched for the type of a value, which is not known", key, "give an example")
 
 
-def _by_graph_key(trace: Trace, container: Any, key: Any) -> Any:
+def _by_graph_key(trace: Trace, container: Value, key: Value) -> Value:
     _refuse_registry(trace, container, key)
     if isinstance(container, collections.defaultdict):
         return lifting.call(trace, operator.getitem, lifting.move(trace, container), key)
@@ -163,7 +163,7 @@ def _by_graph_key(trace: Trace, container: Any, key: Any) -> Any:
     return _one_of(trace, lifting.call(trace, checks.check_key, key, tuple(container.keys())), list(container.values()))
 
 
-def assign(trace: Trace, container: Any, key: Any, value: Any) -> None:
+def assign(trace: Trace, container: Value, key: Value, value: Value) -> None:
     """`container[key] = value`, or for UNBOUND `del container[key]`."""
     container, given = trace.resolve(container), () if value is UNBOUND else (value,)
     if type(container) is Choice:
@@ -176,7 +176,7 @@ def assign(trace: Trace, container: Any, key: Any, value: Any) -> None:
         assign_natively(trace, container, key, value, operator.setitem if given else operator.delitem)
 
 
-def _record_assignment(trace: Trace, container: Any, key: Any, given: tuple[Any, ...]) -> None:
+def _record_assignment(trace: Trace, container: Value, key: Value, given: tuple[Value, ...]) -> None:
     owner = lifting.operand(trace, container)
     lift = lifting.operand if trace.values.is_a(owner, Tensor, presume=True) else lifting.escape
     arguments = (owner, lifting.operand(trace, key), *(lift(trace, value) for value in given))
@@ -184,7 +184,7 @@ def _record_assignment(trace: Trace, container: Any, key: Any, given: tuple[Any,
     trace.values.add_items(owner, arguments[2:])
 
 
-def assign_natively(trace: Trace, container: Any, key: Any, value: Any, setter: Any) -> None:
+def assign_natively(trace: Trace, container: Value, key: Value, value: Value, setter: Callable[..., Value]) -> None:
     key, given = plain_key(trace, key), () if value is UNBOUND else (value,)
     if id(container) in trace.python.tables and type(key) is str:
         attributes.store(trace, trace.python.tables[id(container)], key, value, container)
@@ -210,7 +210,7 @@ def assign_natively(trace: Trace, container: Any, key: Any, value: Any, setter: 
         _record_assignment(trace, lifting.move(trace, container), key, given)
 
 
-def star(trace: Trace, iterable: Any) -> Sequence[Any]:
+def star(trace: Trace, iterable: Value) -> Sequence[Value]:
     """The items for a `*`; one VarArgs if their number is not known."""
     value = trace.resolve(iterable)
     if type(value) in (tuple, list):
@@ -221,9 +221,9 @@ def star(trace: Trace, iterable: Any) -> Sequence[Any]:
     return [VarArgs(items)] if isinstance(items, GraphValue) else items
 
 
-def concatenated(trace: Trace, items: Sequence[Any]) -> GraphValue:
+def concatenated(trace: Trace, items: Sequence[Value]) -> GraphValue:
     """The run-time list of these items, some of which are VarArgs."""
-    runs: list[Any] = []
+    runs: list[Value] = []
     for item in items:
         if type(item) is VarArgs:
             runs.append(
@@ -241,7 +241,7 @@ def concatenated(trace: Trace, items: Sequence[Any]) -> GraphValue:
     return trace.value_of(lifted[0])
 
 
-def unpack(trace: Trace, value: Any, shape: Shape) -> Sequence[Any]:
+def unpack(trace: Trace, value: Value, shape: Shape) -> Sequence[Value]:
     """What to assign to a tuple of targets."""
     value = trace.resolve(value)
     starred = shape.index("*") if "*" in shape else None
@@ -266,14 +266,14 @@ def unpack(trace: Trace, value: Any, shape: Shape) -> Sequence[Any]:
     return items
 
 
-def _exactly(trace: Trace, value: Any, count: int) -> tuple[Any, ...]:
+def _exactly(trace: Trace, value: Value, count: int) -> tuple[Value, ...]:
     items = tuple(unpack(trace, value, (None,) * count))
     if len(items) != count:
         native.throw(ValueError(f"expected {count} values to unpack, got {len(items)}"))
     return items
 
 
-def _of_unknown_length(trace: Trace, value: Any, targets: int, starred: int | None) -> list[Any]:
+def _of_unknown_length(trace: Trace, value: Value, targets: int, starred: int | None) -> list[Value]:
     node = lifting.operand(trace, value)
     is_view = node.op == "call_method" and node.target in structures.DICT_VIEWS.values()
     if is_view or trace.values.peek_type(node) not in (None, Tensor, torch.Size, tuple, list, object):

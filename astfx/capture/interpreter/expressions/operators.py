@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterator, KeysView
-from typing import Any
 
 import numpy as np
 import torch
@@ -23,13 +22,14 @@ from astfx.capture.state.values import UNBOUND, Choice, GraphValue
 from astfx.ir.nodes import PURE_FORMS
 from astfx.runtime import plain
 from astfx.structures import DYNAMIC, LITERALS
+from astfx.value import Value
 
 _REFLECTED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
 _IN_PLACE_METHODS = {(list, "iadd"): "extend", (dict, "ior"): "update", (set, "ior"): "update"}
 _NOT_IN_PLACE = {function.__name__: pure.__name__ for function, pure in PURE_FORMS.items()}
 
 
-def binary(trace: Trace, name: str, left: Any, right: Any) -> Any:
+def binary(trace: Trace, name: str, left: Value, right: Value) -> Value:
     if type(left) in LITERALS and type(right) in LITERALS:
         return native.run(plain.BINARY[name], left, right)
     left, right = trace.resolve(left), trace.resolve(right)
@@ -63,14 +63,14 @@ def _is_plain_data(choice: Choice) -> bool:
     return all(structures.is_atom(option) or isinstance(option, DYNAMIC) for option in choice.options)
 
 
-def _python_method(value: Any, name: str) -> Any:
+def _python_method(value: Value, name: str) -> Value:
     if isinstance(value, DYNAMIC) or type(value) in LITERALS:
         return None
     method = objects.python_method(value, f"__{name}__")
     return method if method is not None and not structures.is_atom(value) else None
 
 
-def _by_methods(trace: Trace, name: str, left: Any, right: Any) -> Any:
+def _by_methods(trace: Trace, name: str, left: Value, right: Value) -> Value:
     """The operator as the operands' own Python methods define it, or NotImplemented."""
     bare = _NOT_IN_PLACE.get(name, name).rstrip("_")
     if bare == "ne" and not _python_method(left, "ne") and _python_method(left, "eq"):
@@ -83,7 +83,7 @@ def _by_methods(trace: Trace, name: str, left: Any, right: Any) -> Any:
     return NotImplemented
 
 
-def _in_place(trace: Trace, name: str, left: Any, right: Any) -> Any:
+def _in_place(trace: Trace, name: str, left: Value, right: Value) -> Value:
     method = _IN_PLACE_METHODS.get((structures.container_base(type(left)), name))
     if method is not None:
         trace.stager.method(left, method)(right)
@@ -96,7 +96,7 @@ def _in_place(trace: Trace, name: str, left: Any, right: Any) -> Any:
     return left
 
 
-def _record(trace: Trace, name: str, left: Any, right: Any) -> Any:
+def _record(trace: Trace, name: str, left: Value, right: Value) -> Value:
     node = left.node if type(left) is GraphValue else None
     if name in _NOT_IN_PLACE and (
         not isinstance(left, DYNAMIC) or trace.values.is_a(node, *PLAIN, tuple, presume=True)
@@ -117,11 +117,11 @@ def _record(trace: Trace, name: str, left: Any, right: Any) -> Any:
     return result
 
 
-def _with_items_escaped(trace: Trace, value: Any) -> Any:
+def _with_items_escaped(trace: Trace, value: Value) -> Value:
     return [lifting.escape(trace, item) for item in value] if type(value) is list else lifting.escape(trace, value)
 
 
-def _equality(trace: Trace, name: str, left: Any, right: Any) -> bool | None:
+def _equality(trace: Trace, name: str, left: Value, right: Value) -> bool | None:
     """`x == None` and `x == "text"`, where the type of `x` decides."""
     value, other = (left, right) if type(left) is GraphValue else (right, left)
     if name in ("eq", "ne") and type(value) is GraphValue and (other is None or type(other) is str):
@@ -130,7 +130,7 @@ def _equality(trace: Trace, name: str, left: Any, right: Any) -> bool | None:
     return None
 
 
-def _comparison_of_size(trace: Trace, name: str, left: Any, right: Any) -> bool | None:
+def _comparison_of_size(trace: Trace, name: str, left: Value, right: Value) -> bool | None:
     """A size is never negative."""
     if name not in _REFLECTED or type(right) is not int or type(left) is not GraphValue:
         return None
@@ -139,7 +139,7 @@ def _comparison_of_size(trace: Trace, name: str, left: Any, right: Any) -> bool 
     return plain.BINARY[name](0, right) if is_known else None
 
 
-def _absorbed(trace: Trace, name: str, left: Any, right: Any) -> bool | None:
+def _absorbed(trace: Trace, name: str, left: Value, right: Value) -> bool | None:
     """`flag | True` and `flag & False`"""
     outcome = name == "or_"
     if name in ("or_", "and_") and (left is outcome or right is outcome):
@@ -148,7 +148,7 @@ def _absorbed(trace: Trace, name: str, left: Any, right: Any) -> bool | None:
     return None
 
 
-def _joined(trace: Trace, name: str, left: Any, right: Any) -> Any:
+def _joined(trace: Trace, name: str, left: Value, right: Value) -> Value:
     """A plain tuple plus a tuple of the graph's whose length is known."""
     if name != "add":
         return None
@@ -166,7 +166,7 @@ def _joined(trace: Trace, name: str, left: Any, right: Any) -> Any:
     return sides[0] + sides[1]
 
 
-def _of_containers(trace: Trace, name: str, left: Any, right: Any) -> Any:
+def _of_containers(trace: Trace, name: str, left: Value, right: Value) -> Value:
     """A comparison of, or `%` on, plain objects that hold graph values."""
     if name in ("eq", "ne"):
         go_by_items = any(
@@ -178,7 +178,7 @@ def _of_containers(trace: Trace, name: str, left: Any, right: Any) -> Any:
     return lifting.call(trace, plain.BINARY[name], left, right)
 
 
-def _of_sizes(trace: Trace, name: str, left: Any, right: Any) -> Any:
+def _of_sizes(trace: Trace, name: str, left: Value, right: Value) -> Value:
     if not objects.holds_dynamic((left, right)):
         return native.run(plain.BINARY[name], left, right)
     return lifting.record(
@@ -186,7 +186,7 @@ def _of_sizes(trace: Trace, name: str, left: Any, right: Any) -> Any:
     )
 
 
-def _identity(trace: Trace, left: Any, right: Any, wanted: bool) -> Any:
+def _identity(trace: Trace, left: Value, right: Value, wanted: bool) -> Value:
     if not isinstance(left, GraphValue):
         if not isinstance(right, GraphValue):
             return _identity_of_objects(trace, left, right, wanted)
@@ -206,7 +206,7 @@ def _identity(trace: Trace, left: Any, right: Any, wanted: bool) -> Any:
     return trace.compute(operator.is_ if wanted else operator.is_not, *lifted)
 
 
-def _identity_of_objects(trace: Trace, left: Any, right: Any, wanted: bool) -> Any:
+def _identity_of_objects(trace: Trace, left: Value, right: Value, wanted: bool) -> Value:
     """An argument's stand-in is a copy, while the argument itself may be an object that the model knows."""
     for stand_in, other in ((left, right), (right, left)) if type(left) is type(right) else ():
         if id(stand_in) in trace.arguments.origins and trace.provenance.is_outside(other):
@@ -215,7 +215,7 @@ def _identity_of_objects(trace: Trace, left: Any, right: Any, wanted: bool) -> A
     return (left is right) == wanted
 
 
-def _contains(trace: Trace, container: Any, item: Any) -> Any:
+def _contains(trace: Trace, container: Value, item: Value) -> Value:
     if trace.reads is not None:
         trace.reads.note_item(container, item, is_search=True)
     if type(container) is GraphValue and type(item) is int and item < 0:
@@ -233,7 +233,7 @@ def _contains(trace: Trace, container: Any, item: Any) -> Any:
     return contains_natively(trace, container, item, operator.contains)
 
 
-def contains_natively(trace: Trace, container: Any, item: Any, test: Any) -> Any:
+def contains_natively(trace: Trace, container: Value, item: Value, test: Value) -> Value:
     is_keyed = isinstance(container, (dict, set, frozenset, KeysView, nn.ModuleDict))
     if is_keyed or isinstance(container, str):
         item = items.plain_key(trace, item)
@@ -263,7 +263,7 @@ def contains_natively(trace: Trace, container: Any, item: Any, test: Any) -> Any
     return lifting.call(trace, operator.contains, members, item)
 
 
-def unary(trace: Trace, name: str, operand: Any) -> Any:
+def unary(trace: Trace, name: str, operand: Value) -> Value:
     function = operator.abs if name == "abs" else plain.UNARY[name]
     if type(operand) in LITERALS:
         return native.run(function, operand)

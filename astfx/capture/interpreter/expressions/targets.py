@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from astfx.capture.interpreter.expressions import attributes, items, operators
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import UNBOUND
 from astfx.runtime import plain
+from astfx.value import Value
 
 
 class _Augmented:
     """What the target of `a.b += c` or `a[b] += c` reads as, so that the operator comes here too."""
 
-    def __init__(self, trace: Trace, value: Any) -> None:
+    def __init__(self, trace: Trace, value: Value) -> None:
         self.trace, self.value = trace, value
 
 
@@ -29,29 +28,29 @@ for _name in plain.BINARY:
 class Subscripted:
     __slots__ = ("_augmented", "_container", "_trace")
 
-    def __init__(self, trace: Trace, container: Any, augmented: bool) -> None:
+    def __init__(self, trace: Trace, container: Value, augmented: bool) -> None:
         self._trace, self._container, self._augmented = trace, container, augmented
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: Value) -> Value:
         value = items.get(self._trace, self._container, key)
         return _Augmented(self._trace, value) if self._augmented else value
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: Value, value: Value) -> None:
         items.assign(self._trace, self._container, key, value)
 
-    def __delitem__(self, key: Any) -> None:
+    def __delitem__(self, key: Value) -> None:
         items.assign(self._trace, self._container, key, UNBOUND)
 
 
 class Assigned:
-    def __init__(self, trace: Trace, owner: Any) -> None:
+    def __init__(self, trace: Trace, owner: Value) -> None:
         object.__setattr__(self, "target", (trace, owner))
 
-    def __getattribute__(self, name: str) -> Any:
+    def __getattribute__(self, name: str) -> Value:
         trace, owner = object.__getattribute__(self, "target")
         return _Augmented(trace, attributes.get(trace, owner, name))
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: Value) -> None:
         trace, owner = object.__getattribute__(self, "target")
         attributes.assign(trace, owner, name, value)
 
