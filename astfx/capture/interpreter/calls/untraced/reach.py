@@ -8,7 +8,7 @@ only if some function found so far spells its name. Each new function brings new
                                 # but not to `self.config`, unless `note` or a helper of it spells "config"
 
 It does not enter torch, NumPy or the standard library, whose writes `writes` knows by name. Of other installed
-packages it enters the callee's own, and those of the objects that it meets.
+packages it enters the callee's own, and those of the objects that it meets, but not their global registries.
 """
 
 from __future__ import annotations
@@ -112,7 +112,8 @@ class Reach:
         self._names |= writes.named
         self._changed |= writes.changed
         for name in writes.named & function.__globals__.keys():
-            if not self._is_foreign(value := function.__globals__[name]):
+            value = function.__globals__[name]
+            if not self._is_foreign(value) and not _is_registry(value, function.__globals__):
                 self.from_outside.append(value)
                 self._pending.append((name, value))
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
@@ -129,8 +130,7 @@ class Reach:
         else:
             return False
         package = str(scope.get("__name__")).partition(".")[0]
-        is_installed = any(folder in str(scope.get("__file__")) for folder in _INSTALLED)
-        return is_known_library(package) or (is_installed and package not in self._packages)
+        return is_known_library(package) or (_is_installed(scope) and package not in self._packages)
 
     def _members(self, owner: Value) -> list[tuple[str, Value]]:
         """The attributes and methods that the names lead to."""
@@ -160,6 +160,10 @@ class Reach:
 
     def _may_use(self, owner: Value, name: str, member: Value) -> bool:
         """Python calls special methods, such as `__getitem__`, without the code spelling their names."""
+        if name in self._names & MUTATORS and type(member) is types.FunctionType:
+            # Any `x.update(...)` spells the name. A method that could assign every setting needs better evidence.
+            is_general = ANYTHING in writes_of(member.__code__).own_attributes
+            return not is_general or id(owner) in self._changed_objects(only_named=True)
         if name in self._names or not (name.startswith("__") and name.endswith("__")):
             return name in self._names
         if name in _CONSTRUCTORS:
@@ -184,7 +188,7 @@ class Reach:
         changed = self._changed_objects().values()
         return [each for each in changed if structures.is_container(each) or objects.is_instance(each, np.ndarray)]
 
-    def _changed_objects(self) -> dict[int, Value]:
+    def _changed_objects(self, only_named: bool = False) -> dict[int, Value]:
         """Follow each target of a write back through its aliases, to the names under which objects were found."""
         aliases: dict[str, set[Source]] = collections.defaultdict(set)
         for function, writes in self.functions.items():
@@ -202,9 +206,18 @@ class Reach:
             pending += following - seen
             seen |= following
         names = {name for name, _ in seen}
-        if ANYTHING in names:
+        if ANYTHING in names and not only_named:
             return self.objects
         return {key: each for name in sorted(names) for key, each in self._found_under[name].items()}
+
+
+def _is_installed(scope: dict[str, Value]) -> bool:
+    return any(folder in str(scope.get("__file__")) for folder in _INSTALLED)
+
+
+def _is_registry(value: Value, scope: dict[str, Value]) -> bool:
+    """Whether a global of an installed package is one of that package's own objects, such as its table of kernels."""
+    return _is_installed(scope) and structures.is_record(value) and _is_installed(objects.scope_of(type(value)))
 
 
 def _may_be_self(owner: Value, function: types.FunctionType) -> bool:
