@@ -8,7 +8,8 @@ only if some function found so far spells its name. Each new function brings new
                                 # but not to `self.config`, unless `note` or a helper of it spells "config"
 
 It does not enter torch, NumPy or the standard library, whose writes `writes` knows by name. Of other installed
-packages it enters the callee's own, and those of the objects that it meets, but not their global registries.
+packages it enters only the callee's own module and the methods of the objects that it meets. Going by names through a
+whole library would find a write to nearly everything, and no configuration would stay folded.
 """
 
 from __future__ import annotations
@@ -77,7 +78,7 @@ class Reach:
         self._found_under: dict[str, dict[int, Value]] = collections.defaultdict(dict)
         self._changed: set[Source] = set()
         self._entry = callee.__func__ if type(callee) is types.MethodType else callee
-        self._packages = {objects.package_of(objects.unwrapped(callee))}
+        self._home = objects.scope_of(objects.unwrapped(callee))
         self._pending = [(_ARGUMENT, each) for each in (callee, *arguments)]
         while self._pending:
             while self._pending:
@@ -108,9 +109,8 @@ class Reach:
         if function in self.functions or is_known_library(package):
             return
         writes = self.functions[function] = writes_of(original_code(function.__code__))
-        self._packages.add(package)
         self._names |= writes.named
-        self._changed |= writes.changed
+        self._changed |= self._counted(function, writes.changed)
         for name in writes.named & function.__globals__.keys():
             value = function.__globals__[name]
             if not self._is_foreign(value) and not _is_registry(value, function.__globals__):
@@ -121,6 +121,10 @@ class Reach:
         defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
         self._pending += [(_ARGUMENT, each) for each in defaults]
 
+    def _counted(self, function: types.FunctionType, sources: set[Source]) -> set[Source]:
+        """In the methods of a library's objects, a write counts only if it can be followed back to a name."""
+        return {each for each in sources if each.name != ANYTHING} if self._is_foreign(function) else sources
+
     def _is_foreign(self, value: Value) -> bool:
         """Whether a global is a part of a library that the search does not enter."""
         if objects.is_instance(value, types.ModuleType):
@@ -130,7 +134,7 @@ class Reach:
         else:
             return False
         package = str(scope.get("__name__")).partition(".")[0]
-        return is_known_library(package) or (_is_installed(scope) and package not in self._packages)
+        return is_known_library(package) or (_is_installed(scope) and scope is not self._home)
 
     def _members(self, owner: Value) -> list[tuple[str, Value]]:
         """The attributes and methods that the names lead to."""
@@ -155,15 +159,16 @@ class Reach:
             found.append(("__class__", type(owner)))
         for base in (owner if is_class else type(owner)).__mro__:
             if not is_known_library(objects.package_of(base)):
-                found += [pair for pair in vars(base).items() if self._may_use(owner, *pair)]
+                members = [pair for pair in vars(base).items() if self._may_use(owner, *pair)]
+                is_spared = self._is_foreign(base) and not is_module
+                found += [pair for pair in members if not (is_spared and _assigns_any_attribute(pair[1]))]
+                for name, member in members:
+                    if objects.is_instance(member, property) and name in self.assigned_on(owner):
+                        found += [(name, member.fset), (name, member.fdel)]
         return found
 
     def _may_use(self, owner: Value, name: str, member: Value) -> bool:
         """Python calls special methods, such as `__getitem__`, without the code spelling their names."""
-        if name in self._names & MUTATORS and type(member) is types.FunctionType:
-            # Any `x.update(...)` spells the name. A method that could assign every setting needs better evidence.
-            is_general = ANYTHING in writes_of(member.__code__).own_attributes
-            return not is_general or id(owner) in self._changed_objects(only_named=True)
         if name in self._names or not (name.startswith("__") and name.endswith("__")):
             return name in self._names
         if name in _CONSTRUCTORS:
@@ -188,13 +193,14 @@ class Reach:
         changed = self._changed_objects().values()
         return [each for each in changed if structures.is_container(each) or objects.is_instance(each, np.ndarray)]
 
-    def _changed_objects(self, only_named: bool = False) -> dict[int, Value]:
+    def _changed_objects(self) -> dict[int, Value]:
         """Follow each target of a write back through its aliases, to the names under which objects were found."""
         aliases: dict[str, set[Source]] = collections.defaultdict(set)
         for function, writes in self.functions.items():
             for name, sources in writes.aliases.items():
-                aliases[name] |= sources
-            aliases[writes.parameter].add(Source(_ARGUMENT if function is self._entry else ANYTHING))
+                aliases[name] |= self._counted(function, sources)
+            given = Source(_ARGUMENT if function is self._entry else ANYTHING)
+            aliases[writes.parameter] |= self._counted(function, {given})
         for name, found in self._found_under.items():  # a call, or a property, gives what the function returns
             called = [each for each in found.values() if type(each) is types.FunctionType and each in self.functions]
             aliases[name].update(Source(self.functions[each].result) for each in called if name != _ARGUMENT)
@@ -206,9 +212,14 @@ class Reach:
             pending += following - seen
             seen |= following
         names = {name for name, _ in seen}
-        if ANYTHING in names and not only_named:
+        if ANYTHING in names:
             return self.objects
         return {key: each for name in sorted(names) for key, each in self._found_under[name].items()}
+
+
+def _assigns_any_attribute(member: Value) -> bool:
+    """True of a configuration's `update(settings)`, which any call of a dict's `update` would otherwise lead to."""
+    return type(member) is types.FunctionType and ANYTHING in writes_of(member.__code__).own_attributes
 
 
 def _is_installed(scope: dict[str, Value]) -> bool:
@@ -246,7 +257,7 @@ def _held_by(value: Value) -> Iterable[Value]:
     if issubclass(cls, functools.partial):
         return value.func, *value.args, *value.keywords.values()
     if issubclass(cls, property):
-        return value.fget, value.fset, value.fdel
+        return (value.fget,)
     if issubclass(cls, functools.cached_property):
         return (value.func,)
     if issubclass(cls, (collections.UserDict, collections.UserList, collections.ChainMap)):

@@ -124,9 +124,10 @@ class Writes:
         if texts & MUTATORS and "getattr" in code.co_names:
             self.changed.add(Source(ANYTHING))
         stars = bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)
-        for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + stars]:
+        named = code.co_argcount + code.co_kwonlyargcount
+        for position, name in enumerate(code.co_varnames[: named + stars]):
             given = ANYTHING if code is not self._outermost else SELF if name == "self" else self.parameter
-            self.aliases[self._local(name)].add(Source(given))
+            self.aliases[self._local(name)].add(Source(given, is_copy=position >= named))  # each call has its own stars
         steps = operands.steps_of(code)
         calls = {operands.callee(steps, index): index for index, step in enumerate(steps) if step.is_call}
         for index, step in enumerate(steps):
