@@ -77,6 +77,7 @@ class Reach:
         self._names: set[str] = set()
         self._found_under: dict[str, dict[int, Value]] = collections.defaultdict(dict)
         self._changed: set[Source] = set()
+        self._of_library: set[int] = set()  # what a library's objects hold, which only a write by name counts against
         self._entry = callee.__func__ if type(callee) is types.MethodType else callee
         self._home = objects.scope_of(objects.unwrapped(callee))
         self._pending = [(_ARGUMENT, each) for each in (callee, *arguments)]
@@ -165,6 +166,9 @@ class Reach:
                 for name, member in members:
                     if objects.is_instance(member, property) and name in self.assigned_on(owner):
                         found += [(name, member.fset), (name, member.fdel)]
+        cls = owner if is_class else type(owner)
+        if not is_module and self._is_foreign(cls) and not is_known_library(objects.package_of(cls)):
+            self._of_library.update(map(id, structures.walk([value for _, value in found])))
         return found
 
     def _may_use(self, owner: Value, name: str, member: Value) -> bool:
@@ -212,9 +216,10 @@ class Reach:
             pending += following - seen
             seen |= following
         names = {name for name, _ in seen}
+        changed = {key: each for name in sorted(names) for key, each in self._found_under[name].items()}
         if ANYTHING in names:
-            return self.objects
-        return {key: each for name in sorted(names) for key, each in self._found_under[name].items()}
+            changed |= {key: each for key, each in self.objects.items() if key not in self._of_library}
+        return changed
 
 
 def _assigns_any_attribute(member: Value) -> bool:
