@@ -88,6 +88,11 @@ class OwnGetattribute(nn.Module):
         return self.layer(x) + self.offset + hasattr(self, "missing") + getattr(self, "absent", 2)
 
 
+@case
+class Watched(OwnGetattribute):
+    """The tracer has a class of this name too, which must not make the error look like its own."""
+
+
 class FallsBack:
     @property
     def scale(self):

@@ -53,6 +53,9 @@ def is_bug(error: BaseException) -> bool:
 def _is_about_tracing(error: Exception) -> bool:
     if isinstance(error, (RecursionError, fx.proxy.TraceError)):  # rewritten code takes more frames than plain code
         return True
+    if isinstance(error, AttributeError) and error.obj is not None:  # a user's class may be named like one of ours
+        if not issubclass(type(error.obj), (fx.Proxy, structures.Internal, type)) and type(error.name) is str:
+            return False
     if any(isinstance(text, str) and _stand_in_pattern().search(text) for text in error.args):
         return True
     place = _raiser_in_astfx(error)

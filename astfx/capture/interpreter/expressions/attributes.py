@@ -35,7 +35,7 @@ _C_DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 
 
 def throw_missing(owner: Value, name: str) -> NoReturn:
-    native.throw(AttributeError(f"{type(owner).__name__!r} object has no attribute {name!r}"))
+    native.throw(AttributeError(f"{type(owner).__name__!r} object has no attribute {name!r}", name=name, obj=owner))
 
 
 def _is_data_descriptor(defined: Value) -> bool:
