@@ -3,27 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
-
-class Call(NamedTuple):
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-    def on(self, model: Callable[..., Any]) -> Any:
-        return model(*self.args, **self.kwargs)
-
-
-class Subject(NamedTuple):
-    model: nn.Module
-    calls: list[Call]  # a tracer may see the first; the others differ from it in sizes and masks
-
-
-def call(*args: Any, **kwargs: Any) -> Call:
-    return Call(args, kwargs)
+from benchmarks import optional_recipes
+from benchmarks.subjects import Call, Subject, call, random_calls
 
 
 def build(entry: str) -> Subject:
@@ -51,26 +37,22 @@ def _make_responsive(model: nn.Module, example: Call) -> None:
             norm.eval().momentum = momentum
 
 
-def _images(*shapes: tuple[int, ...]) -> list[Call]:
-    return [call(torch.rand(shape)) for shape in shapes]
-
-
 def _torchvision(name: str) -> Subject:
     from torchvision import models
 
     if name in models.list_models(models.detection):
         return _detector(name)
     if name in models.list_models(models.segmentation):
-        return Subject(models.get_model(name, weights_backbone=None), _images((2, 3, 64, 64), (1, 3, 48, 80)))
+        return Subject(models.get_model(name, weights_backbone=None), random_calls((2, 3, 64, 64), (1, 3, 48, 80)))
     model = models.get_model(name)
     if name in models.list_models(models.optical_flow):
         shapes = [(2, 3, 128, 128), (1, 3, 144, 136)]
         return Subject(model, [call(torch.rand(shape), torch.rand(shape), num_flow_updates=2) for shape in shapes])
     if name in models.list_models(models.video):
-        return Subject(model, _images((2, 3, 4, 32, 32), (1, 3, 6, 40, 48)))
+        return Subject(model, random_calls((2, 3, 4, 32, 32), (1, 3, 6, 40, 48)))
     if side := getattr(model, "image_size", None):
-        return Subject(model, _images((2, 3, side, side), (1, 3, side, side)))
-    return Subject(model, _images((2, 3, 96, 96), (3, 3, 80, 112), (1, 3, 128, 96)))
+        return Subject(model, random_calls((2, 3, side, side), (1, 3, side, side)))
+    return Subject(model, random_calls((2, 3, 96, 96), (3, 3, 80, 112), (1, 3, 128, 96)))
 
 
 def _detector(name: str) -> Subject:
@@ -95,8 +77,8 @@ def _timm(name: str) -> Subject:
     model = timm.create_model(name)
     if model.pretrained_cfg.get("fixed_input_size"):
         size = model.pretrained_cfg["input_size"]
-        return Subject(model, _images((2, *size), (1, *size)))
-    return Subject(model, _images((2, 3, 128, 128), (3, 3, 96, 160), (1, 3, 160, 128)))
+        return Subject(model, random_calls((2, *size), (1, *size)))
+    return Subject(model, random_calls((2, 3, 128, 128), (3, 3, 96, 160), (1, 3, 160, 128)))
 
 
 # Architectures spell the same size in different ways.
@@ -209,4 +191,5 @@ LIBRARIES: dict[str, Callable[[str], Subject]] = {
     "timm": _timm,
     "transformers": _transformers,
     "diffusers": _diffusers,
+    **optional_recipes.LIBRARIES,
 }

@@ -22,9 +22,11 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def environment() -> str:
+def environment(*others: str) -> str:
     versions = [f"Python {platform.python_version()}"]
-    for package in ("astfx", "torch", "libcst", "torchvision", "timm", "transformers", "diffusers"):
+    for package in dict.fromkeys(
+        ["astfx", "torch", "libcst", "torchvision", "timm", "transformers", "diffusers", *others]
+    ):
         with suppress(metadata.PackageNotFoundError):
             versions.append(f"{package} {metadata.version(package)}")
     return f"{_processor()}, {cores()} cores (torch uses one), {platform.system()}.\n{', '.join(versions)}."

@@ -8,13 +8,14 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
+from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
 
 from tqdm import tqdm
 
 from benchmarks import isolation, report
-from benchmarks.coverage.judging import VERDICTS, Verdict, judge
+from benchmarks.coverage.judging import VERDICTS, Verdict, judge, verify
 from benchmarks.tracers import TRACERS
 
 Results = dict[str, dict[str, Verdict]]  # by tracer, then by model
@@ -35,6 +36,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("-k", default="", metavar="REGEX", help="only the models whose name matches")
     parser.add_argument("--tracers", nargs="+", choices=TRACERS, default=list(TRACERS), help="only these")
     parser.add_argument("--seconds", type=float, default=60, help="limit for one model and tracer (default: 60)")
+    parser.add_argument("--verify", action="store_true", help="also report what astfx.verify says of astfx's graphs")
     return parser
 
 
@@ -78,6 +80,15 @@ def _failures(results: Results) -> Iterator[str]:
             yield from map(report.table_row, failed)
 
 
+def _verifications(entries: list[str], seconds: float) -> Iterator[str]:
+    yield "\n" + report.table_head("Model", "astfx.verify", "Warnings while tracing")
+    for entry in entries:
+        try:
+            yield report.table_row([entry, *isolation.isolated(verify, entry, seconds=seconds)])
+        except isolation.ProcessFailed as error:
+            yield report.table_row([entry, f"not run: {error}", ""])
+
+
 def main() -> int:
     """Fails if astfx is wrong on any model."""
     parser = _parser()
@@ -86,10 +97,15 @@ def main() -> int:
     entries = [entry for entry in listed if re.search(args.k, entry)]
     if not entries:
         parser.error(f"no model matches {args.k!r}")
+    if skipped := [entry for entry in entries if find_spec(_library(entry)) is None]:
+        print(f"Skipped, because the package is not installed: {', '.join(skipped)}.\n")
+        entries = [entry for entry in entries if entry not in skipped]
     start = time.perf_counter()
     results = _judge_all(entries, args.tracers, args.seconds)
-    print(f"{report.environment()}\nThe run took {time.perf_counter() - start:.0f} s.\n")
+    print(f"{report.environment(*map(_library, entries))}\nThe run took {time.perf_counter() - start:.0f} s.\n")
     print(*_summary(entries, results), *_failures(results), sep="\n")
+    if args.verify:
+        print(*_verifications(entries, args.seconds), sep="\n")
     return int(any(verdict.kind == "wrong" for verdict in results.get("astfx", {}).values()))
 
 

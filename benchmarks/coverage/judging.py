@@ -66,6 +66,18 @@ def judge(entry: str, tracer: str) -> Verdict:
     return Verdict("whole")
 
 
+@torch.no_grad()
+def verify(entry: str) -> tuple[str, str]:
+    """What `astfx.verify` says of astfx's graph, and the first line of each warning that tracing gave."""
+    model, (example, *others) = build(entry)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", astfx.TraceWarning)
+        graph = TRACERS["astfx"](model, copy.deepcopy(example))
+    report = astfx.verify(graph, model, *example, calls=others)
+    given = [str(warning.message).partition("\n")[0] for warning in caught if warning.category is astfx.TraceWarning]
+    return str(report).partition("\n")[0], " ".join(given)
+
+
 def _run(model: Callable[..., Any], made: Call) -> Any:
     torch.manual_seed(1)
     # TorchScript would spend its second call optimizing, which says nothing about what it captured.
