@@ -21,7 +21,7 @@ from astfx.errors import Location
 from astfx.ir import ops
 from astfx.value import Value
 
-LONGEST_ROW = 32
+_LONGEST_SHORT_RANGE = 32
 """A longer `range` whose loop may end early is staged, not unrolled."""
 
 
@@ -118,7 +118,9 @@ class RangeIterator(PositionedIterator):
     def __init__(self, trace: Trace, start: Value, stop: Value, step: Value) -> None:
         super().__init__(trace, start)
         self.stop, self.step = stop, step
-        self.is_short = type(start) is int and type(stop) is int and len(range(start, stop, step)) <= LONGEST_ROW
+        self.is_short = (
+            type(start) is int and type(stop) is int and len(range(start, stop, step)) <= _LONGEST_SHORT_RANGE
+        )
 
     @property
     def bounded(self) -> bool:  # type: ignore[override]

@@ -17,7 +17,7 @@ A bounded loop is unrolled:
    branch of its own in the same way, so the graph is a flat row of If regions, however many layers there are.
 4. At the end `running` is set back to `unreturned`, and an `else` clause is a branch on `unbroken`.
 
-An unbounded loop becomes a region. These are a `while`, a loop of symbolic length, and a long `range`:
+An unbounded loop becomes a region. These are a `while`, a loop of symbolic length, and a `range` of more than 32:
 
     while True:
         x = x / 2
@@ -57,7 +57,7 @@ from astfx.capture.state.values import GraphValue
 from astfx.rewriting import is_rewritten
 from astfx.value import Value
 
-_LONGEST_ROW = 1024
+_MOST_CONDITIONAL_ITERATIONS = 1024
 """How many iterations may be unrolled under a symbolic `going`."""
 
 
@@ -80,6 +80,7 @@ class Loop(Construct, structures.Internal):
         self.going = Flag(True, "going", clock)
         self.unbroken = Flag(True, "unbroken", clock)
         self.may_end = False
+        """Whether some path leaves the loop. If none does, the code after it is dead."""
         self.error: BaseException | None = None
         """The exception that has ended the running iteration on all its paths."""
         self.hints, self._has_hints = LoopHints(), False
@@ -115,10 +116,12 @@ class Loop(Construct, structures.Internal):
         activation, trace, source = self.activation, self.activation.trace, self.source
         activation.open.append(self)
         activation.loops.append(self)
-        start, count, staged_iterations = len(trace.block.nodes), 0, 0
+        start, count, conditional = len(trace.block.nodes), 0, 0
+        # Both marks come with the block's length. This one is where a generator first ran ahead of the body.
         before: tuple[Mark, int] | None = None
         while self.going.value is True or activation.go_on_if(self.going):
             activation.set(activation.running, True)
+            # This one is for undoing the first iteration.
             first = (activation.mark(), len(trace.block.nodes)) if count == 0 and not source.bounded else None
             test = self.test()
             if before is None and source.ran_ahead():
@@ -127,8 +130,9 @@ class Loop(Construct, structures.Internal):
                 activation.set(self.going, False)
                 activation.join_deferred()
                 break
-            will_exit = self.hints.is_staged_at_once and not folding.is_specialized(trace)
-            if (test is not True or activation.open[-1] is not self or will_exit) and not source.bounded:
+            # An earlier visit to this loop found a symbolic exit in its first iteration, so do not try that again.
+            exited_before = self.hints.is_staged_at_once and not folding.is_specialized(trace)
+            if (test is not True or activation.open[-1] is not self or exited_before) and not source.bounded:
                 yield from self._staged(test)
                 break
             if test is not True:
@@ -145,8 +149,8 @@ class Loop(Construct, structures.Internal):
                 self.hints.is_staged_at_once = True
                 yield from self._staged(self.test())
                 break
-            count, staged_iterations = count + 1, staged_iterations + (self.going.value is not True)
-            if count > trace.options.max_nodes or staged_iterations > _LONGEST_ROW:
+            count, conditional = count + 1, conditional + (self.going.value is not True)
+            if count > trace.options.max_nodes or conditional > _MOST_CONDITIONAL_ITERATIONS:
                 trace.unsupported(
                     f"a loop is still running after {count} rounds", fix="if it does end, raise max_nodes"
                 )
@@ -195,9 +199,8 @@ class Loop(Construct, structures.Internal):
     def _staged(self, test: Truth) -> Iterator[Value]:
         if test is not False:
             self.is_staged = True
-            self.activation.open.append(
-                self
-            )  # so that an iteration does not join a branch that is open around the region
+            # This keeps an iteration from joining a branch that is open around the region.
+            self.activation.open.append(self)
 
             def passes() -> Iterator[Value]:
                 return StagedLoop(self, test).passes()

@@ -1,8 +1,8 @@
 """All that the tracer does for the sake of one particular library other than torch and NumPy.
 
 - tqdm: a progress bar passes its items on and shows nothing. That is below.
-- einops: it plans each rearrangement in a function that is memoized by the tensor's rank. `plain_if_rank`
-  guards that rank, so that the plan is made while tracing. It applies to any function under `lru_cache`.
+- einops: it plans each rearrangement in a function that is memoized by the tensor's rank. That needs nothing here:
+  for any function under `lru_cache`, `folding.plain_if_rank` guards the rank, so that the plan is made while tracing.
 - transformers: it asks `isinstance(x, fx.Proxy)` to learn whether it is being traced, and `hears_of_tracing` answers.
 - transformers and diffusers: the `to`, `half` and `train` of their base classes add nothing that a graph needs.
 - torchvision's `nms`, like any custom operator, needs nothing here, since its own fake kernel tells its result.
