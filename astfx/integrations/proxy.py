@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import fx, nn
 
-from astfx import isolation
+from astfx import interrupts, isolation
 from astfx.capture.state.options import Options
 from astfx.integrations import patching
 from astfx.integrations.undoing import Undo
@@ -23,6 +23,10 @@ class Attempt(NamedTuple):
 
 def attempt(root: Callable[..., Any], concrete_args: dict[str, Any] | None, options: Options) -> Attempt:
     """Trace with torch.fx under the same leaf rules, and check its graph if there is an example."""
+    return interrupts.shielded(lambda: _attempt(root, concrete_args, options))
+
+
+def _attempt(root: Callable[..., Any], concrete_args: dict[str, Any] | None, options: Options) -> Attempt:
     undo = Undo(root, concrete_args)
     try:
         with patching.suspended(), undo.journal, isolation.captured_output():  # the model would print proxies

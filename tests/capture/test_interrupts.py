@@ -89,6 +89,12 @@ def test_a_handlers_exception_comes_through_as_it_is(timeout, way, place):
     assert timeout.args == ("too slow",)
 
 
+def test_a_handlers_exception_is_no_failure_of_proxy_tracing(timeout):
+    with pytest.raises(TimeoutError) as raised:
+        signalled_in("helper", lambda: astfx.trace_with_fallback(model))
+    assert raised.value is timeout
+
+
 def test_a_decorated_call_does_not_go_on_in_eager_mode(timeout):
     calls = []
     decorated = astfx.trace(lambda x: (calls.append(1), x + 1)[1])

@@ -33,6 +33,12 @@ class ExtraState(Scaled):
         self.scale = state["scale"]
 
 
+class ExtraStateByName(ExtraState):
+    def set_extra_state(self, state):
+        for name, value in state.items():
+            setattr(self, name, value)
+
+
 class OwnLoader(Scaled):
     def _load_from_state_dict(self, *args):
         super()._load_from_state_dict(*args)
@@ -62,7 +68,7 @@ WAYS = {"graph": lambda graph: graph, "copy": copy.deepcopy, "pickle": lambda gr
 
 @pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
 @pytest.mark.parametrize("place", [lambda module: module, nn.Sequential], ids=["root", "child"])
-@pytest.mark.parametrize("cls", [ExtraState, OwnLoader, PreHook, PostHook])
+@pytest.mark.parametrize("cls", [ExtraState, ExtraStateByName, OwnLoader, PreHook, PostHook])
 def test_a_graph_loads_as_the_model_does(cls, place, way):
     graph = way(astfx.symbolic_trace(place(cls()), example_args=(POSITIVE,), strict=True))
     for trained in (place(cls(3.0)), place(cls(7.0))):

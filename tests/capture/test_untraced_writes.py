@@ -3,6 +3,7 @@
 import collections
 import functools
 import heapq
+import importlib
 import operator
 import types
 
@@ -286,3 +287,42 @@ def test_configuration_stays_folded():
     graph = agree(Configured, leaf_modules=[Ordinary])
     assert regions(graph) == []
     assert operations(graph) == ["leaf", "ordinary", "mul", "mul"]
+
+
+LIBRARY = """
+import copy
+
+
+class Config:
+    def __init__(self):
+        self.depth, self.scale = 2, 3.0
+
+    def variant(self, **settings):
+        twin = copy.copy(self)
+        for name in settings:
+            setattr(twin, name, settings[name])
+        return twin
+"""
+
+
+@astfx.wrap
+def scaled_as_a_variant(config, x):
+    return x * config.variant(scale=2.0).scale
+
+
+def test_a_computed_write_in_a_librarys_method_leaves_the_model_folded(tmp_path, monkeypatch):
+    folder = tmp_path / "site-packages"
+    folder.mkdir()
+    (folder / "configuring.py").write_text(LIBRARY)
+    monkeypatch.syspath_prepend(folder)
+    config = importlib.import_module("configuring").Config()
+
+    def model(x):
+        x = scaled_as_a_variant(config, x)
+        for _ in range(config.depth):
+            x = x + config.scale
+        return x
+
+    graph = astfx.symbolic_trace(model)
+    assert [node.args[1] for node in graph.graph.nodes if node.target is operator.add] == [3.0, 3.0]
+    assert graph(torch.ones(1)).item() == 8

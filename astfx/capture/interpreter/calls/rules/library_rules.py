@@ -141,14 +141,24 @@ def _copy(trace: Trace, value: Any) -> Any:
     return twin if twin is value else trace.provenance.new(twin)
 
 
+_GRAPH_MEMO = -1
+"""The key, which is no object's id, under which a memo of `deepcopy` holds its counterpart in the graph."""
+
+
 @rule(copy.deepcopy)
 def _deepcopy(trace: Trace, value: Any, memo: dict[int, Any] | None = None) -> Any:
     value, memo = trace.resolve(value), {} if memo is None else memo
     key = id(value.node if type(value) is GraphValue else value)
+    if not memo and not isinstance(value, nn.Module):
+        # Each tensor is copied by a node of its own. Only with one memo do views of one tensor stay such.
+        copied = [each for each in structures.walk(value) if issubclass(type(each), DYNAMIC)]
+        if len(copied) > 1:
+            memo[_GRAPH_MEMO] = lifting.call(trace, dict)
     if key not in memo:
         attributes.note_copied(trace, value, deeply=True)
         if isinstance(value, (*DYNAMIC, nn.Module)) or trace.has_state(value):
-            memo[key] = lifting.call(trace, copy.deepcopy, value)
+            shared = [memo[_GRAPH_MEMO]] if _GRAPH_MEMO in memo else []
+            memo[key] = lifting.call(trace, copy.deepcopy, value, *shared)
         elif not trace.depends_on_graph(value) and not objects.holds_dynamic(value, kinds=nn.Module):
             twin = at_trace_time(trace, copy.deepcopy, value)
             memo[key] = twin if twin is value else trace.provenance.new(twin)

@@ -185,7 +185,12 @@ class Reach:
 
     def assigned_on(self, owner: Value) -> set[str]:
         """The attributes of one of the objects that may be assigned or deleted."""
-        found = {name for writes in self.functions.values() for name in writes.attributes}
+        found = {
+            name
+            for function, writes in self.functions.items()
+            for name in writes.attributes
+            if name != ANYTHING or not self._is_foreign(function)  # the same limit as in `_counted`
+        }
         if not objects.is_instance(owner, (type, types.ModuleType)):
             for function, writes in self.functions.items():
                 if writes.own_attributes and _may_be_self(owner, function):
