@@ -84,6 +84,20 @@ def test_what_loading_does_not_assign_is_still_folded():
     assert {node.args[1] for node in graph.graph.find_nodes(op="call_function", target=ops.read_state)} == {"scale"}
 
 
+def test_a_loading_hook_is_not_taken_to_run_the_model():
+    class Resets(PostHook):
+        def forward(self, x):
+            if x is None:
+                self.offset = 0.0
+            return super().forward(x) + self.offset
+
+    model = Resets()
+    model.offset = 5.0
+    graph = astfx.symbolic_trace(model, example_args=(POSITIVE,))
+    assert_close(graph(POSITIVE), model(POSITIVE))
+    assert {node.args[1] for node in graph.graph.find_nodes(op="call_function", target=ops.read_state)} == {"scale"}
+
+
 def test_a_loading_hook_that_closes_over_the_root_is_reported():
     model = Scaled()
     model.register_load_state_dict_post_hook(lambda *_: setattr(model, "scale", 2.0))

@@ -31,10 +31,10 @@ def expect_loading(trace: Trace) -> None:
     """Call at the start of an attempt, before the model has read anything."""
     for module in filter(modules.customises_state_dict, trace.model.modules.values()):
         for name in modules.own_methods(module, modules.LOADING_METHODS):
-            opaque.prepare(trace, getattr(module, name), (), {})
+            opaque.prepare_loader(trace, getattr(module, name), ())
         for hook, takes_module in modules.loading_hooks(module):
             if not objects.is_torchs(hook):
-                opaque.prepare(trace, hook, (module,) if takes_module else (), {})
+                opaque.prepare_loader(trace, hook, (module,) if takes_module else ())
 
 
 def carry_over(root: nn.Module, graph: GraphModule) -> None:

@@ -84,6 +84,14 @@ def prepare(trace: Trace, callee: Value, args: tuple[Value, ...], kwargs: dict[s
         _prepare_call(trace, callee, arguments, set())
 
 
+def prepare_loader(trace: Trace, loader: Value, args: tuple[Value, ...]) -> None:
+    """Like `prepare`, for code that runs between calls of the model.
+
+    What a `forward` of the model's changes is found when the model is traced, so those are not searched again.
+    """
+    _prepare_call(trace, loader, list(args), set(trace.model.paths))
+
+
 def prepare_module(
     trace: Trace, module: nn.Module, with_own_hooks: bool = True, arguments: Iterable[Value] = ()
 ) -> bool:
