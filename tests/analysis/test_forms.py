@@ -18,7 +18,11 @@ def test_a_list_as_an_index(key):
     agree(lambda x: x[key].dim(), ramp(3, 4), ramp(3, 5))
 
 
-@pytest.mark.parametrize("squeeze", [aten.squeeze.default, aten.squeeze, torch.squeeze_copy, torch.squeeze], ids=str)
+@pytest.mark.parametrize(
+    "squeeze",
+    [aten.squeeze.default, aten.squeeze, torch.squeeze_copy, torch.squeeze],
+    ids=lambda function: function.__name__,
+)
 def test_the_rank_after_any_squeeze_stays_open(squeeze):
     agree(lambda x: squeeze(x).dim(), ramp(3, 4), ramp(1, 4), ramp(1, 1))
 

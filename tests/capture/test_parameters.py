@@ -100,7 +100,7 @@ class FunctionalCall(StudentAndTeacher):
 
 
 @case
-class TestsABuffer(nn.Module):
+class BranchesOnABuffer(nn.Module):
     def __init__(self):
         super().__init__()
         self.register_buffer("ready", torch.tensor(False))

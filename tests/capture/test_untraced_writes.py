@@ -4,6 +4,7 @@ import collections
 import functools
 import heapq
 import importlib
+import logging
 import operator
 import types
 
@@ -326,3 +327,22 @@ def test_a_computed_write_in_a_librarys_method_leaves_the_model_folded(tmp_path,
     graph = astfx.symbolic_trace(model)
     assert [node.args[1] for node in graph.graph.nodes if node.target is operator.add] == [3.0, 3.0]
     assert graph(torch.ones(1)).item() == 8
+
+
+LOGGER = logging.getLogger("untraced")
+
+
+@astfx.wrap
+def logs_and_assigns_by_name(settings, name, x):
+    LOGGER.debug("level %s", getattr(LOGGER, "level", 0))
+    setattr(settings, name, 2.0)
+    return x
+
+
+def test_loggers_do_not_become_state():
+    settings = types.SimpleNamespace(scale=1.0)
+    graph = astfx.symbolic_trace(
+        lambda x: logs_and_assigns_by_name(settings, "scale", x) * settings.scale + LOGGER.level
+    )
+    assert graph(torch.ones(1)).item() == 2
+    assert [node.args[1] for node in graph.graph.nodes if node.target is operator.add] == [0]

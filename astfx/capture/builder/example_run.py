@@ -128,7 +128,12 @@ class ExampleRun:
         """Put the example's values in the global and closure variables, where untraced code finds them too."""
         slots, loaded = list(self._trace.plan.variables.values()), self._trace.arguments.variables
         traced = [slot.read() for slot in slots]
-        with interrupts.undoing(lambda: [slot.write(value) for slot, value in zip(slots, traced)]):
+
+        def restore() -> None:
+            for slot, value in zip(slots, traced):
+                slot.write(value)
+
+        with interrupts.undoing(restore):
             for slot, value in zip(slots, traced):
                 if slot.key not in self._variables:
                     first = loaded[slot.key][1] if slot.key in loaded else value

@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import logging
 import types
 from collections.abc import Iterable
 
@@ -95,6 +96,8 @@ class Reach:
             return
         self._found_under[name][id(value)] = value
         cls = type(value)
+        if issubclass(cls, logging.Logger):  # it leads to every other logger of the process, and none is graph state
+            return
         if cls is types.FunctionType:
             self._enter(value)
         elif cls is types.BuiltinMethodType and value.__name__ in MUTATORS:  # such as a stored `log.append`
@@ -177,6 +180,8 @@ class Reach:
             return name in self._names
         if name in _CONSTRUCTORS:
             return objects.is_instance(owner, type) and id(owner) not in self._found_under["__class__"]
+        if name in ("__copy__", "__deepcopy__"):
+            return name.strip("_") in self._names
         if name in ("__setattr__", "__delattr__"):
             return bool(self.assigned_on(owner))
         if name in _CHANGE_CONTENTS:
