@@ -14,6 +14,7 @@ _COLOURS = {
     "warning": "33",
     "specialized": "33",
     "opaque": "33",
+    "differs": "33",
     "staged": "32",
     "checked": "36",
     "guarded": "36",

@@ -65,6 +65,8 @@ class StagedRegion:
     node: fx.Node = field(init=False, repr=False)
     """The call of the region, from `Recorder.add_region` on. Assembly gives it its arguments."""
     results: list[fx.Node] = field(default_factory=list)
+    differentiable: set[fx.Node] | None = None
+    """For a reentrant checkpoint, what its function returns. In the model, nothing else in it has a gradient."""
 
 
 def map_nodes(nested: Nested, replace: Callable[[fx.Node], Argument]) -> Nested:

@@ -17,7 +17,7 @@ from __future__ import annotations
 
 import operator
 
-from torch import fx, nn
+from torch import Tensor, fx, nn
 from torch.fx.node import Argument
 
 from astfx.capture.builder.finishing.pruning import Pruner
@@ -102,16 +102,26 @@ class Assembly:
         around = self._blocks_around(block)
 
         def visible(node: fx.Node) -> fx.Node:
+            original = node
             while node.op != "get_attr" and self._block_of[node] not in around:
                 staged = self._region_of[self._block_of[node]]
                 if staged.kind == "transform" or any(each in around for each in staged.blocks):
                     self._trace.refuse(f"the value {node.name!r} is used on a path that does not compute it")
+                self._note_stray_gradient(staged, original)
                 if node not in self._exports:
                     self._exports[node] = self._result_for(staged, node)
                 node = self._exports[node]
             return node
 
         return map_nodes(argument, visible)
+
+    def _note_stray_gradient(self, staged: StagedRegion, node: fx.Node) -> None:
+        """A region can hand a tensor out only as a result, and a reentrant checkpoint gives each result a gradient."""
+        if staged.differentiable is None or node in staged.differentiable or node in staged.blocks[0].parameters:
+            return
+        if self._trace.values.peek_inferred_type(node).type is Tensor:
+            detail = "a tensor leaves this checkpoint other than as its result; pass use_reentrant=False, or return it"
+            self._trace.note("differs", detail, site=staged.site)
 
     def _result_for(self, staged: StagedRegion, node: fx.Node) -> fx.Node:
         trace, home = self._trace, self._block_of[node]

@@ -158,9 +158,12 @@ def _checkpoint(trace: Trace, function: Any, *args: Any, **kwargs: Any) -> Any:
         StagedRegion("checkpoint", [Block()], trace.site(), settings=(options,)),
         trace.last_stores.get(GRAD, UNBOUND),
     )
-    if options.get("use_reentrant") is not False:  # that runs the body without gradients first, and with them later
+    is_reentrant = options.get("use_reentrant") is not False
+    if is_reentrant:  # that runs the body without gradients first, and with them later
         trace.remember(GRAD, None)
     result = _region_body(trace, staged, function, args, kwargs)
+    if is_reentrant:
+        staged.differentiable = {each.node for each in structures.walk(result) if type(each) is GraphValue}
     trace.remember(GRAD, outer)
     return result
 
