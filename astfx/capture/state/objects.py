@@ -89,6 +89,11 @@ def scope_of(definition: object) -> dict[str, Value]:
     return structures.own_dict(sys.modules.get(str(static_attribute(definition, "__module__"))))
 
 
+def is_installed(file: str) -> bool:
+    """Whether the file belongs to an installed package, and so is not the user's own code."""
+    return "site-packages" in file or "dist-packages" in file
+
+
 def is_torchs(callee: Value) -> bool:
     """Whether a call of it runs torch's own code, and not a function that a decorator of torch's has wrapped."""
     callee = callee.__func__ if type(callee) is types.MethodType else callee

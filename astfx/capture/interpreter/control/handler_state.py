@@ -9,9 +9,10 @@ from torch import fx
 
 from astfx import structures
 from astfx.capture.builder import lifting
-from astfx.capture.builder.side_effects import arguments, write_through
+from astfx.capture.builder.side_effects import arguments, discovery, write_through
 from astfx.capture.interpreter.control.forks import RESULT
 from astfx.capture.interpreter.control.saved_variables import SavedVariables
+from astfx.capture.state import objects
 from astfx.capture.state.journal import Change, Changes, Contents, Escaped, Flag, Mark, PathFact, Slot
 from astfx.capture.state.provenance import Past
 from astfx.capture.state.signals import Retrace
@@ -57,11 +58,20 @@ class HandlerState:
 
     def watch_what_changed(self, past: Past) -> None:
         """For a second run of the body. The containers that it changes move into the graph."""
-        slots = [slot for slot, _, _ in self._changes.values() if not _is_bookkeeping(slot) and past.has_slot(slot)]
+        changes = [change for change in self._changes.values() if not self._fills_librarys_memo(change)]
+        slots = [slot for slot, _, _ in changes if not _is_bookkeeping(slot) and past.has_slot(slot)]
         for slot in slots:
             if isinstance(slot, Contents):
                 lifting.move(self._trace, slot.owner)
         self.watch([slot for slot in slots if not isinstance(slot, Contents)])
+
+    def _fills_librarys_memo(self, change: Change) -> bool:
+        """Whether a library's `try` only fills a table on first use. Moved, it would make each look-up a branch.
+
+        In the user's own `try`, such an entry may be a note of how far the body has come, which the handler reads.
+        """
+        in_library = self._site is not None and objects.is_installed(self._site.file)
+        return in_library and isinstance(change.slot, Contents) and discovery.is_memo(self._trace, change)
 
     def stop_watching(self) -> None:
         if self._saved is not None:

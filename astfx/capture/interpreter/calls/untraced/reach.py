@@ -58,7 +58,6 @@ _ONLY_DESCRIBE = (
     "__getstate__",
     "__del__",
 )
-_INSTALLED = ("site-packages", "dist-packages")
 
 
 def is_known_library(package: str) -> bool:
@@ -79,6 +78,7 @@ class Reach:
         self._found_under: dict[str, dict[int, Value]] = collections.defaultdict(dict)
         self._changed: set[Source] = set()
         self._of_library: set[int] = set()  # what a library's objects hold, which only a write by name counts against
+        self._bases: dict[int, list[tuple[type, bool]]] = {}
         self._entry = callee.__func__ if type(callee) is types.MethodType else callee
         self._home = objects.scope_of(objects.unwrapped(callee))
         self._pending = [(_ARGUMENT, each) for each in (callee, *arguments)]
@@ -161,18 +161,25 @@ class Reach:
         ]
         if not is_class and self._names & {"type", "__class__"}:
             found.append(("__class__", type(owner)))
-        for base in (owner if is_class else type(owner)).__mro__:
-            if not is_known_library(objects.package_of(base)):
-                members = [pair for pair in vars(base).items() if self._may_use(owner, *pair)]
-                is_spared = self._is_foreign(base) and not is_module
-                found += [pair for pair in members if not (is_spared and _assigns_any_attribute(pair[1]))]
-                for name, member in members:
-                    if objects.is_instance(member, property) and name in self.assigned_on(owner):
-                        found += [(name, member.fset), (name, member.fdel)]
         cls = owner if is_class else type(owner)
-        if not is_module and self._is_foreign(cls) and not is_known_library(objects.package_of(cls)):
+        bases = self._searched_bases(cls)
+        for base, is_foreign in bases:
+            members = [pair for pair in vars(base).items() if self._may_use(owner, *pair)]
+            is_spared = is_foreign and not is_module
+            found += [pair for pair in members if not (is_spared and _assigns_any_attribute(pair[1]))]
+            for name, member in members:
+                if objects.is_instance(member, property) and name in self.assigned_on(owner):
+                    found += [(name, member.fset), (name, member.fdel)]
+        if not is_module and any(base is cls and is_foreign for base, is_foreign in bases):
             self._of_library.update(map(id, structures.walk([value for _, value in found])))
         return found
+
+    def _searched_bases(self, cls: type) -> list[tuple[type, bool]]:
+        """The class and its bases outside the known libraries, each with whether it is foreign."""
+        if id(cls) not in self._bases:  # the fixpoint asks again for each instance in each of its iterations
+            searched = (base for base in cls.__mro__ if not is_known_library(objects.package_of(base)))
+            self._bases[id(cls)] = [(base, self._is_foreign(base)) for base in searched]
+        return self._bases[id(cls)]
 
     def _may_use(self, owner: Value, name: str, member: Value) -> bool:
         """Python calls special methods, such as `__getitem__`, without the code spelling their names."""
@@ -238,7 +245,7 @@ def _assigns_any_attribute(member: Value) -> bool:
 
 
 def _is_installed(scope: dict[str, Value]) -> bool:
-    return any(folder in str(scope.get("__file__")) for folder in _INSTALLED)
+    return objects.is_installed(str(scope.get("__file__")))
 
 
 def _is_registry(value: Value, scope: dict[str, Value]) -> bool:
