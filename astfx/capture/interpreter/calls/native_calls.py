@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import operator
 import types
@@ -88,9 +89,15 @@ def _record(trace: Trace, function: Value, args: tuple[Value, ...], kwargs: dict
     package = objects.package_of(function) or ("numpy" if isinstance(function, np.ufunc) else "")
     if package in ("torch", "numpy", "math", "builtins", "cmath"):
         return recording.function(trace, function, args, kwargs)
-    return opaque.call(
-        trace, function, args, kwargs, "" if objects.is_standard(package) else "it is not written in Python"
-    )
+    return opaque.call(trace, function, args, kwargs, _why_opaque(function, package))
+
+
+def _why_opaque(function: Value, package: str) -> str:
+    """Empty for a call that hides none of the model's code, such as finding the member of an enum by its value."""
+    if objects.is_instance(function, enum.EnumMeta):
+        has_fallback = not objects.is_standard(objects.package_of(function._missing_))
+        return "its `_missing_` method may run" if has_fallback else ""
+    return "" if objects.is_standard(package) else "it is not written in Python"
 
 
 def _moved_if_array(trace: Trace, value: Value) -> Value:
