@@ -98,6 +98,9 @@ class Calls:
         def call(*args: Value, **kwargs: Value) -> Value:
             if recording.has_varargs(args, kwargs):
                 return self._with_varargs(function, found, args, kwargs)
+            plain = found.__func__ if type(found) is types.MethodType else found
+            if type(plain) is types.FunctionType and is_rewritten(plain.__code__):
+                return native.run(found, *args, **kwargs)  # arguments that do not fit are the model's own error
             return found(*args, **kwargs)
 
         return call
