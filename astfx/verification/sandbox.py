@@ -101,6 +101,7 @@ class Outcome(NamedTuple):
 class Sandbox:
     def __init__(self, model: Callable[..., Any], graph: Callable[..., Any], calls: Sequence[Call]) -> None:
         self.model_attributes = _attributes(model)
+        self._model = module_of(model)
         tensors = (each for each in self.model_attributes.values() if isinstance(each, Tensor))
         self.is_heavy = sum(each.numel() for each in tensors if not nn.parameter.is_lazy(each)) > _HEAVY
         self._shared = _shared_with_copies(model)
@@ -138,12 +139,20 @@ class Sandbox:
         by_identity = {id(value): name for name, value in missing.items() if isinstance(value, Tensor)}
         names = {}
         for name, value in ours.items():
-            if name not in self.model_attributes and not name.endswith(".training"):
+            if name not in self.model_attributes and not name.endswith(".training") and not self._is_from_class(name):
                 alike = (each for each in missing if _is_twin(name, value, each, missing[each]))
                 if (found := by_identity.get(id(value)) or next(alike, "")) in missing:
                     names[name] = found
                     del missing[found]
         return names
+
+    def _is_from_class(self, name: str) -> bool:
+        """Whether the model has this attribute as a default of its class, which a graph holds under the same name."""
+        *path, attribute = name.split(".")[1:]
+        owner = self._model
+        for child in path:
+            owner = None if owner is None else modules.children(owner).get(child)
+        return owner is not None and any(attribute in vars(base) for base in type(owner).__mro__)
 
 
 def _is_twin(name: str, value: Any, other_name: str, other: Any) -> bool:
