@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import operator
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from types import FrameType
@@ -24,6 +25,7 @@ CALL_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks
 APPLY, LOAD_OWN_STATE = "_apply", "_load_from_state_dict"
 LOADING_METHODS = ("load_state_dict", LOAD_OWN_STATE, "set_extra_state")
 _STATE_DICT_METHODS = (*LOADING_METHODS, "state_dict", "_save_to_state_dict", "get_extra_state")
+_STATE_DICT_NAMES, _state_dict_methods = frozenset(_STATE_DICT_METHODS), operator.attrgetter(*_STATE_DICT_METHODS)
 _STATE_DICT_HOOK_TABLES = tuple(name for name in HOOK_TABLES if "state_dict" in name)
 SCRIPT_CLASSES = (torch.jit.ScriptModule, torch.jit.RecursiveScriptModule, torch.jit.TracedModule)
 CALL_IMPLEMENTATIONS = (nn.Module._wrapped_call_impl, nn.Module._call_impl)
@@ -132,6 +134,10 @@ def customises_state_dict(module: nn.Module) -> bool:
     """
     if any(map(vars(module).get, _STATE_DICT_HOOK_TABLES)):
         return True
+    if _state_dict_methods(type(module)) == _state_dict_methods(nn.Module) and _STATE_DICT_NAMES.isdisjoint(
+        vars(module)
+    ):
+        return False  # each module of a model is asked, and nearly all end here
     own = (getattr(module, name) for name in own_methods(module, _STATE_DICT_METHODS))
     return not all(str(getattr(method, "__module__", "")).startswith("torch.nn.modules.") for method in own)
 

@@ -31,7 +31,7 @@ def same(left: Value, right: Value) -> bool:
         return False
     if type(left) is GraphValue:
         return left.node is right.node
-    if is_instance(left, tuple):
+    if issubclass(type(left), tuple):
         return len(left) == len(right) and all(map(same, left, right))
     if type(left) is types.MethodType:
         return left.__self__ is right.__self__ and left.__func__ is right.__func__
@@ -56,7 +56,7 @@ def static_attribute(value: object, name: str, default: Value = None) -> Value:
     is_class = issubclass(cls, type)
     for holder in (cls, value) if is_class else (cls,):
         defined = class_attribute(cast(type, holder), name)
-        if issubclass(type(defined), property) or python_method(defined, "__get__"):
+        if defined is not UNBOUND and (issubclass(type(defined), property) or python_method(defined, "__get__")):
             return default
     try:
         return (type if is_class else object).__getattribute__(value, name)
@@ -76,7 +76,7 @@ def defines(cls: type, name: str) -> bool:
 
 def package_of(definition: object) -> str:
     """The top-level package that defines a class or function."""
-    scope = static_attribute(definition, "__globals__")
+    scope = None if type(definition) is type else static_attribute(definition, "__globals__")
     name = scope.get("__name__") if type(scope) is dict else static_attribute(definition, "__module__")
     return name.partition(".")[0] if isinstance(name, str) else ""
 
@@ -143,8 +143,10 @@ def is_plain_iterator(value: object) -> bool:
 
 def python_method(value: object, *names: str) -> Value:
     """The first of these methods that the value's class defines in Python, or None."""
-    found = (class_attribute(type(value), name) for name in names)
-    return next((method for method in found if type(method) is types.FunctionType), None)
+    for name in names:
+        if type(method := class_attribute(type(value), name)) is types.FunctionType:
+            return method
+    return None
 
 
 def remade(template: Value, items: Iterable[Value] | None, state: dict[str, Value]) -> Value:

@@ -30,6 +30,7 @@ from astfx.torch_private import modules
 from astfx.value import Value
 
 _DEAD_ENDS = (*DYNAMIC, types.ModuleType, types.FrameType, types.TracebackType, types.CodeType, fx.Tracer, fx.Node)
+_PLAIN_MEMBERS = frozenset({*LITERALS, types.FunctionType, property})  # most of a class, and quick to tell
 _LEAD_TO_EVERYTHING = ("logging", "typing", "astfx")
 
 
@@ -52,10 +53,8 @@ def _referents(value: Value) -> Iterable[Value]:
         package = objects.package_of(value)
         if package in ("torch", "astfx") or objects.is_standard(package):
             return ()
-        return [
-            *value.__bases__,
-            *(item for item in vars(value).values() if not objects.defines(type(item), "__get__")),
-        ]
+        members = [item for item in vars(value).values() if type(item) not in _PLAIN_MEMBERS]
+        return [*value.__bases__, *(item for item in members if not objects.defines(type(item), "__get__"))]
     if issubclass(cls, np.ndarray):
         return (value.base,)
     if issubclass(cls, _DEAD_ENDS) or str(cls.__module__).partition(".")[0] in _LEAD_TO_EVERYTHING:
