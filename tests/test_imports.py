@@ -15,13 +15,14 @@ FILES = {
     for path in sorted((ROOT / "astfx").rglob("*.py"))
 }
 
-BASE = {"errors", "torch_private", "structures", "randomness", "quiet", "value", "interrupts", "isolation"}
+BASE = {"errors", "torch_private", "structures", "randomness", "quiet", "value", "interrupts", "isolation", "installed"}
 # What each package may import of astfx besides itself. The public surface, which is not listed, may import all.
 MAY_IMPORT = {
     "errors": set(),
     "torch_private": set(),
     "structures": {"value"},
     "interrupts": set(),
+    "installed": set(),
     "quiet": {"interrupts"},
     "isolation": {"interrupts", "torch_private", "value"},
     "value": set(),

@@ -10,6 +10,7 @@ import traceback
 from types import FrameType
 
 from astfx.errors import Location
+from astfx.installed import is_installed_file
 from astfx.torch_private import tracing
 
 _RAISE = dis.opmap["RAISE_VARARGS"]
@@ -29,7 +30,7 @@ def is_foreign(module_name: str | None) -> bool:
 def is_installed(module_name: str | None) -> bool:
     """Whether the module belongs to an installed library, and not to the user's own project."""
     file = getattr(sys.modules.get(module_name or ""), "__file__", None) or ""
-    return is_foreign(module_name) or "site-packages" in file or "dist-packages" in file
+    return is_foreign(module_name) or is_installed_file(file)
 
 
 def is_models(frame: FrameType) -> bool:

@@ -31,7 +31,7 @@ def same(left: Value, right: Value) -> bool:
         return False
     if type(left) is GraphValue:
         return left.node is right.node
-    if issubclass(type(left), tuple):
+    if is_instance(left, tuple):
         return len(left) == len(right) and all(map(same, left, right))
     if type(left) is types.MethodType:
         return left.__self__ is right.__self__ and left.__func__ is right.__func__
@@ -87,11 +87,6 @@ def scope_of(definition: object) -> dict[str, Value]:
     if type(scope) is dict:
         return scope
     return structures.own_dict(sys.modules.get(str(static_attribute(definition, "__module__"))))
-
-
-def is_installed(file: str) -> bool:
-    """Whether the file belongs to an installed package, and so is not the user's own code."""
-    return "site-packages" in file or "dist-packages" in file
 
 
 def is_torchs(callee: Value) -> bool:

@@ -12,13 +12,13 @@ from astfx.capture.builder import lifting
 from astfx.capture.builder.side_effects import arguments, discovery, write_through
 from astfx.capture.interpreter.control.forks import RESULT
 from astfx.capture.interpreter.control.saved_variables import SavedVariables
-from astfx.capture.state import objects
 from astfx.capture.state.journal import Change, Changes, Contents, Escaped, Flag, Mark, PathFact, Slot
 from astfx.capture.state.provenance import Past
 from astfx.capture.state.signals import Retrace
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import UNBOUND, Poison
 from astfx.errors import Location
+from astfx.installed import is_installed_file
 from astfx.value import Value
 
 
@@ -70,7 +70,7 @@ class HandlerState:
 
         In the user's own `try`, such an entry may be a note of how far the body has come, which the handler reads.
         """
-        in_library = self._site is not None and objects.is_installed(self._site.file)
+        in_library = self._site is not None and is_installed_file(self._site.file)
         return in_library and isinstance(change.slot, Contents) and discovery.is_memo(self._trace, change)
 
     def stop_watching(self) -> None:

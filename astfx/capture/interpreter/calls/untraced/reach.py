@@ -35,6 +35,7 @@ from astfx.capture.interpreter.calls.untraced.writes import (
 from astfx.capture.state import objects
 from astfx.capture.state.plan import ANYTHING
 from astfx.capture.state.values import Choice, MaybeUnbound
+from astfx.installed import is_installed_file
 from astfx.rewriting import original_code
 from astfx.torch_private import modules
 from astfx.value import Value
@@ -245,7 +246,7 @@ def _assigns_any_attribute(member: Value) -> bool:
 
 
 def _is_installed(scope: dict[str, Value]) -> bool:
-    return objects.is_installed(str(scope.get("__file__")))
+    return is_installed_file(str(scope.get("__file__")))
 
 
 def _is_registry(value: Value, scope: dict[str, Value]) -> bool:
