@@ -28,6 +28,7 @@ def symbolic_trace(
     leaf_modules: Sequence[type[nn.Module] | nn.Module | str] = (),
     leaf_functions: Sequence[Callable[..., Any]] = (),
     max_nodes: int = MAX_NODES,
+    library_path: str = "traceable",
     check: bool = False,
 ) -> fx.GraphModule:
     """A GraphModule that computes what `root` computes, or a `TraceError` that says why there is none.
@@ -43,10 +44,20 @@ def symbolic_trace(
         leaf_modules: module classes, modules or qualified names whose calls stay one node.
         leaf_functions: functions whose calls stay one node.
         max_nodes: the size of graph, and the number of rounds of a plain loop, at which to give up.
+        library_path: the answer for a library that asks whether it is being traced. "traceable" says yes, which gives
+            the flatter graph. "eager" says no, which gives the path that the model really takes, with its fast kernels.
         check: hold the graph against eager with `verify`, and raise `TraceError` if they differ. Needs an example.
     """
     options = Options(
-        example_args, example_kwargs, control_flow, training, strict, leaf_modules, leaf_functions, max_nodes
+        example_args,
+        example_kwargs,
+        control_flow,
+        training,
+        strict,
+        leaf_modules,
+        leaf_functions,
+        max_nodes,
+        library_path,
     )
     return checking.accepted(checking.capture_and_verify(root, concrete_args, options, check))
 
@@ -74,10 +85,19 @@ class Tracer(tracer.Tracer):
         leaf_modules: Sequence[type[nn.Module] | nn.Module | str] = (),
         leaf_functions: Sequence[Callable[..., Any]] = (),
         max_nodes: int = MAX_NODES,
+        library_path: str = "traceable",
         check: bool = False,
     ) -> None:
         options = Options(
-            example_args, example_kwargs, control_flow, training, strict, leaf_modules, leaf_functions, max_nodes
+            example_args,
+            example_kwargs,
+            control_flow,
+            training,
+            strict,
+            leaf_modules,
+            leaf_functions,
+            max_nodes,
+            library_path,
         )
         super().__init__(autowrap_modules, autowrap_functions, param_shapes_constant, options)
         checking.require_example(check, self._options)

@@ -40,6 +40,12 @@ def add_arguments(parser: argparse.ArgumentParser, *, checks: bool) -> None:
     add = parser.add_argument_group("tracing").add_argument
     add("--control-flow", choices=["keep", "specialize"], default="keep", help="specialize follows the example's path")
     add("--training", choices=["guard", "both"], default="guard", help="both also stages `if self.training`")
+    add(
+        "--library-path",
+        choices=["traceable", "eager"],
+        default="traceable",
+        help="eager hides the tracing from libraries, which then take their fast paths",
+    )
     add("--strict", action="store_true", help="refuse rather than specialize or keep a call opaque")
     add("--leaf", metavar="TARGET", help="a module class or function to keep as one call; may be repeated", **repeated)
     add("--max-nodes", type=whole_number, metavar="N", help="give up when the graph grows past this")
@@ -85,7 +91,9 @@ def _prepare(args: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
         root.train(args.mode == "train")
 
     leaves = [targets.find(name) for name in args.leaf]
-    options: dict[str, Any] = {name: getattr(args, name) for name in ("control_flow", "training", "strict")}
+    options: dict[str, Any] = {
+        name: getattr(args, name) for name in ("control_flow", "training", "strict", "library_path")
+    }
     options["leaf_modules"] = tuple(leaf for leaf in leaves if isinstance(leaf, type))
     options["leaf_functions"] = tuple(leaf for leaf in leaves if not isinstance(leaf, type))
     if args.max_nodes is not None:

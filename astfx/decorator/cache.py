@@ -100,7 +100,7 @@ class Graphs:
             _warn(self.function, f"{message}. It keeps {MOST_GRAPHS} graphs, and tracing is far slower than a call.")
 
     def _trace(self, key: keys.Key, args: tuple[Value, ...], kwargs: dict[str, Value]) -> _Entry:
-        options = Options(example_args=args, example_kwargs=kwargs, **self.options)
+        options = Options(example_args=args, example_kwargs=kwargs, **{"library_path": "eager", **self.options})
         try:
             if self.owner is None:
                 captured = capture(self.function, options=options, live=True)

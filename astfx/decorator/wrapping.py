@@ -24,7 +24,7 @@ from astfx.value import Value
 
 T = TypeVar("T", bound=Callable[..., Any])
 
-_OPTIONS = ("control_flow", "training", "strict", "leaf_modules", "leaf_functions", "max_nodes")
+_OPTIONS = ("control_flow", "training", "strict", "leaf_modules", "leaf_functions", "max_nodes", "library_path")
 _GRAPHS = "_astfx_graphs"
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
@@ -37,7 +37,7 @@ def trace(target: Callable[..., Value] | None = None, /, **options: Value) -> Ca
     """Make calls of a module class, a module, a method or a function run its graph.
 
     The first call is the example. A class or a module is changed in place and returned. The options are those of
-    `symbolic_trace`, without the examples.
+    `symbolic_trace`, without the examples. The graph is there to be run, so `library_path` is "eager" by default.
     """
     for name in options:
         if name not in _OPTIONS:

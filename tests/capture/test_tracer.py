@@ -229,6 +229,5 @@ def test_a_copy_may_trace_while_the_original_is_tracing():
 def test_every_option_is_a_keyword_with_the_same_default(way_in):
     parameters = inspect.signature(way_in).parameters.values()
     keywords = [(each.name, each.default) for each in parameters if each.kind is each.KEYWORD_ONLY]
-    public = [field for field in dataclasses.fields(Options) if field.name != "library_path"]
     keywords = [each for each in keywords if each != ("check", False)]  # it acts on the finished graph
-    assert keywords == [(field.name, field.default) for field in public]
+    assert keywords == [(field.name, field.default) for field in dataclasses.fields(Options)]

@@ -31,7 +31,6 @@ class Options:
     leaf_functions: Sequence[Callable[..., Any]] = ()
     max_nodes: int = MAX_NODES
     library_path: str = "traceable"
-    """What a library hears when it asks whether it is being traced: yes for "traceable", and no for "eager"."""
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
