@@ -18,6 +18,15 @@ PURE_FORMS: dict[Any, Callable[..., Any]] = {
 }
 """For the function of each augmented assignment, such as `operator.iadd`, that of the plain operator."""
 
+VARIABLE = "variable"
+"""The key in `meta` for the first variable that the model assigned the node's value to."""
+
+PARAMETER = "parameter"
+"""The key in `meta` for the first parameter through which one of the model's functions got the node's value."""
+
+UNPACKED = "unpacked"
+"""The key in `meta` of a `getitem` that comes from `a, b = pair`. It has the number of targets."""
+
 _LAST_FRAME = re.compile(r'File "(?P<file>[^\n]*)", line (?P<line>\d+), in [^\n]*\n(?P<text>[^\n]*)[\s~^]*\Z')
 
 

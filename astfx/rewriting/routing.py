@@ -9,8 +9,8 @@ import ast
 from typing import TypedDict, TypeGuard, TypeVar, cast
 
 from astfx.rewriting.names import Reserved, mangled
-from astfx.rewriting.scopes import UNTOUCHED, evaluated_fields
-from astfx.runtime.protocol import Shape
+from astfx.rewriting.scopes import UNTOUCHED, evaluated_fields, parameters
+from astfx.runtime.protocol import Shape, Targets
 
 Node = TypeVar("Node", bound=ast.AST)
 
@@ -78,7 +78,19 @@ class Routing(ast.NodeTransformer):
                     result = self.visit(item) if isinstance(item, ast.AST) else item
                     results += result if isinstance(result, list) else [result]
                 setattr(node, name, results)
+        if isinstance(node, ast.FunctionDef):
+            self._announce_parameters(node)
         return node
+
+    def _announce_parameters(self, function: ast.FunctionDef) -> None:
+        starred = (function.args.vararg, function.args.kwarg)
+        names = tuple(each.arg for each in parameters(function) if each not in starred and each.arg != "self")
+        if names:
+            first = function.body[0]
+            values = ast.Tuple([ast.copy_location(ast.Name(name, _LOAD), first) for name in names], _LOAD)
+            call = self._runtime("received", first, names, ast.copy_location(values, first))
+            has_docstring = ast.get_docstring(function, clean=False) is not None
+            function.body.insert(has_docstring, ast.copy_location(ast.Expr(call), first))
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
         if node.id in self._doubtful and isinstance(node.ctx, ast.Load) and node.id not in self._reserved:
@@ -182,14 +194,25 @@ class Routing(ast.NodeTransformer):
             return node
         name = "i" + _OPERATORS[type(node.op)].rstrip("_")
         current = ast.copy_location(ast.Name(target.id, _LOAD), target)
-        return ast.copy_location(ast.Assign([target], self._runtime("binary", node, name, current, node.value)), node)
+        value = self._assigned(target, self._runtime("binary", node, name, current, node.value))
+        return ast.copy_location(ast.Assign([target], value), node)
+
+    def visit_AnnAssign(self, node: ast.AnnAssign | ast.NamedExpr) -> ast.AST:
+        self.generic_visit(node)
+        if node.value is not None:
+            node.value = self._assigned(node.target, node.value)
+        return node
+
+    visit_NamedExpr = visit_AnnAssign
 
     def visit_Assign(self, node: ast.Assign) -> ast.stmt | list[ast.stmt]:
         self.generic_visit(node)
         if all(_fits(target, node.value) for target in node.targets):
+            node.value = self._assigned(node.targets[0], node.value)
             return node
         if len(node.targets) == 1:
-            node.value = self._runtime("unpack", node.targets[0], node.value, _shape(node.targets[0]))
+            (target,) = node.targets
+            node.value = self._assigned(target, self._runtime("unpack", target, node.value, _shape(target)))
             return node
         hold = ast.copy_location(ast.Assign([self._held(node, ast.Store())], node.value), node)
         return [hold, *self._distribute(node.targets)]
@@ -226,6 +249,9 @@ class Routing(ast.NodeTransformer):
         self.generic_visit(node)
         if isinstance(node.target, (ast.Tuple, ast.List)) and not getattr(node, "is_async", False):
             node.iter = self._runtime("unpacking", node.target, node.iter, _shape(node.target))
+        if isinstance(node, ast.For) and isinstance(target := node.target, ast.Name):
+            item = self._assigned(target, ast.copy_location(ast.Name(target.id, _LOAD), target))
+            node.body.insert(0, ast.copy_location(ast.Expr(item), target))
         return node
 
     visit_comprehension = visit_For
@@ -242,8 +268,12 @@ class Routing(ast.NodeTransformer):
             value: ast.expr = self._held(target, _LOAD)
             if isinstance(target, (ast.Tuple, ast.List)):
                 value = self._runtime("unpack", target, value, _shape(target))
-            statements.append(ast.copy_location(ast.Assign([target], value), target))
+            statements.append(ast.copy_location(ast.Assign([target], self._assigned(target, value)), target))
         return [*statements, ast.copy_location(ast.Delete([self._held(targets[-1], ast.Del())]), targets[-1])]
+
+    def _assigned(self, target: ast.expr, value: ast.expr) -> ast.expr:
+        targets = _targets(target)
+        return value if targets is None or _is_constant(value) else self._runtime("assigned", value, targets, value)
 
     def _held(self, position: ast.AST, context: ast.expr_context) -> ast.Name:
         return ast.copy_location(ast.Name(self._names.value, context), position)
@@ -287,6 +317,12 @@ def _shape(target: ast.expr) -> Shape | str | None:
     if isinstance(target, (ast.Tuple, ast.List)):
         return tuple(map(_shape, target.elts))
     return "*" if isinstance(target, ast.Starred) else None
+
+
+def _targets(target: ast.expr) -> Targets:
+    if isinstance(target, (ast.Tuple, ast.List)) and not _has_star(target.elts):
+        return tuple(map(_targets, target.elts))
+    return target.id if isinstance(target, ast.Name) else None
 
 
 def _fits(target: ast.expr, value: ast.expr) -> bool:

@@ -19,7 +19,7 @@ from astfx.runtime.patterns import item_from_end as item_from_end
 from astfx.runtime.patterns import middle_items as middle_items
 from astfx.runtime.patterns import other_items as other_items
 from astfx.runtime.patterns import positional as positional
-from astfx.runtime.protocol import Shape, Thunk
+from astfx.runtime.protocol import Shape, Targets, Thunk
 from astfx.runtime.stored import traceable as traceable
 from astfx.value import Value
 
@@ -285,6 +285,21 @@ def unpacking(items: Iterable[Value], shape: Shape) -> Iterable[Value]:
     if stager is not None:
         return stager.unpacking(items, shape)
     return items
+
+
+def assigned(targets: Targets, value: Value) -> Value:
+    """The value of an assignment, unchanged. A trace learns from this what the model calls its values."""
+    stager = _active()
+    if stager is not None:
+        stager.assigned(targets, value)
+    return value
+
+
+def received(parameters: Targets, values: tuple[Value, ...]) -> None:
+    """Like `assigned`, for the parameters of a function that has just been called."""
+    stager = _active()
+    if stager is not None:
+        stager.received(parameters, values)
 
 
 def exception(error: Value) -> Value:

@@ -9,6 +9,7 @@ operation on real tensors, such as `self.weight.t()` inside a library, comes thr
 
 from __future__ import annotations
 
+import functools
 import sys
 import types
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -34,12 +35,13 @@ from astfx.capture.interpreter.expressions import (
     operators,
 )
 from astfx.capture.interpreter.expressions.targets import Assigned, Subscripted
-from astfx.capture.state import native
+from astfx.capture.state import native, variable_names
 from astfx.capture.state.call_stack import PACKAGE
 from astfx.capture.state.journal import Global, Variable
 from astfx.capture.state.signals import RunTimeError
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import Choice, GraphValue, MaybeUnbound, VarArgs
+from astfx.ir.nodes import PARAMETER, VARIABLE
 from astfx.runtime import plain
 from astfx.runtime.protocol import Shape, Thunk
 from astfx.value import Value
@@ -62,6 +64,8 @@ class Stager(TorchFunctionMode):
         self.trace, trace.stager = trace, self
         calls = Calls(trace)
         self.callee, self.starred = calls.callee, calls.starred
+        self.assigned = functools.partial(variable_names.note, VARIABLE)
+        self.received = functools.partial(variable_names.note, PARAMETER)
 
     def __torch_function__(self, function: Value, types: object, args: Value = (), kwargs: Value = None) -> Value:
         caller = sys._getframe(1).f_code.co_filename
@@ -196,7 +200,9 @@ class Stager(TorchFunctionMode):
         return containers.mapping(self.trace, entries)
 
     def unpack(self, value: Value, shape: Shape) -> Value:
-        return items.unpack(self.trace, value, shape)
+        parts = items.unpack(self.trace, value, shape)
+        variable_names.note_unpacked(value, shape, parts)
+        return parts
 
     def unpacking(self, iterations: Iterable[Value], shape: Shape) -> Iterable[Value]:
         return (items.unpack(self.trace, item, shape) for item in iterations)

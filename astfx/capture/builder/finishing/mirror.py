@@ -51,12 +51,18 @@ def _without_user_hooks(module: nn.Module) -> nn.Module:
     return twin
 
 
+def _is_numbered(module: nn.Module) -> bool:
+    """Whether the children are known by position. The container is then a list too, so that `layers[0]` works."""
+    names = list(modules.children(module))
+    return isinstance(module, (nn.ModuleList, nn.Sequential)) and names == list(map(str, range(len(names))))
+
+
 def mirror(trace: Trace) -> nn.Module:
     """The root of the graph's module tree. A module that the model has under two names is one module there too."""
     model, made = trace.model, {}
 
     def container(module: nn.Module, is_whole: bool) -> nn.Module:
-        twin = made[id(module)] = nn.Module()
+        twin = made[id(module)] = nn.ModuleList() if module is not model.root and _is_numbered(module) else nn.Module()
         own, wanted = vars(twin), trace.plan.state_names.get(id(module), ())
         for name, value in vars(module).items():
             if name not in modules.BOOKKEEPING and (is_whole or name in wanted or _is_live(trace, value)):
