@@ -15,7 +15,9 @@ from typing import Any
 import torch
 from torch.fx.node import has_side_effect
 
+from astfx.errors import GuardError
 from astfx.structures import container_base, store_attribute
+from astfx.torch_private.graphs import real_class
 from astfx.value import Value
 
 
@@ -27,6 +29,15 @@ def choose(test: object, if_true: Value, if_false: Value) -> Value:
 def pick(options: Sequence[Value], index: int | None) -> Value:
     """One of several values that are all computed already. The index is None on a path that never uses the result."""
     return options[index or 0]
+
+
+def class_position(tensor: torch.Tensor, names: tuple[str, ...]) -> int:
+    """Which of the classes with these names is `type(tensor)`. A fake tensor counts as what it stands for."""
+    cls = real_class(tensor)
+    name = f"{cls.__module__}.{cls.__qualname__}"
+    if name not in names:
+        raise GuardError(f"the model asks for the type of a {name} here; trace again with one in the example")
+    return names.index(name)
 
 
 def given_or(argument: Value, default: Value) -> Value:

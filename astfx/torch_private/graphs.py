@@ -156,3 +156,10 @@ def share_tensor_tables(source: nn.Module, destination: nn.Module) -> None:
     """From now on the two modules have the same parameters and buffers, whichever of them gets a new one."""
     for table in ("_parameters", "_buffers", "_non_persistent_buffers_set"):
         vars(destination)[table] = vars(source)[table]
+
+
+def real_class(tensor: torch.Tensor) -> type:
+    """The tensor's class, or for one of the stand-ins that torch's own tracers use, that of the real tensor."""
+    if not type(tensor).__module__.startswith("torch._subclasses."):
+        return type(tensor)
+    return nn.Parameter if isinstance(tensor, nn.Parameter) else torch.Tensor

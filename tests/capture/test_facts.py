@@ -327,3 +327,39 @@ def questions_are_about_the_value(x):
 @case.each
 def test_graph_agrees_with_eager(model, calls, options):
     agree(model, *calls, **options)
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+TYPE_TESTS = {
+    "is Tensor": lambda x: x * 2 if type(x) is torch.Tensor else x * 3,
+    "is Parameter": lambda x: x * 2 if x.__class__ == nn.Parameter else x * 3,
+    "is a subclass": lambda x: x * 2 if type(x) is Tagged else x * 3,
+    "in a table": lambda x: x * {Tagged: 2}.get(type(x), 3),
+    "by name": lambda x: x * len(type(x).__name__),
+}
+
+
+@pytest.mark.parametrize("model", TYPE_TESTS.values(), ids=TYPE_TESTS)
+def test_the_exact_class_of_a_tensor_is_not_the_examples(model):
+    graph = astfx.symbolic_trace(model, example_args=(POSITIVE,), strict=True)
+    for x in (POSITIVE, nn.Parameter(POSITIVE), POSITIVE.as_subclass(Tagged)):
+        assert torch.equal(graph(x), model(x))
+
+
+def test_a_class_that_did_not_exist_while_tracing_fails_a_guard():
+    graph = astfx.symbolic_trace(TYPE_TESTS["by name"], example_args=(POSITIVE,))
+    with pytest.raises(astfx.GuardError, match="Later"):
+        graph(POSITIVE.as_subclass(type("Later", (torch.Tensor,), {})))
+
+
+def test_a_type_test_that_no_class_of_tensor_changes_leaves_no_node():
+    graph = astfx.symbolic_trace(lambda x: x[0] if type(x) in (tuple, list) else -x, example_args=(POSITIVE,))
+    assert [node.name for node in graph.graph.nodes] == ["x", "guard_argument", "neg", "output"]
+
+
+def test_a_type_test_exports_as_for_a_real_tensor():
+    graph = astfx.symbolic_trace(TYPE_TESTS["is Tensor"], example_args=(POSITIVE,))
+    assert torch.equal(torch.export.export(graph, (POSITIVE,)).module()(POSITIVE), POSITIVE * 2)

@@ -257,6 +257,7 @@ _functions(ops.text, result=str, raises=None, meta=kernels.as_is, is_foldable=Tr
 _functions(ops.sequence, result=NOT_NONE, raises=None, meta=kernels.as_is)
 _functions(*_of(ops, "pick given_or closure imported sorting_order read_state present rebuild array_view"), raises=None)
 _functions(root.root_module, root.root_model, raises=None)
+_functions(ops.class_position, result=int, meta=kernels.position, raises=())
 _functions(ops.has_state, result=bool, raises=())
 _functions(ops.write_state, does=Does.WRITE_FIRST, raises=())
 _functions(ops.delete_state, ops.refill, does=Does.WRITE_FIRST, raises=None)

@@ -31,7 +31,7 @@ from astfx.capture.interpreter.control import (
     zipping,
 )
 from astfx.capture.interpreter.expressions import attributes, containers, items, operators, prelude
-from astfx.capture.state import native, objects
+from astfx.capture.state import call_stack, native, objects
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import UNBOUND, Choice, GraphValue
 from astfx.ir import checks, ops
@@ -148,11 +148,21 @@ def _type(trace: Trace, value: Value, *rest: Value, **kwargs: Value) -> Value:
     if rest or type(value) is not GraphValue:
         return native.run(type, value, *rest, **kwargs)
     known_type = queries.type_of(trace, value)
-    if known_type is Tensor and (
-        trace.tensors.has_subclasses or type(trace.values.peek_object(value.node)) not in (Tensor, type(None))
-    ):
-        known_type = None
-    return known_type or lifting.removable_call(trace, type, value)
+    if known_type is not Tensor:
+        return known_type or lifting.removable_call(trace, type, value)
+    if trace.tensors.has_subclasses:
+        return lifting.removable_call(trace, type, value)
+    # Most uses, such as `type(x) is tuple`, come out the same for all of these classes, and so leave no node.
+    classes = tuple(dict.fromkeys([Tensor, nn.Parameter, *_subclasses_in_sight()]))
+    names = tuple([f"{cls.__module__}.{cls.__qualname__}" for cls in classes])
+    return Choice(lifting.removable_call(trace, ops.class_position, value, names), classes, [trace.site()])
+
+
+def _subclasses_in_sight() -> list[type]:
+    """The subclasses of Tensor that the running function spells, or that its module has among its globals."""
+    frame = next(iter(call_stack.user_frames()), None)
+    names = () if frame is None else {*frame.f_globals, *frame.f_code.co_names, *frame.f_code.co_consts}
+    return [cls for cls in structures.walk(Tensor, type.__subclasses__) if cls.__name__ in names]
 
 
 @rule(callable, distribute=True)
