@@ -7,6 +7,7 @@ import torch.distributed
 import torch.nn.functional as F
 from torch import fx, nn
 
+from astfx import symbolic_trace
 from astfx.ir import checks, modes, ops, regions
 from astfx.passes import eliminate_dead_code, mark_pure
 from tests.ir.building import assert_agree, body, build, targets
@@ -209,3 +210,14 @@ def test_a_mode_stays():
 def test_other_things_are_refused():
     with pytest.raises(TypeError, match="not Linear"):
         eliminate_dead_code(nn.Linear(1, 1))
+
+
+def test_adding_to_an_argument_of_unknown_type_stays():
+    def model(x, seen):
+        seen.add(x.size(0))
+        return x
+
+    graph, seen = symbolic_trace(model), set()
+    eliminate_dead_code(graph)
+    graph(torch.ones(3), seen)
+    assert seen == {3}

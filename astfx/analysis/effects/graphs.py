@@ -126,9 +126,10 @@ class Effects:
         if known is not MISSING and not isinstance(known, (torch.Tensor, *_NUMBERS, *_BUILT_IN)):
             return UNKNOWN
         if row_of(node).writes_other_receivers and isinstance(receiver, fx.Node):
-            # Nobody sorts a tensor and drops the result, so a bare `sort()` of an argument is taken for a list's.
+            # An argument of unknown type may be a list or a set, if the call is spelled as theirs would be.
             list_like = name == "sort" and len(node.args) == 1 and set(node.kwargs) <= {"key", "reverse"}
-            if self.may_be_no_tensor(receiver, arguments_may=list_like):
+            set_like = name == "add" and len(node.args) == 2 and not node.kwargs and not node.users
+            if self.may_be_no_tensor(receiver, arguments_may=list_like or set_like):
                 return UNKNOWN if "key" in node.kwargs else Effect(writes=(receiver,))
         if self._is_array(receiver):  # `array.clip(low, high, out)` writes, though `Tensor.clip` does not
             return rules.of_method(node) | Effect(
