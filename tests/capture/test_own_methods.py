@@ -98,6 +98,31 @@ def test_a_loading_hook_is_not_taken_to_run_the_model():
     assert {node.args[1] for node in graph.graph.find_nodes(op="call_function", target=ops.read_state)} == {"scale"}
 
 
+def test_a_loader_that_replaces_a_layer_is_reported_and_leaves_the_graph_whole():
+    class Rebuilds(nn.Module):
+        def __init__(self, has_layer):
+            super().__init__()
+            self.has_layer = has_layer
+            self.build()
+
+        def build(self):
+            self.layer = nn.Linear(4, 4) if self.has_layer else None
+
+        def _load_from_state_dict(self, *args):
+            self.build()
+            super()._load_from_state_dict(*args)
+
+        def forward(self, x):
+            return x if self.layer is None else self.layer(x)
+
+    model = nn.Sequential(Rebuilds(False), Rebuilds(True))
+    with pytest.warns(astfx.TraceWarning, match=r"test_own_methods.py:\d+: this loader replaces layers") as warned:
+        graph = astfx.symbolic_trace(model, example_args=(POSITIVE,))
+    assert len(warned) == 1
+    assert [node.op for node in graph.graph.nodes] == ["placeholder", "call_module", "output"]
+    assert_close(graph(POSITIVE), model(POSITIVE))
+
+
 def test_a_loading_hook_that_closes_over_the_root_is_reported():
     model = Scaled()
     model.register_load_state_dict_post_hook(lambda *_: setattr(model, "scale", 2.0))

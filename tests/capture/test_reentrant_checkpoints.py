@@ -1,4 +1,4 @@
-"""A reentrant checkpoint gives gradients only to what its function returns."""
+"""Where a checkpoint makes the model's gradients other than its code suggests, tracing says so."""
 
 import warnings
 
@@ -40,3 +40,62 @@ def test_otherwise_the_gradient_is_the_models(is_reentrant, is_used, gradient):
     x = torch.ones(2, requires_grad=True)
     graph(x).backward()
     assert x.grad.tolist() == [gradient, gradient]
+
+
+class Stack(torch.nn.Module):
+    def __init__(self, step):
+        super().__init__()
+        self.layers, self.step = torch.nn.ModuleList(torch.nn.Linear(2, 2) for _ in range(2)), step
+
+    def forward(self, x):
+        return self.step(self.layers, x)
+
+
+def over_the_loops_layer(layers, x):
+    for layer in layers:
+        x = checkpoint(lambda y: layer(y).tanh(), x, use_reentrant=False)
+    return x
+
+
+def through_a_helper(layers, x):
+    def scaled(y):
+        return y * scale
+
+    scale = 2.0
+    x = checkpoint(lambda y: scaled(layers[0](y)).tanh(), x, use_reentrant=False)
+    scale = 3.0
+    return x * scale
+
+
+@pytest.mark.parametrize(("step", "name"), [(over_the_loops_layer, "layer"), (through_a_helper, "scale")])
+def test_a_closure_whose_variable_changes_before_the_backward_pass_is_reported(step, name):
+    with pytest.warns(astfx.TraceWarning, match=rf"checkpoints.py:\d+: .* with a later value of '{name}'"):
+        astfx.symbolic_trace(Stack(step))
+
+
+def by_a_factory(layers, x):
+    def calling(layer):
+        return lambda y: layer(y).tanh()
+
+    for layer in layers:
+        x = checkpoint(calling(layer), x, use_reentrant=False)
+    return x
+
+
+def under_staged_control_flow(layers, x):
+    scale = x.mean()
+    for _ in range(x.size(0)):
+        x = checkpoint(lambda y: layers[1](y) * scale, x, use_reentrant=False)
+    if x.sum() > 0:
+        shift = scale + 1
+        return checkpoint(lambda y: layers[0](y) * scale + shift, x, use_reentrant=False)
+    return x
+
+
+@pytest.mark.parametrize("step", [by_a_factory, under_staged_control_flow])
+def test_a_closure_whose_variables_stay_is_not_reported(step):
+    model = Stack(step)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", astfx.TraceWarning)
+        graph = astfx.symbolic_trace(model)
+    assert astfx.verify(graph, model, (torch.ones(3, 2),)).ok

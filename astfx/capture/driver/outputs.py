@@ -50,6 +50,10 @@ def finish(trace: Trace, result: Any) -> Any:
                 f"the graph keeps a closure over {name!r}, which is assigned again later",
                 "pass it as a default argument",
             )
+    for cell, held, name, site in trace.python.recomputed:
+        if not all(_is_still(trace, now, held) for now in objects.cell_contents(cell)):
+            detail = f"the model's backward pass runs this checkpoint with a later value of {name!r}"
+            trace.note("differs", f"{detail}; pass it as an argument", site=site)
     return _spelled_out(trace, result, _shared_in(result))
 
 

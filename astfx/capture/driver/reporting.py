@@ -22,7 +22,7 @@ _WARNINGS = {
     "specialized": "specialized to the example, so the graph raises GuardError for inputs that take another path",
     "opaque": "kept as an opaque call, so its operations are not in the graph",
     "proxied": "traced with proxies, since it could not be rewritten",
-    "differs": "given gradients in the graph that it does not have in the model",
+    "differs": "traced into a graph that can differ from it",
 }
 
 

@@ -33,6 +33,8 @@ class PythonObjects:
         """For each running `for` clause of a comprehension, the flags that end it, and that comprehension's frame."""
         self.closures: list[tuple[types.CellType, Value, str]] = []
         """The variables of the closures that the graph keeps, with the values that it gave them."""
+        self.recomputed: list[tuple[types.CellType, Value, str, Location | None]] = []
+        """The same for the closures that a checkpoint runs again in the backward pass, with the checkpoint's line."""
         self.c_origins: dict[int, tuple[Location | None, type]] = {}
         """The line that has made each stateful object written in C, and the object's class."""
         self.cached_nodes: dict[fx.Node, types.CodeType] = {}

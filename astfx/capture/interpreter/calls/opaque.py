@@ -81,15 +81,15 @@ def prepare(trace: Trace, callee: Value, args: tuple[Value, ...], kwargs: dict[s
     if objects.is_instance(callee, nn.Module):
         _prepare_module(trace, callee, arguments, set())
     else:
-        _prepare_call(trace, callee, arguments, set())
+        _prepare_call(trace, Reach(callee, arguments), set())
 
 
-def prepare_loader(trace: Trace, loader: Value, args: tuple[Value, ...]) -> None:
+def prepare_loader(trace: Trace, reach: Reach) -> None:
     """Like `prepare`, for code that runs between calls of the model.
 
     What a `forward` of the model's changes is found when the model is traced, so those are not searched again.
     """
-    _prepare_call(trace, loader, list(args), set(trace.model.paths))
+    _prepare_call(trace, reach, set(trace.model.paths))
 
 
 def prepare_module(
@@ -120,12 +120,11 @@ def _prepare_module(
             hooks = (hook.function for hook in (*modules.pre_hooks(each), *modules.post_hooks(each)))
             callees += [(hook, each) for hook in hooks if not objects.is_torchs(hook)]
     for callee, owner in callees:  # the module may hand its arguments on to any of its children
-        _prepare_call(trace, callee, [owner, *_resolved(trace, arguments)], done)
+        _prepare_call(trace, Reach(callee, [owner, *_resolved(trace, arguments)]), done)
     return bool(callees)
 
 
-def _prepare_call(trace: Trace, callee: Value, arguments: list[Value], done: set[int]) -> None:
-    reach = Reach(callee, arguments)
+def _prepare_call(trace: Trace, reach: Reach, done: set[int]) -> None:
     for value in reach.from_outside:
         if not structures.is_atom(value):
             trace.provenance.add_root(value)
@@ -137,7 +136,7 @@ def _prepare_call(trace: Trace, callee: Value, arguments: list[Value], done: set
         if assigned := reach.assigned_on(owner):
             _prepare_attributes(trace, owner, assigned)
         if objects.is_instance(owner, nn.Module) and id(owner) not in done and not _is_running(trace, owner):
-            _prepare_module(trace, owner, arguments, done)
+            _prepare_module(trace, owner, reach.arguments, done)
     for container in reach.changed_containers():
         if trace.provenance.is_outside(container):
             lifting.move(trace, container)

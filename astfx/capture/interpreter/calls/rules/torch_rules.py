@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
+import types
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ from astfx.capture.state.trace import GRAD, Trace
 from astfx.capture.state.values import UNBOUND, GraphValue
 from astfx.ir import modes, replay
 from astfx.torch_private import modules, tracing
+from astfx.value import Value
 
 _CHECKPOINT_OPTIONS = frozenset(
     "use_reentrant preserve_rng_state context_fn determinism_check debug early_stop".split()
@@ -165,7 +167,16 @@ def _checkpoint(trace: Trace, function: Any, *args: Any, **kwargs: Any) -> Any:
     if is_reentrant:
         staged.differentiable = {each.node for each in structures.walk(result) if type(each) is GraphValue}
     trace.remember(GRAD, outer)
+    _note_variables(trace, function)
     return result
+
+
+def _note_variables(trace: Trace, function: Value) -> None:
+    """The backward pass runs the function with what its variables hold by then, which `outputs` compares with this."""
+    for each in structures.walk(function, objects.closed_over):
+        if type(each) is types.FunctionType:
+            for name, cell in zip(each.__code__.co_freevars, each.__closure__ or ()):
+                trace.python.recomputed += [(cell, held, name, trace.site()) for held in objects.cell_contents(cell)]
 
 
 class _Transformed(structures.Internal):

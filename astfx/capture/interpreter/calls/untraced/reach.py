@@ -70,6 +70,7 @@ class Reach:
     """What a call of `callee` with these arguments can get to, and which of that it may change."""
 
     def __init__(self, callee: Value, arguments: Iterable[Value]) -> None:
+        self.arguments = list(arguments)
         self.functions: dict[types.FunctionType, Writes] = {}
         self.objects: dict[int, Value] = {}
         """The instances, containers, classes and Python modules, by id."""
@@ -78,11 +79,13 @@ class Reach:
         self._names: set[str] = set()
         self._found_under: dict[str, dict[int, Value]] = collections.defaultdict(dict)
         self._changed: set[Source] = set()
+        self._assigned_anywhere: set[str] = set()
+        self._assigned_on_self: dict[types.FunctionType, set[str]] = {}
         self._of_library: set[int] = set()  # what a library's objects hold, which only a write by name counts against
         self._bases: dict[int, list[tuple[type, bool]]] = {}
         self._entry = callee.__func__ if type(callee) is types.MethodType else callee
         self._home = objects.scope_of(objects.unwrapped(callee))
-        self._pending = [(_ARGUMENT, each) for each in (callee, *arguments)]
+        self._pending = [(_ARGUMENT, each) for each in (callee, *self.arguments)]
         while self._pending:
             while self._pending:
                 self._visit(*self._pending.pop())
@@ -116,6 +119,9 @@ class Reach:
         writes = self.functions[function] = writes_of(original_code(function.__code__))
         self._names |= writes.named
         self._changed |= self._counted(function, writes.changed)
+        self._assigned_anywhere |= {each.name for each in self._counted(function, set(map(Source, writes.attributes)))}
+        if writes.own_attributes:
+            self._assigned_on_self[function] = writes.own_attributes
         for name in writes.named & function.__globals__.keys():
             value = function.__globals__[name]
             if not self._is_foreign(value) and not _is_registry(value, function.__globals__):
@@ -198,16 +204,11 @@ class Reach:
 
     def assigned_on(self, owner: Value) -> set[str]:
         """The attributes of one of the objects that may be assigned or deleted."""
-        found = {
-            name
-            for function, writes in self.functions.items()
-            for name in writes.attributes
-            if name != ANYTHING or not self._is_foreign(function)  # the same limit as in `_counted`
-        }
+        found = set(self._assigned_anywhere)
         if not objects.is_instance(owner, (type, types.ModuleType)):
-            for function, writes in self.functions.items():
-                if writes.own_attributes and _may_be_self(owner, function):
-                    found |= writes.own_attributes
+            for function, names in self._assigned_on_self.items():
+                if _may_be_self(owner, function):
+                    found |= names
         return found
 
     def changed_containers(self) -> list[Value]:
