@@ -21,7 +21,7 @@ from astfx.capture.builder.finishing.assembly import Assembly
 from astfx.capture.builder.finishing.assumptions import Assumptions
 from astfx.capture.builder.finishing.pinning import pinned_modes
 from astfx.capture.builder.finishing.shared_globals import shared_globals
-from astfx.capture.driver import checkpoints, collector, exclusion, own_methods
+from astfx.capture.driver import checkpoints, collector, exclusion, own_methods, roots
 from astfx.capture.driver.inputs import Inputs, annotation_of
 from astfx.capture.driver.retry import RetryLoop, traced_call
 from astfx.capture.interpreter.calls import module_calls
@@ -48,7 +48,6 @@ _OF_ONE_TRACE = (
     "num_calls",
     "node_name_to_scope",
 )
-_OF_GRAPH_MODULE = ("graph", "code", "meta", "recompile")
 
 
 class Tracer(fx.Tracer):
@@ -143,7 +142,7 @@ def _run(
         with_hooks = name == "forward" and not live
         tracer.root_module_name = type(module).__name__
     else:
-        module, function, with_hooks = nn.Module(), root, False
+        module, function, with_hooks = nn.Module() if live else roots.holder_of(root), root, False
     tracer.root, tracer.tensor_attrs = module, {}
     tracer.scope, tracer.module_stack = fx.proxy.Scope("", None), collections.OrderedDict()
     tracer.num_calls, tracer.node_name_to_scope = {}, {}
@@ -185,7 +184,7 @@ def _own_call(module: nn.Module) -> Callable[..., Any] | None:
 def _check_names(trace: Trace) -> None:
     """Refuse a graph that needs an attribute of the root under a name that a GraphModule uses itself."""
     own = vars(trace.model.root)
-    for name in _OF_GRAPH_MODULE:
+    for name in roots.OF_GRAPH_MODULE:
         if name in own or name in modules.table_holding(trace.model.root, name):
             nodes = (node for node in trace.graph.nodes if node.op in ("get_attr", "call_module"))
             is_named = any(node.target.partition(".")[0] == name for node in nodes)
