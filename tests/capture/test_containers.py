@@ -190,6 +190,27 @@ class Skips(nn.Module):
         return x
 
 
+class Frozen(dict):
+    def __init__(self, entries):
+        super().__init__(entries)
+
+    def update(self, entries):
+        raise TypeError("frozen")
+
+
+class Doubling(list):
+    def __init__(self, items):
+        super().__init__(items)
+
+    def extend(self, items):
+        super().extend(items * 2)
+
+
+@case
+def constructor_does_not_run_the_methods_of_a_subclass(x):
+    return Frozen(dict.fromkeys("a", x) | {len(x): x}), Doubling(x.tolist())
+
+
 @case.each
 def test_graph_agrees_with_eager(model, calls, options):
     agree(model, *calls, **options)

@@ -15,6 +15,7 @@ from astfx.capture.state import native, objects
 from astfx.capture.state.tables import by_name
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import UNBOUND, Choice, GraphValue, VarArgs
+from astfx.ir import ops
 from astfx.value import Value
 
 _names = str.split
@@ -48,7 +49,11 @@ class _Method(NamedTuple):
         if self.name in _READERS:
             return lifting.record(self.trace, "call_method", self.name, (self.owner, *args), self.keywords)
         name = self.name if self.name != "__init__" else "update" if isinstance(self.owner, _KEYED) else "extend"
-        return self.trace.stager.method(lifting.move(self.trace, self.owner), name)(*args, **self.keywords)
+        moved = lifting.move(self.trace, self.owner)
+        if objects.python_method(self.owner, name):  # a call by name would run the subclass's method instead
+            given = (self.unbound, moved, *args)
+            return lifting.record(self.trace, "call_function", ops.call, given, self.keywords, lifting.escape)
+        return self.trace.stager.method(moved, name)(*args, **self.keywords)
 
 
 def call_method(
