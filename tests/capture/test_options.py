@@ -244,7 +244,8 @@ def test_a_refusal_gives_place_source_cause_and_fix():
         f"{__file__}:{SLICE_LINE}: a slice of modules or other objects has bounds that depend on the inputs",
         "    return self.layers[: len(x)](x)",
         "Why: the value depends on the argument 'x'",
-        "Fix: move this into a function and mark that with @astfx.wrap",
+        "Fix: give an example, for a graph that is specialized to the example; "
+        "or move this into a function and mark that with @astfx.wrap",
     ]
     assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
 

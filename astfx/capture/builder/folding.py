@@ -31,6 +31,7 @@ from astfx.analysis.sizes import is_shape
 from astfx.capture.builder import guards, queries
 from astfx.capture.builder.constant_evaluation import ConstantEvaluator, NotConstant
 from astfx.capture.builder.example_run import Unavailable
+from astfx.capture.state import fixes
 from astfx.capture.state.signals import Retrace, RunTimeError
 from astfx.capture.state.trace import Known, Trace
 from astfx.capture.state.values import Choice, GraphValue
@@ -109,7 +110,7 @@ def _in_example(trace: Trace, value: GraphValue, reason: str) -> Value:
         trace.unsupported(
             f"{reason or 'this line cannot be specialized'}, and the example cannot give its value: {error}",
             value,
-            'use control_flow="keep", or move this into a function and mark that with @astfx.wrap',
+            fixes.wrap(trace.site()) if reason else 'use control_flow="keep"',  # only that option gives no reason
         )
     except Exception as error:
         if trace.is_outdated and trace.recover is not None:

@@ -17,8 +17,8 @@ import collections
 import enum
 import functools
 import types
-from collections.abc import Callable, ItemsView, KeysView, ValuesView
-from typing import Any
+from collections.abc import Callable, ItemsView, KeysView, Sequence, ValuesView
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -28,11 +28,12 @@ from torch.fx.node import Argument, Target
 from astfx import structures
 from astfx.capture.builder.side_effects import c_objects, discovery
 from astfx.capture.builder.side_effects.arguments import write_back
-from astfx.capture.state import objects
+from astfx.capture.state import fixes, objects
 from astfx.capture.state.journal import Escaped
 from astfx.capture.state.recorder import overrides
 from astfx.capture.state.trace import Known, Trace
 from astfx.capture.state.values import UNBOUND, Choice, GraphValue, MaybeUnbound, VarArgs, split_bound
+from astfx.errors import Location
 from astfx.ir import ops
 from astfx.ir.root import ROOT_ATTRIBUTE, root_model, root_module
 from astfx.rewriting import is_rewritten
@@ -104,6 +105,12 @@ def move(trace: Trace, value: Value) -> GraphValue:
         trace.plan.shared[id(value)] = value
         trace.is_outdated = True
     return trace.value_of(escape(trace, value))
+
+
+def _cannot_hand_over(trace: Trace, what: str, sites: Sequence[Location | None] = ()) -> NoReturn:
+    """A wrapped function could not be given the object either, so it has to make the object too."""
+    fix = fixes.wrap(trace.site(), what="all the code that makes and uses it")
+    trace.unsupported(f"{what} cannot be handed to the graph", fix=fix, sites=sites)
 
 
 def _is_view(value: Value) -> bool:
@@ -205,9 +212,7 @@ def module(trace: Trace, value: nn.Module) -> fx.Node:
     path = trace.model.paths.get(id(value))
     if path is None:
         if any(objects.holds_dynamic(item, kinds=fx.Proxy) for item in vars(value).values()):
-            trace.unsupported(
-                f"a {type(value).__name__} that was built from graph values cannot be handed to the graph"
-            )
+            _cannot_hand_over(trace, f"a {type(value).__name__} that was built from graph values")
         return trace.constant(value).node
     trace.model.whole[id(value)] = value
     return trace.get_attr(path, value).node if path else trace.compute(root_model, root_handle(trace)).node
@@ -230,7 +235,7 @@ def _mutable(trace: Trace, value: Value) -> fx.Node:
         trace.values.declare_object(node, value.copy())
     else:
         if trace.path_facts.get((Known.BUILDING, id(value))):
-            trace.unsupported(f"a {type(value).__name__} that contains itself cannot be handed to the graph")
+            _cannot_hand_over(trace, f"a {type(value).__name__} that contains itself")
         trace.learn((Known.BUILDING, id(value)), True)
         node = _build(trace, value, escape)
         trace.learn((Known.BUILDING, id(value)))
@@ -287,7 +292,7 @@ def _other(trace: Trace, value: Value) -> fx.Node:
     if c_objects.is_stateful(value):
         return c_objects.move(trace, value).node
     if isinstance(value, (structures.Internal, VarArgs)) or objects.defines(type(value), "__next__"):
-        trace.unsupported("an iterator or a context manager cannot be handed to the graph", sites=trace.open_sites)
+        _cannot_hand_over(trace, "an iterator or a context manager", trace.open_sites)
     return trace.constant(value).node
 
 
@@ -297,7 +302,7 @@ def _closure(trace: Trace, function: types.FunctionType) -> fx.Node:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
         held = next(iter(objects.cell_contents(cell)), UNBOUND)
         if held is UNBOUND or held is function or objects.assigns_free_variable(function.__code__, name):
-            trace.unsupported(f"a closure that shares the variable {name!r} cannot be handed to the graph")
+            _cannot_hand_over(trace, f"a closure that shares the variable {name!r}")
         cells.append(escape(trace, held))
         trace.python.closures.append((cell, held, name))
     bare = types.FunctionType(

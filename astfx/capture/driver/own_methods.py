@@ -70,10 +70,11 @@ def reconcile(trace: Trace, holder: nn.Module) -> None:
         if lost is not None:
             inside = [each for each in found if lost.startswith(qualified(trace.model.paths[id(each)], ""))]
             owner = (inside or found)[-1]
+            as_leaf = f", or name {path!r} in leaf_modules" if (path := trace.model.paths[id(owner)]) else ""
             warn_at(
                 getattr(owner, name),
                 f"{type(owner).__name__}.{name}() does not come along, so the graph's treats `{lost}` differently. "
-                "Convert the model and set its mode before tracing it, or name that module in leaf_modules.",
+                f"Convert the model and set its mode before tracing it{as_leaf}.",
             )
 
 

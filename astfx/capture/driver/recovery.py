@@ -49,6 +49,16 @@ class Recovery:
             or self._keep_opaque(signal)
         )
 
+    def other_options(self, signal: Unsupported) -> str:
+        """For a signal that no step applies to: how to trace so that one would, or "" if there is no such way."""
+        options = self._options
+        if options.strict and any(code is not None for code in self._separable_callees(signal)):
+            return "leave out strict=True"
+        if all(site in self._plan.specialized for site in signal.sites):
+            return ""
+        missing = ["give an example"] * (not options.has_example) + ["leave out strict=True"] * options.strict
+        return f"{' and '.join(missing)}, for a graph that is specialized to the example"
+
     def specialize_all(self, regions: Sequence[StagedRegion]) -> bool:
         """For `control_flow="specialize"`. Says whether there were branches or loops left."""
         sites = [staged.site for staged in regions if staged.kind in ("if", "switch", "while")]
@@ -87,8 +97,11 @@ class Recovery:
         return True
 
     def _keep_opaque(self, signal: Unsupported) -> bool:
+        return self._keep_first_opaque(self._separable_callees(signal), signal)
+
+    def _separable_callees(self, signal: Unsupported) -> list[types.CodeType | None]:
         codes = [code for code, _ in signal.callees if self._can_stay_opaque(code)]
-        return self._keep_first_opaque([_library_entry(signal.callees)[0], *codes], signal)
+        return [_library_entry(signal.callees)[0], *codes]
 
     def _keep_first_opaque(self, codes: Sequence[types.CodeType | None], signal: Unsupported) -> bool:
         code = next((code for code in codes if code is not None and code not in self._plan.opaque), None)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import warnings
 
-from astfx.capture.state import blame
+from astfx.capture.state import blame, fixes
 from astfx.capture.state.call_stack import PACKAGE, level_of_caller, traceback_frames
 from astfx.capture.state.notes import Note
 from astfx.capture.state.options import Options
@@ -41,7 +41,7 @@ def as_unsupported(error: Exception) -> Unsupported:
     frames = [entry for entry in traceback_frames(error)[::-1] if not entry[0].f_code.co_filename.startswith(PACKAGE)]
     models = [entry for entry in frames if is_rewritten(entry[0].f_code)] or frames
     site = next((Location(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in models), None)
-    fix = "move it into a function and mark that with @astfx.wrap"
+    fix = fixes.wrap(site)
     if blame.is_bug(error):
         refusal = TraceError(
             f"tracing met {blame.describe_bug(error)}", site, fix=f"please report it; until then, {fix}"

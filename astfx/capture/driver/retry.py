@@ -116,6 +116,9 @@ class RetryLoop:
             # An outdated plan may be the cause, and the next attempt will show. What ends a scout is met again too.
             if trace.is_outdated or self._recover(trace, signal) or trace.is_scout:
                 return str(signal.error)
+            is_nested = self._new_graph is None  # a stock tracer has started this trace, and it takes no options
+            if not is_nested and (options := self._recovery.other_options(signal)):
+                signal.error.fix = f"{options}; or {signal.error.fix}"
             raise signal.error from signal.__cause__
 
     def _run_model(self, trace: Trace) -> Argument:

@@ -14,7 +14,7 @@ import numpy as np
 from torch import fx, nn
 
 from astfx import structures
-from astfx.capture.state import call_stack, signals, tensors
+from astfx.capture.state import call_stack, fixes, signals, tensors
 from astfx.capture.state.arguments import Arguments
 from astfx.capture.state.exceptions import Errors
 from astfx.capture.state.journal import Changes, Contents, Homes, Journal, LastStore, Mark, PathFact, Slot
@@ -283,7 +283,7 @@ class Trace(Recorder):
 
     def specialize_line(self, reason: str, value: Value) -> None:
         """The running line needs the example's value. Only a scout comes back, and finds the line specialized."""
-        signal, site = self._unsupported(reason, value, "", [self.site()]), self.site()
+        signal, site = self._unsupported(reason, value, fixes.wrap(self.site()), [self.site()]), self.site()
         is_new = site not in self.plan.specialized
         if self.recover is None or self.errors.trials or self.failure or not is_new or not self.recover(signal):
             self.signal(signal)
@@ -291,7 +291,7 @@ class Trace(Recorder):
             self.signal(signals.Retrace(reason))
 
     def _unsupported(self, reason: str, value: Value, fix: str, sites: Sequence[Location | None]) -> Unsupported:
-        fix = fix or "move this into a function and mark that with @astfx.wrap"
+        fix = fix or fixes.wrap(self.site(), sites)
         cause = self.cause(value) if self.recover is None else ""  # it searches the graph, and no user sees a scout's
         error = TraceError(reason, self.site(), cause, fix)
         callees = [signals.Callee.running_in(frame) for frame in call_stack.user_frames()]
@@ -299,4 +299,4 @@ class Trace(Recorder):
 
     def refuse(self, reason: str, fix: str = "") -> NoReturn:
         """Give up on the whole trace."""
-        self.signal(Unsupported(TraceError(reason, self.site(), fix=fix)))
+        self.signal(Unsupported(TraceError(reason, self.site(), fix=fix or fixes.wrap(self.site()))))

@@ -28,7 +28,7 @@ from astfx.capture.builder.side_effects import attribute_state, discovery, write
 from astfx.capture.interpreter.calls import recording
 from astfx.capture.interpreter.calls.untraced.reach import Reach, is_known_library
 from astfx.capture.interpreter.calls.untraced.writes import Writes
-from astfx.capture.state import objects
+from astfx.capture.state import fixes, objects
 from astfx.capture.state.journal import Attribute, Global, Variable
 from astfx.capture.state.plan import ANYTHING
 from astfx.capture.state.trace import Trace
@@ -61,9 +61,18 @@ def report(trace: Trace, result: GraphValue, target: Value, why: str) -> None:
     )
     if trace.options.strict:
         trace.refuse(
-            f"{name} would have to stay an opaque call: {why}", "mark it with astfx.wrap, or leave out strict=True"
+            f"{name} would have to stay an opaque call: {why}", f"leave out strict=True; or {_as_leaf(trace, target)}"
         )
     trace.note("opaque", f"{name}: {why}", result.node)
+
+
+def _as_leaf(trace: Trace, target: Value) -> str:
+    """How the user can ask for this call to stay one node."""
+    if path := trace.model.paths.get(id(target)):
+        return f"pass leaf_modules=[{path!r}]"
+    if objects.is_instance(target, (types.FunctionType, types.BuiltinFunctionType)):
+        return "name it in leaf_functions"
+    return fixes.wrap(trace.site())
 
 
 def forget_state(trace: Trace) -> None:

@@ -7,7 +7,7 @@ import types
 
 from astfx.capture.interpreter.calls import recording
 from astfx.capture.interpreter.expressions import containers, items
-from astfx.capture.state import native, objects
+from astfx.capture.state import fixes, native, objects
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import VarArgs
 from astfx.runtime.stored import flattened
@@ -49,7 +49,7 @@ def call(trace: Trace, function: types.FunctionType, args: tuple[Value, ...], kw
         if not mappings or (code.co_flags & inspect.CO_VARKEYWORDS and _names_are_bound(bound)):
             return _call_with_stars(trace, function, bound, position is not None, mappings)
     reason = f"{function.__name__}() is called with an unknown number of arguments"
-    trace.unsupported(reason, _first(args, kwargs), "give an example, or spell the arguments out")
+    trace.unsupported(reason, _first(args, kwargs), fixes.example_or(trace.options, "spell the arguments out"))
 
 
 def _names_are_bound(bound: inspect.BoundArguments) -> bool:

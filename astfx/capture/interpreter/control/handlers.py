@@ -177,7 +177,8 @@ class Protection(Construct):
                 trace.unsupported("a generator is suspended inside `try` while a handler around it has to be staged")
             if clauses and self.is_interrupted:
                 trace.unsupported(
-                    "a generator yields inside a `try` or `with` that reacts to errors", fix="make a list first"
+                    "a generator yields inside a `try` or `with` that reacts to errors",
+                    fix="yield after that statement",
                 )
             if not clauses or self._handler_state.is_watched:
                 break

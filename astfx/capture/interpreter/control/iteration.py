@@ -74,7 +74,7 @@ def cursor(trace: Trace, iterator: Value) -> TracedIterator:
 def taken_over(iterator: TracedIterator) -> TracedIterator:
     """The iterator, for a consumer that starts now. An earlier one must have left it where Python would."""
     if (doubt := iterator.doubt()) is not None:
-        iterator.trace.unsupported(doubt.reason, fix="make it a list first", sites=doubt.sites)
+        iterator.trace.unsupported(doubt.reason, fix="put its items in a list, and index that", sites=doubt.sites)
     return iterator
 
 

@@ -15,7 +15,7 @@ from astfx.capture.builder import folding, lifting, queries
 from astfx.capture.builder.side_effects import attribute_state, c_objects, cached_results
 from astfx.capture.interpreter.control import forks, loops
 from astfx.capture.interpreter.expressions import attributes
-from astfx.capture.state import native, objects
+from astfx.capture.state import fixes, native, objects
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import UNBOUND, Choice, GraphValue, VarArgs
 from astfx.ir import checks
@@ -151,7 +151,8 @@ def picker(trace: Trace, options: tuple[Value, ...]) -> Callable[[Value], Value]
 
 def _refuse_registry(trace: Trace, container: Value, key: Value) -> None:
     if type(key) is GraphValue and key.node.target is type and trace.provenance.is_outside(container):
-        trace.unsupported("a table is searched for the type of a value, which is not known", key, "give an example")
+        fix = fixes.example_or(trace.options, "test the value with isinstance() instead")
+        trace.unsupported("a table is searched for the type of a value, which is not known", key, fix)
 
 
 def _by_graph_key(trace: Trace, container: Value, key: Value) -> Value:
