@@ -30,6 +30,8 @@ class Variations:
         if not any(map(_has_numbers, self._tensors)):
             return
         yield self._mapped("other values", self._resampled)
+        if masks := [id(each) for each in self._full_masks()]:
+            yield self._mapped("a padded mask", lambda x: _padded(x) if id(x) in masks else x)
         if floats := [each for each in self._tensors if each.is_floating_point()]:
             yield self._scaled("the opposite signs", -1)
             yield self._on_floats("larger values of both signs", lambda x: self._normal(x) * 10 * _magnitude(x))
@@ -82,6 +84,12 @@ class Variations:
             yield from map(self._around, (1.0, -1.0, 0.1, -0.1, 10.0, -10.0, 1e4, -1e4, 1e-6))
             yield self._on_floats("NaNs", lambda x: torch.full_like(x, torch.nan))
             yield self._on_floats("infinities", lambda x: torch.full_like(x, torch.inf))
+
+    def _full_masks(self) -> list[Tensor]:
+        """Masks that are all ones, which their own range would never vary. Other integers might not be valid as 0."""
+        named = [id(value) for name, value in self._example.kwargs.items() if name.endswith("mask")]
+        masks = [each for each in self._tensors if each.dtype is torch.bool or id(each) in named]
+        return [each for each in masks if _has_numbers(each) and each.dim() and each.size(-1) > 1 and (each == 1).all()]
 
     def _mapped(self, label: str, convert: Callable[[Tensor], Tensor], gradients: bool = False) -> Trial:
         memo = {}
@@ -176,6 +184,13 @@ def _gaps(tensor: Tensor) -> Tensor:
 
 def _keeping_gaps(tensor: Tensor, other: Tensor) -> Tensor:
     return torch.where(_gaps(tensor), tensor, other.to(tensor.dtype))
+
+
+def _padded(mask: Tensor) -> Tensor:
+    """The mask with the second half of its first row left out."""
+    padded = mask.clone(memory_format=torch.contiguous_format)
+    padded.view(-1, mask.size(-1))[0, (mask.size(-1) + 1) // 2 :] = 0
+    return padded
 
 
 def _magnitude(tensor: Tensor) -> float:

@@ -252,3 +252,15 @@ def test_an_exported_program():
         exported, model, Call((X,), {}), is_limit=lambda error: "size" in str(error) or "shape" in str(error)
     )
     assert report.ok and "size 3 in place of 2" in labels(report.limits)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("attention_mask", torch.long), ("keep", torch.bool)])
+def test_a_mask_of_ones_is_padded(name, dtype):
+    def model(x, **masks):
+        return x * masks[name]
+
+    def forgets_the_mask(x, **masks):
+        return x * 1
+
+    report = compare(forgets_the_mask, model, Call((X,), {name: torch.ones(2, 4, dtype=dtype)}))
+    assert report.difference.label == "a padded mask"
