@@ -12,6 +12,7 @@ from torch import Tensor, fx
 
 from astfx.analysis.abstract import NOT_NONE
 from astfx.analysis.operators import NO_ROW, Does, Form, row_of_attribute, row_of_function, row_of_method, table
+from astfx.analysis.operators.row import Operator
 from astfx.ir import checks, modes, ops
 
 aten = torch.ops.aten
@@ -89,3 +90,7 @@ def test_stock_passes_are_told_of_each_of_astfxs_nodes_that_has_an_effect():
     graph = fx.Graph()
     kept = {function for function in own if graph.call_function(function).is_impure()}
     assert kept == {function for function in own if row_of_function(function).does is not Does.NOTHING} - helpers
+
+
+def test_a_row_prints_only_what_differs_from_the_defaults():
+    assert repr(Operator("kron", is_fresh=True, result=int)) == "Operator('kron', result=int, is_fresh=True)"

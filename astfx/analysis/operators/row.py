@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 from torch import fx
@@ -119,6 +119,13 @@ class Operator:
     """Whether it may be computed while tracing if all its arguments are plain values."""
     is_droppable: bool = False
     """Whether a call that gives a plain value may be left out when nothing uses that."""
+
+    def __repr__(self) -> str:
+        """Only the columns that differ from the safe defaults, with each rule by its name."""
+        given = [(each.name, getattr(self, each.name)) for each in fields(self)[1:]]
+        differing = [(name, value) for name, value in given if value != getattr(Operator, name)]
+        columns = "".join(f", {name}={getattr(value, '__name__', value)}" for name, value in differing)
+        return f"Operator({self.name!r}{columns})"
 
 
 NO_ROW = Operator("an unknown operator")
