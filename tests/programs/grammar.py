@@ -13,6 +13,7 @@ LEVELS = (
     ("containers", "in_place", "views", "comprehensions", "walrus"),
     ("modules", "state", "draws", "contexts", "print", "match", "globals"),
     ("raise", "try", "finally", "errors", "closures", "helpers", "generators", "objects"),
+    ("keywords", "carried"),
 )
 """The features that each level adds to those before it."""
 
@@ -44,6 +45,48 @@ class Box:
     def add(self, other):
         self.value = self.value + other
         self.count += 1
+
+
+@dataclasses.dataclass
+class Memory:
+    last: object = None
+    rows: list = dataclasses.field(default_factory=list)
+    slots: dict = dataclasses.field(default_factory=dict)
+
+    def update(self, value):
+        self.last = value if self.last is None else (self.last + value) / 2
+        return self.last
+
+    def store(self, layer, value):
+        if len(self.rows) <= layer:
+            self.rows.append(Box(value))
+        else:
+            self.rows[layer].add(value)
+
+
+@dataclasses.dataclass
+class Settings:
+    scale: float = 1
+    shift: object = 0
+    bias: object = None
+
+
+def adjusted(value, scale=1, shift=0, *, bias=None):
+    return value * scale + shift if bias is None else value * scale + shift - bias
+
+
+def forwarded(value, scale=2, **rest):
+    rest.setdefault("shift", scale)
+    return adjusted(value, **rest) + len(rest)
+
+
+def needs_bias(value, bias, **rest):
+    return value + bias
+
+
+def stepped(value, past=None):
+    memory = Memory() if past is None else past
+    return Memory(memory.update(value), slots={"before": value})
 
 
 @contextlib.contextmanager
@@ -101,6 +144,9 @@ SETUP = (
     ("containers", 'table = {"p": a, "q": b}'),
     ("views", "row = b[0]"),
     ("objects", "box = Box(a)"),
+    ("keywords", 'options = {"shift": b}'),
+    ("carried", "memory = Memory()"),
+    ("carried", "past = None"),
 )
 
 LEAVES = {
@@ -113,6 +159,7 @@ LEAVES = {
     "Error": ['ValueError("planned")', 'Planned("planned")', 'KeyError("planned")', 'Planned(f"planned {<int>}")'],
     "Caught": ["ValueError", "Planned", "(KeyError, IndexError)", "(Planned, ValueError)", "Exception"],
     "Key": ['"p"', '"q"'],
+    "Option": ['"scale"', '"shift"', '"bias"'],
     "Result": ["<tensor>"],
 }
 """What an expression is once it may grow no deeper."""
@@ -169,6 +216,20 @@ EXPRESSIONS = {
         ("objects", "box.value"),
         ("objects", "Pair(<Tensor>, <Int>).first"),
         ("generator", "next(<generator>(<Tensor>, <Tensor>, <Int>), <tensor>)"),
+        ("keywords", "adjusted(<Tensor>, **options)"),
+        ("keywords", "forwarded(<Tensor>, **options)"),
+        ("keywords", "adjusted(<Tensor>, **{**options, <Option>: <Number>})"),
+        ("keywords", 'forwarded(<Tensor>, **({"bias": <Tensor>} if <Test> else {}))'),
+        ("keywords", 'torch.add(<Tensor>, <Tensor>, **({"alpha": <Number>} if <Test> else {}))'),
+        ("keywords", "(<Tensor> + Settings(**options).shift)"),
+        ("keywords", "(<Tensor> + options.get(<Option>, <Number>))"),
+        ("keywords", "sum(options.values(), <tensor>)"),
+        ("carried", "memory.update(<Tensor>)"),
+        ("carried", "(<Tensor> if memory.last is None else memory.last)"),
+        ("carried", "(<Tensor> if past is None else past.last)"),
+        ("carried", "(memory.rows[0].value if memory.rows else <Tensor>)"),
+        ("carried", "memory.slots.get(<Key>, <Tensor>)"),
+        ("carried", 'getattr(memory, "extra", <Tensor>)'),
     ],
     "Int": [
         ("", "(<Int> + <Int>)"),
@@ -199,6 +260,10 @@ EXPRESSIONS = {
         ("state self", "self.calls"),
         ("draws", "random.randint(0, 3)"),
         ("objects", "box.count"),
+        ("keywords", "len(options)"),
+        ("keywords", 'len(next(iter(options), ""))'),
+        ("carried", "len(memory.rows)"),
+        ("carried", "sum(each.count for each in memory.rows)"),
     ],
     "Test": [
         ("", "<Tensor>.sum() > 0"),
@@ -222,6 +287,11 @@ EXPRESSIONS = {
         ("draws", "torch.rand(()) < 0.5"),
         ("draws", "random.random() < 0.5"),
         ("contexts", "torch.is_grad_enabled()"),
+        ("keywords", "<Option> in options"),
+        ("keywords", "bool(options)"),
+        ("carried", "past is None"),
+        ("carried", "past is memory"),
+        ("carried", 'hasattr(memory, "extra")'),
     ],
     "Result": [
         ("", "<Tensor>"),
@@ -232,6 +302,8 @@ EXPRESSIONS = {
         ("containers", '{"out": <Tensor>, "table": table}'),
         ("objects", "Pair(<Tensor>, <Int>)"),
         ("objects", "box"),
+        ("keywords", "dict(options, out=<Tensor>)"),
+        ("carried", "(past, memory)"),
     ],
 }
 
@@ -287,6 +359,35 @@ STATEMENTS = [
     ("objects", "box.count += <Int>"),
     ("objects", "class Local#:\n    def run(own, v):\n        return v + <tensor>\n<tensor=> = Local#().run(<Tensor>)"),
     ("objects", "box = Box(<Tensor>, <Int>)"),
+    *[("keywords", "options[<Option>] = <Tensor>")] * 2,
+    ("keywords", "options[<Option>] = <Number>"),
+    ("keywords", "options.pop(<Option>, None)"),
+    ("keywords", "<tensor=> = <tensor> + options.pop(<Option>, 1)"),
+    ("keywords", "options.setdefault(<Option>, <Tensor>)"),
+    ("keywords", "options.update(bias=<Tensor>, scale=<Number>)"),
+    ("keywords", "options = options.copy()"),
+    ("keywords", "options = {<Option>: <Tensor>} | options"),
+    ("keywords", "options = {k: v for k, v in options.items() if k != <Option>}"),
+    ("keywords", "options.clear()"),
+    ("keywords", "same = options\nsame[<Option>] = <Int>"),
+    ("keywords branches", "if <Test>:\n    options[<Option>] = <Tensor>"),
+    *[("keywords", "<tensor=> = forwarded(<Tensor>, **options)")] * 2,
+    ("keywords errors", "<tensor=> = needs_bias(<Tensor>, **options)"),
+    ("keywords errors", "<tensor=> = adjusted(<Tensor>, scale=2, **options)"),
+    ("keywords errors", "del options[<Option>]"),
+    *[("carried", "<tensor=> = memory.update(<Tensor>)")] * 2,
+    *[("carried", "past = stepped(<Tensor>, past)")] * 3,
+    ("carried", "memory.store(0, <Tensor>)\nmemory.store(1, <Tensor>)"),
+    ("carried", "memory.store(<Int> % 2, <Tensor>)"),
+    ("carried", "memory.slots[<Key>] = <Tensor>"),
+    ("carried", "memory.extra = <Tensor>"),
+    ("carried", "memory = Memory()"),
+    ("carried", "memory = Memory(<Tensor>, memory.rows)"),
+    ("carried", "memory = dataclasses.replace(memory, last=<Tensor>)"),
+    ("carried", "past = Memory(memory.update(<Tensor>))"),
+    ("carried", "memory.update(<Tensor>)\npast = memory"),
+    ("carried", "memory.update(<Tensor>)\nmemory, past = past or Memory(), memory"),
+    ("carried", "past = None"),
     ("raise", 'assert <Test> or <Test>, "planned"'),
     ("raise", "if <Test> and <Test>:\n    raise <Error>"),
     ("errors branches", "gone = <Tensor>\nif <Test> and <Test>:\n    del gone\n<tensor=> = gone"),
@@ -347,6 +448,9 @@ COMPOUNDS = [
     ("for containers", "for t# in items[:3]:\n    ... loop +tensor:t#\n<else>"),
     ("for containers", "for k#, t# in zip(range(<Count>), items[:3]):\n    ... loop +int:k# +tensor:t#"),
     ("for containers", "for _, t# in list(table.items()):\n    ... loop +tensor:t#"),
+    ("for keywords", "for _, v# in list(options.items()):\n    <tensor=> = <tensor> + v#\n    ... loop"),
+    ("for carried", "for _ in range(<Count>):\n    past = stepped(<Tensor>, past)\n    ... loop\n<else>"),
+    ("for carried", "for each# in memory.rows[:2]:\n    each#.add(<Tensor>)\n    ... loop"),
     ("for modules self", "for head in self.heads:\n    <tensor=> = head(<tensor>)\n    ... loop\n<else>"),
     ("for generator", "for t# in <generator>(<Tensor>, <Tensor>, <Int>):\n    ... loop +tensor:t#\n<else>"),
     ("while", "turn# = 0\nwhile turn# < 3 and <Test>:\n    turn# += 1\n    ... loop\n<else>"),
