@@ -37,7 +37,7 @@ MAY_IMPORT = {
     "verification": BASE | {"ir", "analysis"},
     "integrations": BASE | {"rewriting", "runtime", "ir", "analysis", "capture", "passes", "lowering", "verification"},
 }
-SURFACE = {"", "__main__", "api", "cli", "decorator", "explanation", "fallbacks"}
+SURFACE = {"", "__main__", "api", "cli", "decorator", "deployment", "explanation", "fallbacks"}
 
 # These only keep a released import path working. Nothing in astfx imports them.
 RELEASED_PATHS = {

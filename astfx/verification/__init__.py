@@ -7,4 +7,5 @@
 | `calls`, `variations` | the calls that were asked for, and those that are made up |
 | `comparison`, `locating`, `report` | any callable against the model, and where the two part |
 | `graphs` | `verify`, which also looks inside a graph |
+| `exports` | the comparison for a model that has left Python |
 """

@@ -1,7 +1,7 @@
 """Holds any callable against the eager model, call by call. Nothing here knows about graphs.
 
 `graph` is whatever stands in for the model: a GraphModule, an exported program's module, or a function around another
-runtime. For the last two, use `Criteria(results_only=True)`.
+runtime. For the last two, see `exports`.
 """
 
 from __future__ import annotations
@@ -63,19 +63,20 @@ def compare(
     criteria: Criteria = values.DEFAULT,
     inspector: Inspector | None = None,
     is_limit: Callable[[Exception], bool] = lambda error: isinstance(error, GuardError),
+    method: Callable[..., Comparison] | None = None,
 ) -> Report:
     """Compare copies of the two on the example, the `calls`, and calls made up from the example.
 
-    `is_limit` tells the errors with which `graph` declines a made-up call that it was not built for.
+    `is_limit` tells the errors with which `graph` declines a made-up call that it was not built for. `method` makes
+    a `Comparison` that chooses its calls in another way.
     """
     inspector = inspector or Inspector()
     report = Report(type(model).__name__ if isinstance(model, nn.Module) else getattr(model, "__name__", "the model"))
     try:
         with warnings_ignored(), isolation.no_collectives():
             sandbox = Sandbox(model, graph, [example, *calls])
-            interrupts.shielded(
-                lambda: _Comparison(sandbox, graph, model, criteria, inspector, is_limit, report).run(example, calls)
-            )
+            parts = sandbox, graph, model, criteria, inspector, is_limit, report
+            interrupts.shielded(lambda: (method or Comparison)(*parts).run(example, calls))
     except isolation.CannotRun as error:
         report.obstacle = str(error)
     except _Ended:
@@ -84,11 +85,21 @@ def compare(
     return report
 
 
+def _tensors_of(model: Callable[..., Any], example: Call) -> list[Tensor]:
+    root = module_of(model)
+    return [*example.tensors(), *(root.parameters() if root is not None else ())]
+
+
+def is_costly(model: Callable[..., Any], example: Call) -> bool:
+    """Whether the model should get fewer calls."""
+    return sum(each.numel() for each in _tensors_of(model, example) if not nn.parameter.is_lazy(each)) > _LARGE
+
+
 class _Ended(Exception):
     """The report has its verdict."""
 
 
-class _Comparison:
+class Comparison:
     """The two sides make the same calls in step, so that state that goes from call to call is compared too.
 
     After a call that only one of them finished, both start again from fresh copies.
@@ -113,10 +124,9 @@ class _Comparison:
         self._suffix = ""
 
     def run(self, example: Call, calls: Sequence[Call]) -> None:
-        tensors = [*example.tensors(), *(self._root.parameters() if self._root is not None else ())]
-        if any(tensor.is_meta for tensor in tensors):
+        if any(tensor.is_meta for tensor in _tensors_of(self._function, example)):
             self._report.notes.append("Tensors on the meta device have no values; their shapes and dtypes count.")
-        is_large = sum(each.numel() for each in tensors if not nn.parameter.is_lazy(each)) > _LARGE
+        is_large = is_costly(self._function, example)
         variations = Variations(example, self._sandbox.copy)
         self._try(Trial("the example", example, made_up=False))
         for index, call in enumerate(calls):

@@ -51,7 +51,7 @@ def verify(
     example, others = example_call(example_args, example_kwargs), given_calls(calls)
     if others and not example.named():
         example, *others = others
-    return compare(traced, model, example, others, inspector=_Graphs(traced))
+    return compare(traced, model, example, others, inspector=GraphInspector(traced))
 
 
 class _Arm(NamedTuple):
@@ -96,7 +96,7 @@ def _start(arm: _Arm) -> Location | None:
     return next((each for each in lines if test is None or each[:2] != test[:2]), next(iter(lines), None))
 
 
-class _Graphs(Inspector):
+class GraphInspector(Inspector):
     def __init__(self, traced: Any) -> None:
         self._arms = _arms_of(traced)
         self._places = {name: (_location(arm.call), _start(arm)) for name, arm in self._arms.items()}

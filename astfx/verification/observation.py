@@ -113,7 +113,7 @@ def mismatch(found: Observation, expected: Observation, criteria: Criteria) -> M
     if wrong := error_mismatch(found.error, expected.error, criteria):
         return wrong
     if criteria.results_only:
-        return values.first_mismatch(_result_tensors(found), _result_tensors(expected), criteria)
+        return values.first_mismatch(_result_tensors(found, criteria), _result_tensors(expected, criteria), criteria)
     return (
         values.first_mismatch(found.result, expected.result, criteria)
         or values.first_mismatch(found.output, expected.output, criteria)
@@ -122,11 +122,10 @@ def mismatch(found: Observation, expected: Observation, criteria: Criteria) -> M
     )
 
 
-def _result_tensors(observation: Observation) -> Leaves:
-    prefixes = ("the result", "the identity of the result")
-    return values.tensors_in_order(
-        {path: leaf for path, leaf in observation.result.items() if path.startswith(prefixes)}
-    )
+def _result_tensors(observation: Observation, criteria: Criteria) -> Leaves:
+    prefixes = ("the result", "the identity of the result", "the type of the result")
+    leaves = {path: leaf for path, leaf in observation.result.items() if path.startswith(prefixes)}
+    return values.tensors_in_order(leaves, criteria)
 
 
 def _gradient_mismatch(found: Leaves, expected: Leaves, criteria: Criteria) -> Mismatch | None:

@@ -132,6 +132,10 @@ class Sandbox:
         memo.update(self._shared | memo)
         return _deep_copy(value, memo)
 
+    def is_shared(self, value: Any) -> bool:
+        """Whether copies have this object in common with the originals."""
+        return id(value) in self._shared
+
     def names_in_model(self, graph: Callable[..., Any]) -> dict[str, str]:
         """The model's names for the graph's attributes, where they differ, as they do in a graph that was split."""
         ours = _attributes(graph)

@@ -24,7 +24,10 @@ Leaves = dict[str, Any]
 # A graph runs the model's own kernels, so most results agree to the last bit. These leave room for the same sums in
 # another order, as when a library picks another attention kernel while it is traced.
 _TOLERANCES = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+# Another runtime has kernels of its own, and ONNX holds Python's floats as float32.
+_WIDE_TOLERANCES = {torch.float64: 1e-5, torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 8e-2}
 _SAMPLE = 4096  # how many elements tell a tensor's typical magnitude
+_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float32}
 _NEVER_ENTERED = (nn.Module, logging.Logger, logging.Handler, types.ModuleType)
 
 
@@ -38,6 +41,13 @@ class Criteria:
     """Only the tensors of the result count, in order, and whether the call raises. This suits an exported model."""
     exact: bool = False
     """Python's floats and all messages of exceptions must be equal, whatever the model raised them for."""
+    exported: bool = False
+    """With `results_only`: the result's plain numbers count as tensors, and the tolerances allow for other kernels.
+    A tensor on the meta device stands for numbers that were drawn at random, so only its dtype and rank count."""
+
+    def tolerance_for(self, dtype: torch.dtype) -> float:
+        by_dtype = _WIDE_TOLERANCES if self.exported else _TOLERANCES
+        return by_dtype.get(dtype, 0.0) if self.tolerance is None else self.tolerance
 
 
 DEFAULT = Criteria()
@@ -165,12 +175,15 @@ def difference(found: Any, expected: Any, criteria: Criteria = DEFAULT) -> str:
     """The first way in which a result differs from eager's, or ""."""
     ours, theirs = (flatten({"the result": each}) for each in (found, expected))
     if criteria.results_only:
-        ours, theirs = tensors_in_order(ours), tensors_in_order(theirs)
+        ours, theirs = tensors_in_order(ours, criteria), tensors_in_order(theirs, criteria)
     return str(first_mismatch(ours, theirs, criteria) or "")
 
 
-def tensors_in_order(leaves: Leaves) -> Leaves:
+def tensors_in_order(leaves: Leaves, criteria: Criteria) -> Leaves:
     """A result without its containers and plain values. A tensor that it holds twice counts twice."""
+    if criteria.exported:
+        numbers = (path for path, leaf in leaves.items() if type(leaf) in _DTYPES and f"the type of {path}" in leaves)
+        leaves = leaves | {path: _as_tensor(leaves[path]) for path in numbers}
     tensors = []
     for path, leaf in leaves.items():
         if isinstance(leaf, _Text) and path.startswith("the identity of "):
@@ -181,6 +194,11 @@ def tensors_in_order(leaves: Leaves) -> Leaves:
             tensors.append(leaf)
     numbered = {f"tensor {index} of the result": tensor for index, tensor in enumerate(tensors)}
     return {"the number of tensors in the result": len(tensors), **numbered}
+
+
+def _as_tensor(number: float) -> Tensor:
+    fits = type(number) is not int or abs(number) < 2**63
+    return torch.tensor(number if fits else float(number), dtype=_DTYPES[type(number) if fits else float], device="cpu")
 
 
 def first_mismatch(found: Leaves, expected: Leaves, criteria: Criteria, scale: float = 0.0) -> Mismatch | None:
@@ -202,7 +220,7 @@ def is_identical(first: Tensor, second: Tensor) -> bool:
     """Unlike `torch.equal`, this takes NaNs, and sparse and meta tensors."""
     if nn.parameter.is_lazy(first) or nn.parameter.is_lazy(second):
         return first is second
-    return not _tensor_difference(first, second, 0.0, 0.0)
+    return not _tensor_difference(first, second, _IDENTICAL, 0.0)
 
 
 def _shown(leaf: Any) -> str:
@@ -224,12 +242,11 @@ def _leaf_difference(found: Any, expected: Any, criteria: Criteria, scale: float
     if found is expected:
         return ""
     if isinstance(found, Tensor) and isinstance(expected, Tensor):
-        return _tensor_difference(found, expected, criteria.tolerance, scale)
+        return _tensor_difference(found, expected, criteria, scale)
     if type(found) is not type(expected):
         return _contrast(found, expected)
     if isinstance(expected, (float, np.floating)) and not criteria.exact:  # it may have come from a float32 tensor
-        tolerance = _TOLERANCES[torch.float32] if criteria.tolerance is None else criteria.tolerance
-        if math.isclose(found, expected, rel_tol=tolerance):
+        if math.isclose(found, expected, rel_tol=criteria.tolerance_for(torch.float32)):
             return ""
     if isinstance(expected, (float, complex, np.inexact)):  # the text tells NaNs for equal, and the two zeros apart
         return "" if repr(found) == repr(expected) else _contrast(found, expected)
@@ -260,7 +277,9 @@ def typical_magnitude(tensor: Tensor) -> float:
     return sizes.median().item() if len(sizes) else 0.0
 
 
-def _tensor_difference(found: Tensor, expected: Tensor, tolerance: float | None, scale: float) -> str:
+def _tensor_difference(found: Tensor, expected: Tensor, criteria: Criteria, scale: float) -> str:
+    if criteria.exported and found.is_meta and (found.dtype, found.dim()) == (expected.dtype, expected.dim()):
+        return ""
     for (aspect, ours), theirs in zip(_form(found).items(), _form(expected).values()):
         if ours != theirs:
             return f"the graph's {aspect} is {ours} and the model's is {theirs}"
@@ -270,7 +289,7 @@ def _tensor_difference(found: Tensor, expected: Tensor, tolerance: float | None,
     if torch.equal(found, expected):
         return ""
     if expected.is_floating_point() or expected.is_complex():
-        tolerance = _TOLERANCES.get(expected.real.dtype, 0.0) if tolerance is None else tolerance
+        tolerance = criteria.tolerance_for(expected.real.dtype)
         floor = tolerance and tolerance * max(scale, typical_magnitude(expected))
         wide = torch.promote_types(expected.dtype, torch.float32)
         wrong = ~torch.isclose(found.to(wide), expected.to(wide), rtol=tolerance, atol=floor, equal_nan=True)
