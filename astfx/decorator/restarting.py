@@ -12,10 +12,9 @@ from torch import fx
 from astfx.analysis.effects import Effects
 from astfx.errors import GuardError
 from astfx.ir import checks, modes
+from astfx.ir.guards import is_guard
 from astfx.ir.regions import While, all_graphs, region_of
 from astfx.torch_private.entry_points import node_position
-
-_GUARDS = (checks.guard, checks.guard_argument, checks.guard_distinct)
 
 
 def failed_before_any_effect(module: fx.GraphModule, error: GuardError) -> bool:
@@ -61,7 +60,7 @@ def _summary(nodes: Iterable[fx.Node], effects: Effects) -> _Summary:
     for node in nodes:
         region = region_of(node, node.graph.owning_module)
         if region is None:
-            total = total.then(_Summary(_lasts(node, effects), node.target in _GUARDS))
+            total = total.then(_Summary(_lasts(node, effects), is_guard(node)))
             continue
         effects.enter(node, region)
         inner = _summary((each for body in region.graphs().values() for each in body.graph.nodes), effects)

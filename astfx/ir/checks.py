@@ -23,6 +23,9 @@ Deferred: TypeAlias = Any
 A call is a tuple, `(name, *operands)`. So `f"got {n}"` is stored as `("text", "got {}", ("value", n))`.
 """
 
+Axis: TypeAlias = int | str | tuple[str, int, int]
+"""A declared size: a fixed one, a symbol, or `(symbol, scale, offset)` for `scale * symbol + offset`."""
+
 _OPERATORS = "add sub mul truediv floordiv mod pow neg getitem eq ne lt le gt ge not_"
 _BUILTINS = "getattr len int float bool str repr tuple list type min max"
 
@@ -165,6 +168,84 @@ def guard_distinct(*arguments: object) -> None:
         raise GuardError(
             "two arguments that were different objects while tracing are now one; trace again for this case"
         )
+
+
+@has_side_effect
+def guard_sizes(*tensors: tuple[Value, str, tuple[Axis, ...]], **ranges: tuple[int, int | None]) -> None:
+    """Raise GuardError unless the arguments have the sizes that were declared.
+
+    Each tensor comes with its name and its axes. The keywords give the least and the greatest value of each symbol, as
+    in `guard_sizes((x, "x", ("batch", 3)), batch=(1, None))`.
+    """
+    found: dict[str, int] = {}
+    for tensor, name, axes in tensors:
+        if not isinstance(tensor, torch.Tensor) or len(shape := tensor.shape) != len(axes):
+            given = f"has {tensor.dim()}" if isinstance(tensor, torch.Tensor) else f"is a {type_name(tensor)}"
+            raise GuardError(f"argument {name} was declared as a tensor with {len(axes)} axes, but it {given}")
+        for position, axis in enumerate(axes):
+            if isinstance(axis, int):
+                holds = shape[position] == axis
+            else:
+                symbol, scale, offset = parts_of(axis)
+                value = found.setdefault(symbol, (shape[position] - offset) // scale)
+                low, high = ranges[symbol]
+                holds = shape[position] == value * scale + offset and low <= value and (high is None or value <= high)
+            if not holds:
+                raise GuardError(
+                    f"axis {position} of argument {name} has size {shape[position]}, but dynamic_shapes "
+                    f"{_declaration(axis, name, position, tensors, ranges)}; trace again for this case"
+                )
+
+
+def parts_of(axis: str | tuple[str, int, int]) -> tuple[str, int, int]:
+    """The symbol, the scale and the offset of an axis that varies."""
+    return (axis, 1, 0) if isinstance(axis, str) else axis
+
+
+def _declaration(axis: Axis, name: str, position: int, tensors: Any, ranges: Any) -> str:
+    """What `guard_sizes` says was declared for an axis."""
+    if isinstance(axis, int):
+        return f"leaves it fixed at {axis}"
+    symbol, scale, offset = parts_of(axis)
+    spelled = (f"{scale}*" if scale != 1 else "") + symbol + (f"{offset:+}" if offset else "")
+    first = next(
+        (other, at, tensor.shape[at])
+        for tensor, other, axes in tensors
+        for at, each in enumerate(axes)
+        if not isinstance(each, int) and parts_of(each)[0] == symbol
+    )
+    if first[:2] != (name, position):
+        return f"declares it as {spelled}, and axis {first[1]} of argument {first[0]} has size {first[2]}"
+    low, high = ranges[symbol]
+    return f"declares it as {spelled}, with " + (
+        f"{symbol} >= {low}" if high is None else f"{low} <= {symbol} <= {high}"
+    )
+
+
+@has_side_effect
+def guard_shape(tensor: Value, expected: tuple[int | None, ...], what: str) -> None:
+    """Raise GuardError unless a tensor has the sizes that tracing worked out for it. None stands for any size."""
+    shape = getattr(tensor, "shape", None)
+    if shape == expected:
+        return
+    if shape is None or len(shape) != len(expected) or any(b is not None and a != b for a, b in zip(shape, expected)):
+        found = f"is a {type_name(tensor)}" if shape is None else f"has the shape {tuple(shape)}"
+        raise GuardError(
+            f"{what} {found}, but the graph relies on {expected}, which followed from dynamic_shapes and the model's "
+            "layers while tracing; trace again for this case"
+        )
+
+
+GUARDS: dict[str, Callable[..., None]] = {
+    each.__name__: each for each in (guard, guard_argument, guard_distinct, guard_sizes, guard_shape)
+}
+
+
+@has_side_effect
+def guard_all(*guards: tuple[Any, ...]) -> None:
+    """Several guards in one node. Each is the name of one of `GUARDS`, its keywords, and then its arguments."""
+    for name, kwargs, *args in guards:
+        GUARDS[name](*args, **kwargs)
 
 
 @has_side_effect

@@ -17,7 +17,7 @@ from astfx.analysis.annotations import Types, hints
 from astfx.analysis.annotations import rules as type_rules
 from astfx.analysis.annotations.hints import Hint
 from astfx.errors import GuardError
-from astfx.ir import checks, ops
+from astfx.ir import checks, guards, ops
 from astfx.ir.codegen import IN_PLACE, is_in_place, parameter_name
 from astfx.ir.nodes import calls, leaves_in, row_for
 from astfx.ir.regions import Checkpoint, Region, Transform, Try, all_graphs
@@ -108,7 +108,7 @@ class ScriptWriter(SourceWriter):
     def _needs_value(self, node: fx.Node) -> dict[fx.Node, bool]:
         """The optional arguments for which None would be an error. A branch on `is None` is not always in sight."""
         optional = {used: True for used in node.all_input_nodes if hints.is_optional(self.types.of(used))}
-        if not optional or calls(node, *_TAKE_NONE, checks.guard, checks.guard_argument):
+        if not optional or calls(node, *_TAKE_NONE) or guards.is_guard(node):
             return {}
         layer = self.types.effects.called_module(node)
         callee, skipped = (node.target, 0) if layer is None else (layer.forward, int(node.op != "call_module"))
@@ -137,13 +137,39 @@ class ScriptWriter(SourceWriter):
         left, right = map(self.operand, node.args)
         self.emit(f"{name} = {left} {IN_PLACE[node.target].removesuffix('=')} {right}")
 
-    def _value_guard(self, node: fx.Node) -> None:
-        value, expected, what = node.args
-        self._guard(self._differs(self.value(value), self.types.of(value), expected), str(what))
+    def _guards(self, node: fx.Node) -> None:
+        for function, args, kwargs in guards.guards_in(node):
+            if function not in _GUARDS:
+                raise cannot_lower(_TARGET, f"a call of {function.__name__}", node)
+            _GUARDS[function](self, node, *args, **kwargs)
 
-    def _argument_guard(self, node: fx.Node) -> None:
-        for aspect, expected in node.kwargs.items():
-            self._guard(self._aspect_differs(node, aspect, expected), f"the {aspect} of argument {node.args[1]}")
+    def _value_guard(self, node: fx.Node, value: Argument, expected: Value, what: str) -> None:
+        self._guard(self._differs(self.value(value), self.types.of(value), expected), what)
+
+    def _argument_guard(self, node: fx.Node, argument: Argument, name: str, /, **aspects: Value) -> None:
+        for aspect, expected in aspects.items():
+            differs = self._aspect_differs(node, argument, name, aspect, expected)
+            self._guard(differs, f"the {aspect} of argument {name}")
+
+    def _sizes_guard(self, node: fx.Node, /, *tensors: Value, **ranges: tuple[int, int | None]) -> None:
+        found: dict[str, str] = {}
+        for tensor, name, axes in tensors:
+            self._argument_guard(node, tensor, name, type="Tensor", rank=len(axes))
+            for position, axis in enumerate(axes):
+                size = f"{self._as(tensor, Tensor)}.size({position})"
+                if isinstance(axis, int):
+                    differs = f"{size} != {axis}"
+                else:
+                    symbol, scale, offset = checks.parts_of(axis)
+                    value, (low, high) = found.setdefault(symbol, f"(({size} - {offset}) // {scale})"), ranges[symbol]
+                    differs = f"{size} != {value} * {scale} + {offset} or {value} < {low}"
+                    differs += "" if high is None else f" or {value} > {high}"
+                self._guard(differs, f"axis {position} of argument {name}")
+
+    def _shape_guard(self, node: fx.Node, tensor: Argument, expected: tuple[Argument, ...], what: str) -> None:
+        text = self._as(tensor, Tensor)
+        sizes = [f"{text}.size({at}) != {self.value(size)}" for at, size in enumerate(expected) if size is not None]
+        self._guard(" or ".join([f"{text}.dim() != {len(expected)}", *sizes]), f"the shape of {what}")
 
     def _length_check(self, node: fx.Node) -> None:
         at_least = node.kwargs.get("at_least") or node.args[2:] == (True,)
@@ -181,10 +207,9 @@ class ScriptWriter(SourceWriter):
         as_list = hints.origin(hint) is list and isinstance(expected, tuple)
         return f"{text} != {self.value(list(expected) if as_list else expected)}"
 
-    def _aspect_differs(self, guard: fx.Node, aspect: str, expected: Value) -> str | None:
-        argument: Any = guard.args[0]
+    def _aspect_differs(self, guard: fx.Node, argument: Any, name: str, aspect: str, expected: Value) -> str | None:
         hint = self.types.of(argument)
-        text = self._unwrap(argument) if hints.is_optional(hint) else self.names[argument]
+        text = self._unwrap(argument) if hints.is_optional(hint) else self.value(argument)
         if aspect == "type" or (aspect == "value" and expected is None):  # the signature enforces the rest
             contradiction = "is not None" if expected in ("NoneType", None) else "is None"
             return f"{self.names[argument]} {contradiction}" if hints.is_optional(hint) else None
@@ -193,7 +218,7 @@ class ScriptWriter(SourceWriter):
             return self._differs(keys if aspect == "keys" else f"sorted({keys})", list[str], expected)
         spelled = {"rank": f"{text}.dim()", "dtype": f"{text}.dtype", "length": f"len({text})", "value": text}
         if aspect not in spelled:
-            raise cannot_lower(_TARGET, f"argument {guard.args[1]}, which is an object", guard)
+            raise cannot_lower(_TARGET, f"argument {name}, which is an object", guard)
         return self._differs(spelled[aspect], None, expected)
 
     def failure(self, error: Any, steps: Sequence[checks.Deferred]) -> str:
@@ -293,9 +318,15 @@ class ScriptWriter(SourceWriter):
         return self.value(test) if self.types.of(test) is bool else f"bool({self._as(test, bool)})"
 
 
-_STATEMENTS: dict[Target, Callable[[ScriptWriter, fx.Node], None]] = {
+_GUARDS: dict[Target, Callable[..., None]] = {
     checks.guard: ScriptWriter._value_guard,
     checks.guard_argument: ScriptWriter._argument_guard,
+    checks.guard_sizes: ScriptWriter._sizes_guard,
+    checks.guard_shape: ScriptWriter._shape_guard,
+}
+
+_STATEMENTS: dict[Target, Callable[[ScriptWriter, fx.Node], None]] = {
+    **dict.fromkeys(guards.FUNCTIONS, ScriptWriter._guards),
     checks.check_length: ScriptWriter._length_check,
     checks.check_index: ScriptWriter._index_check,
     checks.type_name: ScriptWriter._type_name,

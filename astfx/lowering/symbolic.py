@@ -9,8 +9,10 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import Target
 
+from astfx.errors import GuardError
 from astfx.ir import checks, ops
 from astfx.lowering.refusing import Inexpressible
 from astfx.torch_private import operators
@@ -174,6 +176,40 @@ def _guard_argument(argument: object, name: str, /, **expected: Value) -> None:
         checks.guard_argument(argument, name, **expected)
 
 
+def _guard_size(holds: Value, message: str) -> None:
+    """Comparing a symbol in Python would narrow the sizes that the user has asked export for."""
+    if holds is False:
+        raise GuardError(message)
+    if not statically_known_true(holds):
+        require(holds, message)
+
+
+def _guard_sizes(*tensors: tuple[Value, str, tuple[checks.Axis, ...]], **ranges: tuple[int, int | None]) -> None:
+    found: dict[str, Integer] = {}
+    for tensor, name, axes in tensors:
+        checks.guard_argument(tensor, name, type="Tensor", rank=len(axes))
+        for position, (size, axis) in enumerate(zip(tensor.shape, axes)):
+            message = f"axis {position} of argument {name} is not what dynamic_shapes declared while tracing"
+            if isinstance(axis, int):
+                _guard_size(size == axis, message)
+                continue
+            symbol, scale, offset = checks.parts_of(axis)
+            value, (low, high) = found.setdefault(symbol, (size - offset) // scale), ranges[symbol]
+            for holds in (size == value * scale + offset, value >= low, high is None or value <= high):
+                _guard_size(holds, message)
+
+
+def _guard_shape(tensor: Value, expected: tuple[Integer | None, ...], what: str) -> None:
+    checks.guard_shape(tensor, (None,) * len(expected), what)
+    for size, wanted in zip(tensor.shape, expected):
+        _guard_size(wanted is None or size == wanted, f"{what} has another shape than while tracing")
+
+
+def _guard_all(*guards: tuple[Value, ...]) -> None:
+    for name, kwargs, *args in guards:
+        REPLACEMENTS.get(checks.GUARDS[name], checks.GUARDS[name])(*args, **kwargs)
+
+
 def _check_index(index: Value, length: int) -> Value:
     if not isinstance(index, DYNAMIC):
         return checks.check_index(index, length)
@@ -227,6 +263,9 @@ REPLACEMENTS: dict[Target, Callable[..., Any]] = {
     checks.check_not: functools.partial(_check, True),
     checks.guard: _guard,
     checks.guard_argument: _guard_argument,
+    checks.guard_sizes: _guard_sizes,
+    checks.guard_shape: _guard_shape,
+    checks.guard_all: _guard_all,
     checks.check_index: _check_index,
 }
 """What runs in place of a node's target. The original would ask a symbol for its value, or freeze an effect."""

@@ -20,7 +20,7 @@ by a pruned copy, since other graphs may share the original.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any, NamedTuple
 
 from torch import fx, nn
@@ -40,13 +40,22 @@ def eliminate_dead_code(module: fx.GraphModule | fx.Graph) -> bool:
         raise TypeError(f"eliminate_dead_code takes a GraphModule or a Graph, not {type(module).__name__}")
     graph = module if isinstance(module, fx.Graph) else module.graph
     owner = graph.owning_module if isinstance(module, fx.Graph) else module
-    caught = owner is not None and bool(owner.meta.get(CAUGHT))
-    plan = _Liveness(Effects(owner)).of_graph(graph, None, caught)
+    has_changed = _sweep(graph, owner, _Liveness(Effects(owner)))
+    if has_changed and owner is not None:
+        owner.recompile()
+    return has_changed
+
+
+def remove_unused(module: fx.GraphModule, removable: Container[fx.Node]) -> bool:
+    """Like `eliminate_dead_code`, but only these nodes may go, and the caller recompiles."""
+    return _sweep(module.graph, module, _Liveness(Effects(module), removable))
+
+
+def _sweep(graph: fx.Graph, owner: fx.GraphModule | None, liveness: _Liveness) -> bool:
+    plan = liveness.of_graph(graph, None, owner is not None and bool(owner.meta.get(CAUGHT)))
     if plan.keeps_all(graph):
         return False
     _prune(graph, owner, plan, {node: node for node in graph.nodes})
-    if owner is not None:
-        owner.recompile()
     return True
 
 
@@ -71,8 +80,8 @@ class _LiveRegion(NamedTuple):
 
 
 class _Liveness:
-    def __init__(self, effects: Effects) -> None:
-        self.effects = effects
+    def __init__(self, effects: Effects, removable: Container[fx.Node] | None = None) -> None:
+        self.effects, self.removable = effects, removable
 
     def of_graph(self, graph: fx.Graph, outputs: Iterable[int] | None, caught: bool) -> _LiveGraph:
         """One backward sweep. `outputs` are the positions that the caller reads; None means all."""
@@ -93,6 +102,8 @@ class _Liveness:
 
     def _matters(self, node: fx.Node, caught: bool) -> bool:
         """Inside a `try`, a node matters by raising, which all may but those that pick a region's result."""
+        if self.removable is not None:
+            return node not in self.removable
         if caught:
             source = None if result_position(node) is None else node.args[0]
             return not (isinstance(source, fx.Node) and isinstance(self.effects.called_module(source), Region))
@@ -143,11 +154,11 @@ def _prune(graph: fx.Graph, owner: nn.Module | None, plan: _LiveGraph, copies: d
     for node in reversed(graph.nodes):
         if node not in live and node.op != "placeholder":
             if node.op == "call_module" and owner is not None:
-                _forget_call(node, owner, callers)
+                forget_call(node, owner, callers)
             graph.erase_node(node)
 
 
-def _forget_call(call: fx.Node, owner: nn.Module, callers: Counter[Target]) -> None:
+def forget_call(call: fx.Node, owner: nn.Module, callers: Counter[Target]) -> None:
     """A region goes with its last call. The model's own modules stay, since `state_dict` has their keys."""
     callers[call.target] -= 1
     if not callers[call.target] and isinstance(modules.children(owner).get(str(call.target)), Region):
@@ -161,7 +172,7 @@ def _replace_region(
     settings = {"carried": len(plan.results)} if isinstance(region, While) else {}
     settings |= {"results": len(plan.outputs)} if isinstance(region, Try) else {}
     graphs = {name: _pruned_body(body, plan, plan.graphs[name]) for name, body in region.graphs().items()}
-    _forget_call(call, owner, callers)
+    forget_call(call, owner, callers)
     call.target = tree.free_name(owner, str(call.target).replace(".", "_"))
     callers[call.target] += 1
     tree.put(owner, call.target, region.with_graphs(graphs, **settings))

@@ -19,6 +19,7 @@ from torch import nn
 
 import astfx
 from astfx import rewriting
+from astfx.ir.regions import all_graphs
 from tests.programs.observing import arguments
 
 _numbers = itertools.count()
@@ -92,6 +93,21 @@ def _pruned(subject: Subject) -> Prepared:
     return prepared
 
 
+def _simplified(subject: Subject) -> Prepared:
+    return _after_simplify(_example(subject))
+
+
+def _blind_and_simplified(subject: Subject) -> Prepared:
+    return _after_simplify(_blind(subject))
+
+
+def _after_simplify(prepared: Prepared) -> Prepared:
+    astfx.simplify(prepared.function)
+    for part in all_graphs(prepared.function):
+        part.graph.lint()
+    return prepared
+
+
 def _split(subject: Subject) -> Prepared:
     traced = _example(subject).function
     nodes, choices = list(traced.graph.nodes), random.Random(subject.seed)
@@ -113,7 +129,9 @@ MODES: dict[str, Callable[[Subject], Prepared]] = {
     "specialized": _specialized,
     "decorated": _decorated,
     "pruned": _pruned,
+    "simplified": _simplified,
+    "blind-simplified": _blind_and_simplified,
     "split": _split,
     "saved": _saved,
 }
-GUARD_THE_EXAMPLE = frozenset(["example", "specialized", "pruned", "split", "saved"])
+GUARD_THE_EXAMPLE = frozenset(["example", "specialized", "pruned", "simplified", "split", "saved"])

@@ -18,7 +18,7 @@ from astfx.analysis.annotations import hints
 from astfx.analysis.annotations.hints import NONE, NUMBERS, Hint
 from astfx.analysis.effects import rules as effect_rules
 from astfx.analysis.operators import NO_ROW, Operator, result_types, row_of, row_of_attribute, row_of_function
-from astfx.ir import checks, ops
+from astfx.ir import checks, guards, ops
 from astfx.ir.nodes import is_hashable, nodes_in
 from astfx.quiet import warnings_ignored
 from astfx.torch_private import modules, operators
@@ -71,7 +71,8 @@ def _of_operands(node: fx.Node, type_of: TypeOf) -> Hint:
 
 _RULES: dict[Target, Callable[[fx.Node, TypeOf], Hint]] = {
     **dict.fromkeys((min, max), _of_operands),
-    **dict.fromkeys(_named(checks, "check check_not check_length guard guard_argument"), lambda *_: NONE),
+    **dict.fromkeys(_named(checks, "check check_not check_length"), lambda *_: NONE),
+    **dict.fromkeys(guards.FUNCTIONS, lambda *_: NONE),
     **dict.fromkeys((print, operator.setitem, ops.write_state), lambda *_: NONE),
     operator.getitem: lambda node, type_of: _item_type(_first(node, type_of), node.args[1], type_of),
     getattr: _of_attribute,

@@ -229,7 +229,7 @@ class Effects:
             if node.graph in self._inner or node.graph.owning_module not in (None, self.module):
                 origin = self._origins.get(node, MISSING)
                 return origin if isinstance(origin, fx.Node) else not isinstance(origin, _NUMBERS)
-            return arguments_may or any(map(rules.treats_as_container, node.users))
+            return arguments_may or any(rules.treats_as_container(node, user) for user in node.users)
         if node.op == "call_module" or node.target is ops.call_module:
             layer = self.called_module(node)
             return layer is None or not rules.is_stock_layer(layer)

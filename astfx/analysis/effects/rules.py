@@ -12,6 +12,7 @@ from torch.fx.node import Argument
 
 from astfx.analysis.operators import NO_ROW, Does, Operator, row_of, schemas
 from astfx.ir import checks, ops
+from astfx.ir.guards import guards_in
 from astfx.ir.nodes import calls, first_argument, is_hashable, nodes_in
 from astfx.torch_private import modules, operators
 
@@ -211,8 +212,9 @@ def call_is_fresh(node: fx.Node) -> bool:
     return not (is_python and schemas.bind(node, schemas.parameters_of(node.target)).get("inplace"))
 
 
-def treats_as_container(user: fx.Node) -> bool:
-    """Whether this use of a value shows that it is neither a tensor nor a number."""
-    if user.target is checks.guard_argument:
-        return user.kwargs.get("type", "Tensor") not in ("Tensor", "int", "float", "bool")
+def treats_as_container(value: fx.Node, user: fx.Node) -> bool:
+    """Whether this use of the value shows that it is neither a tensor nor a number."""
+    for function, args, kwargs in guards_in(user):
+        if function is checks.guard_argument and args[0] is value:
+            return kwargs.get("type", "Tensor") not in ("Tensor", "int", "float", "bool")
     return user.op == "call_method" and not hasattr(torch.Tensor, str(user.target))
