@@ -29,11 +29,8 @@ LITERALS = frozenset(
 _IMMUTABLE = (numbers.Number, np.generic, np.dtype, enum.Enum, str, bytes, torch.finfo, torch.iinfo)
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.CodeType)
 _NO_INSTANTIATION, _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 7, 1 << 8, 1 << 9
-DICT_VIEWS = {
-    type(getattr(cls(), name)()): name
-    for cls in (dict, collections.OrderedDict)
-    for name in ("keys", "values", "items")
-}
+PLAIN_DICTS = (dict, collections.OrderedDict)
+DICT_VIEWS = {type(getattr(cls(), name)()): name for cls in PLAIN_DICTS for name in ("keys", "values", "items")}
 DYNAMIC = (fx.Proxy, Tensor)
 """What only the graph can compute with."""
 
@@ -96,6 +93,11 @@ def contents(value: Value) -> tuple[Any, ...] | None:
     if base is None:
         return None
     return tuple(base.items(value) if issubclass(base, dict) else base.__iter__(value))
+
+
+def view(table: Value, name: str) -> Any:
+    """A dict's `keys()`, `values()` or `items()`, whatever its own class defines."""
+    return getattr(container_base(type(table)), name)(table)
 
 
 def own_dict(value: object) -> dict[str, Any]:

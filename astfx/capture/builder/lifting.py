@@ -29,6 +29,7 @@ from astfx import structures
 from astfx.capture.builder.side_effects import c_objects, discovery
 from astfx.capture.builder.side_effects.arguments import write_back
 from astfx.capture.state import fixes, objects
+from astfx.capture.state.entries import Entries, Place
 from astfx.capture.state.journal import Escaped
 from astfx.capture.state.recorder import overrides
 from astfx.capture.state.trace import Known, Trace
@@ -76,14 +77,16 @@ def operand(trace: Trace, value: Value) -> Any:
         return value.node
     if cls in LITERALS:
         return value
-    value = trace.resolve(value)
+    value = trace.resolve(value, keeps_optional_keys=True)
+    if trace.entries(value) is not None:
+        return _build(trace, value, operand)
     if type(value) is list:
         return [operand(trace, item) for item in value]
     if type(value) is dict and all(type(key) in LITERALS for key in value):
         return {key: operand(trace, item) for key, item in value.items()}
     if type(value) is torch.Size:
         return tuple(value)
-    if structures.is_record(value) and _is_own(trace, value) and not _goes_to_hook(trace, value):
+    if structures.is_record(value) and trace.is_own(value) and not _goes_to_hook(trace, value):
         return _build(trace, value, operand)
     return _lift(trace, value, operand)
 
@@ -95,6 +98,8 @@ def escape(trace: Trace, value: Value) -> Argument:
 
 def move(trace: Trace, value: Value) -> GraphValue:
     """The graph value that a mutable object is from now on."""
+    if trace.entries(value) is not None:
+        return trace.value_of(_mutable(trace, value))
     value = trace.resolve(value)
     if _is_view(value):
         move(trace, value.base)
@@ -115,10 +120,6 @@ def _cannot_hand_over(trace: Trace, what: str, sites: Sequence[Location | None] 
 
 def _is_view(value: Value) -> bool:
     return type(value) is np.ndarray and type(value.base) is np.ndarray and not value.dtype.hasobject
-
-
-def _is_own(trace: Trace, value: Value) -> bool:
-    return id(value) not in trace.arguments.origins and not trace.provenance.is_outside(value)
 
 
 def _goes_to_hook(trace: Trace, value: Value) -> bool:
@@ -223,6 +224,7 @@ def _mutable(trace: Trace, value: Value) -> fx.Node:
         return trace.constant(value).node
     if _is_view(value):
         return (trace.constant(value) if trace.provenance.is_outside(value.base) else move(trace, value)).node
+    trace.poison_twins(value)
     slot, origin = trace.contents(value), trace.arguments.origins.get(id(value))
     if origin is not None:
         state = structures.contents(value), structures.attributes(value)
@@ -250,13 +252,13 @@ def _mutable(trace: Trace, value: Value) -> fx.Node:
 
 def _build(trace: Trace, value: Value, lift: Lift) -> fx.Node:
     cls, contents, attributes = type(value), structures.contents(value), structures.attributes(value)
-    items: list[Any] | None = None if contents is None else [lift(trace, item) for item in contents]
-    if (
-        cls in (dict, collections.OrderedDict)
-        and all(type(key) in LITERALS for key, _ in items or ())
-        and not attributes
-    ):
-        return trace.compute(cls, dict(items or ())).node
+    items: Any
+    if (entries := trace.entries(value)) is not None:
+        items = _present_items(trace, entries, lift)
+    else:
+        items = None if contents is None else [lift(trace, item) for item in contents]
+        if cls in structures.PLAIN_DICTS and all(type(key) in LITERALS for key, _ in items) and not attributes:
+            return trace.compute(cls, dict(items)).node
     if cls in (list, dict, set, frozenset) or (cls.__module__ == "torch.return_types" and not attributes):
         return trace.compute(cls, items).node
     if "_fields" in vars(cls) and issubclass(cls, tuple) and not attributes:  # as torch.fx has a named tuple
@@ -271,6 +273,13 @@ def _build(trace: Trace, value: Value, lift: Lift) -> fx.Node:
     node = trace.compute(ops.rebuild, trace.constant(cls).node, items, state, name=cls.__name__.lower()).node
     trace.values.declare_type(node, cls)
     return node
+
+
+def _present_items(trace: Trace, entries: Entries, lift: Lift) -> fx.Node:
+    """The pairs of a dict with optional keys. A key with an earlier place comes twice, and its last value counts."""
+    rows = [(key.key if type(key) is Place else key, *split_bound(stored)) for key, stored in entries]
+    lifted = [(key, operand(trace, is_there), lift(trace, value)) for key, is_there, value in rows]
+    return trace.compute(ops.present_items, lifted).node
 
 
 def _other(trace: Trace, value: Value) -> fx.Node:

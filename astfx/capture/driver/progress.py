@@ -78,6 +78,7 @@ def _places(trace: Trace) -> list[Hashable]:
         *(("specialized", site) for site in plan.specialized),
         *(("watched", site) for site in plan.watched),
         *(("objects watched", site) for site in plan.objects_watched),
+        *(("whole objects", site) for site in plan.whole_objects),
         *((trait, code.co_filename, code.co_firstlineno) for trait, code in plan.generators),
         *(("opaque", code.co_filename, code.co_firstlineno, code.co_name) for code in plan.opaque),
     ]

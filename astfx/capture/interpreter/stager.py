@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 from astfx import structures
 from astfx.capture.builder import folding, lifting
 from astfx.capture.builder.side_effects import write_through
-from astfx.capture.interpreter.calls import module_calls, recording
+from astfx.capture.interpreter.calls import module_calls, recording, varargs
 from astfx.capture.interpreter.calls.dispatch import Calls
 from astfx.capture.interpreter.control import forks, iteration, loops
 from astfx.capture.interpreter.control.frames import Frame
@@ -40,7 +40,7 @@ from astfx.capture.state.call_stack import PACKAGE
 from astfx.capture.state.journal import Global, Variable
 from astfx.capture.state.signals import RunTimeError
 from astfx.capture.state.trace import Trace
-from astfx.capture.state.values import Choice, GraphValue, MaybeUnbound, VarArgs
+from astfx.capture.state.values import Choice, GraphValue, MaybeUnbound
 from astfx.ir.nodes import PARAMETER, VARIABLE
 from astfx.runtime import plain
 from astfx.runtime.protocol import Shape, Thunk
@@ -152,7 +152,7 @@ class Stager(TorchFunctionMode):
 
     def method(self, owner: Value, name: str) -> Value:
         trace = self.trace
-        owner = trace.resolve(owner)
+        owner = trace.resolve(owner, keeps_optional_keys=True)
         if type(owner) is Choice:
             return lambda *args, **kwargs: forks.over_options(
                 trace, owner, lambda option: self.method(option, name)(*args, **kwargs)
@@ -170,10 +170,7 @@ class Stager(TorchFunctionMode):
         return items.star(self.trace, iterable)
 
     def keywords(self, mapping: Value) -> Value:
-        mapping = self.trace.resolve(mapping)
-        if type(mapping) is not dict:
-            mapping = self.trace.resolve(self.trace.call(dict, mapping))
-        return {f"**{id(mapping)}": VarArgs(mapping)} if isinstance(mapping, GraphValue) else mapping
+        return varargs.keywords(self.trace, mapping)
 
     def of(self, owner: Value, augmented: bool) -> Value:
         return Assigned(self.trace, owner)
@@ -219,6 +216,9 @@ class Stager(TorchFunctionMode):
 
     def flush(self) -> None:
         write_through.flush(self.trace)
+
+    def move(self, value: Value) -> GraphValue:
+        return lifting.move(self.trace, value)
 
     def bound(self, value: Value) -> Value:
         return self.trace.resolve(value) if type(value) is MaybeUnbound else value

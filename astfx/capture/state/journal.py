@@ -24,6 +24,7 @@ from torch import nn
 
 from astfx import structures
 from astfx.capture.state import objects
+from astfx.capture.state.entries import Entries
 from astfx.capture.state.values import UNBOUND, GraphValue, VarArgs
 from astfx.ir import ops
 from astfx.torch_private import modules
@@ -181,7 +182,8 @@ class Homes(dict[int, Value]):
 class Contents(Slot):
     """The items of a container as a tuple, the bytes of an array, or `Escaped` once the object lives elsewhere.
 
-    Value other object has no items, so this slot only says whether it has escaped.
+    For a dict with optional keys the tuple is an `Entries`. Any other object has no items, so this slot only says
+    whether it has escaped.
     """
 
     def __init__(self, owner: Value, homes: Homes) -> None:
@@ -189,22 +191,21 @@ class Contents(Slot):
 
     def read(self) -> Value:
         if id(self.owner) in self.homes:
-            return Escaped(self.homes[id(self.owner)])
+            home = self.homes[id(self.owner)]
+            return home if type(home) is Entries else Escaped(home)
         if isinstance(self.owner, np.ndarray):
             return self.owner.tobytes()
         return structures.contents(self.owner) if structures.is_container(self.owner) else ()
 
     def write(self, value: Value) -> None:
         owner = self.owner
-        if isinstance(value, Escaped):
-            self.homes[id(owner)] = value.home
+        if isinstance(value, (Escaped, Entries)):
+            home = self.homes[id(owner)] = value.home if isinstance(value, Escaped) else value
             self.homes.kept.append(owner)
-            if structures.is_container(owner) and isinstance(value.home, GraphValue):
+            if structures.is_container(owner) and isinstance(home, (GraphValue, Entries)):
                 # Code that was not rewritten must not see stale items.
-                mark = VarArgs(value.home)
-                ops.refill(
-                    owner, [("", mark)] if isinstance(owner, dict) else [(mark,) if isinstance(owner, set) else mark]
-                )
+                mark = VarArgs(home)
+                ops.refill(owner, [(mark, mark) if isinstance(owner, (dict, set)) else mark])
             return
         self.homes.pop(id(owner), None)
         if isinstance(owner, np.ndarray):

@@ -30,6 +30,8 @@ class LoopHints:
     """The path facts that held before the loop, and not in every iteration."""
     is_staged_at_once: bool = False
     """Whether an exit in its first iteration depended on the inputs."""
+    is_peeled: bool = False
+    """Whether its first iteration is traced before the region."""
     inner: list[LoopHints] = field(default_factory=list)
     met: int = 0
     """How many of the inner loops this pass has met. Set it back before tracing the same code again."""

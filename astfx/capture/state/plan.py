@@ -39,6 +39,10 @@ class Plan:
     """The `with` and `try` statements that cannot be run again by themselves, and whose handlers show."""
     objects_watched: set[Location | None] = field(default_factory=set)
     """Those whose handlers read containers or objects that the body assigns, which therefore move into the graph."""
+    whole_objects: set[Location | None] = field(default_factory=set)
+    """The staged loops that cannot carry objects field by field, since their identity matters."""
+    dicts_escape: bool = False
+    """Whether a dict moves into the graph as soon as its keys differ between paths."""
     generators: set[tuple[Literal["mutating", "resumed", "left"], types.CodeType]] = field(default_factory=set)
     """Generators that change tensors between items, are resumed after `any` or `next`, or are left before their end."""
     tensor_attributes: set[str] = field(default_factory=set)

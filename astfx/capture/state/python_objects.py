@@ -43,3 +43,9 @@ class PythonObjects:
         """The containers that such a function has returned."""
         self.context_values: dict[Any, Any] = {}
         """The context variables that the model has set."""
+        self.measured: dict[int, list[Value]] = {}
+        """The lists that the model has found empty. A loop that fills such a list is likely to do so only once."""
+
+    def note_measured(self, value: Value) -> None:
+        if type(value) is list and not value:
+            self.measured[id(value)] = value

@@ -16,8 +16,9 @@ from torch import fx, nn
 from astfx import structures
 from astfx.capture.state import call_stack, fixes, signals, tensors
 from astfx.capture.state.arguments import Arguments
+from astfx.capture.state.entries import Entries
 from astfx.capture.state.exceptions import Errors
-from astfx.capture.state.journal import Changes, Contents, Homes, Journal, LastStore, Mark, PathFact, Slot
+from astfx.capture.state.journal import Changes, Contents, Escaped, Homes, Journal, LastStore, Mark, PathFact, Slot
 from astfx.capture.state.notes import Note, NoteKind
 from astfx.capture.state.options import Options
 from astfx.capture.state.plan import Plan
@@ -26,6 +27,7 @@ from astfx.capture.state.python_objects import PythonObjects
 from astfx.capture.state.reads import Reads
 from astfx.capture.state.recorder import Recorder
 from astfx.capture.state.signals import Signal, TraceError, Unsupported
+from astfx.capture.state.twins import Twins
 from astfx.capture.state.values import UNBOUND, Choice, GraphValue, MaybeUnbound, Poison, VarArgs
 from astfx.errors import Location
 from astfx.ir import checks, ops
@@ -83,6 +85,7 @@ class Interpreter(protocol.Stager, Protocol):
     def torch_function(self, function: Value, args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value: ...
     def native_iter(self, value: Value) -> Iterator[Value]: ...
     def flush(self) -> None: ...
+    def move(self, value: Value) -> GraphValue: ...
 
 
 class ExampleValues(Protocol):
@@ -127,7 +130,8 @@ class Trace(Recorder):
         self.journal = Journal()
         self.provenance = Provenance(self.journal, root)
         self.homes = Homes()
-        """Where an object lives now, by its id: in the graph, or in the object that it was merged into."""
+        """Where an object lives now, by its id: in the graph, in the object that it was merged into, or in Entries."""
+        self.twins = Twins()
         self.arguments, self.errors = Arguments(), Errors()
         self.python, self.tensors = PythonObjects(), tensors.Tensors()
         self.reads: Reads | None = None
@@ -146,17 +150,21 @@ class Trace(Recorder):
     def _overflow(self) -> NoReturn:
         self.refuse(f"the graph has grown past {self.options.max_nodes} nodes", "if that is intended, raise max_nodes")
 
-    def resolve(self, value: Value) -> Value:
+    def resolve(self, value: Value, keeps_optional_keys: bool = False) -> Value:
         """What an operation on the value really works on.
 
-        This counts as a use: it adds the check that a variable is bound, and ends the attempt for a `Poison`.
+        This counts as a use: it adds the check that a variable is bound, and ends the attempt for a `Poison`. A
+        dict with optional keys moves into the graph, unless the caller says that it will look at its `entries`.
         """
         while True:
             cls = type(value)
             if cls is GraphValue:
                 return value
             if id(value) in self.homes:
-                value = self.homes[id(value)]
+                home = self.homes[id(value)]
+                if type(home) is Entries:
+                    return value if keeps_optional_keys else self.stager.move(value)
+                value = home
             elif cls not in _MAY_STAND_FOR_ANOTHER:
                 return value
             elif cls is list and len(value) == 1 and type(value[0]) is VarArgs:  # as a starred target has it
@@ -166,7 +174,7 @@ class Trace(Recorder):
             elif cls is Choice and value.selector.node in self.path_facts:
                 value = value.options[self.path_facts[value.selector.node]]
             elif cls in structures.DICT_VIEWS and id(viewed := gc.get_referents(value)[0]) in self.homes:
-                value = self.stager.method(viewed, structures.DICT_VIEWS[cls])()
+                value = self.stager.method(self.resolve(viewed), structures.DICT_VIEWS[cls])()
             elif cls in weakref.ProxyTypes:
                 value = value.__repr__.__self__
             elif cls is np.ndarray and id(value.base) in self.homes:
@@ -175,6 +183,33 @@ class Trace(Recorder):
                 value.complain()
             else:
                 return value
+
+    def home_of(self, value: Value) -> Value:
+        """The object or graph value that stands for this object now. Unlike `resolve`, it is no use of the value."""
+        while id(value) in self.homes and type(self.homes[id(value)]) is not Entries:
+            value = self.homes[id(value)]
+        return value
+
+    def entries(self, value: Value) -> Entries | None:
+        """The contents of a dict that has optional keys; None for any other value."""
+        home = self.homes.get(id(value))
+        return home if type(home) is Entries else None
+
+    def is_own(self, value: Value) -> bool:
+        """Whether this call has made the object, so that nothing outside the trace can see what becomes of it."""
+        return id(value) not in self.arguments.origins and not self.provenance.is_outside(value)
+
+    def may_lack_keys(self, value: Value) -> bool:
+        """Whether it is a dict that can be given optional keys."""
+        cls = type(value)
+        if not issubclass(cls, dict) or self.plan.dicts_escape or hasattr(cls, "__missing__"):
+            return False
+        return id(value) not in self.python.tables and self.is_own(value)
+
+    def let_dicts_escape(self) -> NoReturn:
+        """Start again without optional keys, for a use of them that was found too late to move the dict."""
+        self.plan.dicts_escape = True
+        self.signal(signals.Retrace("a dict with optional keys changes while it is iterated"))
 
     def _view_of_escaped(self, view: Value) -> GraphValue:
         if (Known.VIEW, id(view)) in self.path_facts:
@@ -232,8 +267,22 @@ class Trace(Recorder):
         """Call before a container or an array is changed, so that the change can be undone."""
         while isinstance(container, np.ndarray) and isinstance(container.base, np.ndarray):
             container = container.base
-        self.arguments.note_change(container)
+        self.note_change(self.python.tables.get(id(container)) if self.twins else None)
+        self.note_change(container)
         self.journal.touch(self.contents(container))
+
+    def note_change(self, value: Value) -> None:
+        """Call before an object's items or attributes are changed."""
+        self.arguments.note_change(value)
+        self.poison_twins(value)
+
+    def poison_twins(self, value: Value) -> None:
+        """Call before the object changes or escapes, which those that may really be the same object would miss."""
+        if id(value) in self.twins:
+            members, poison = self.twins[id(value)]
+            for twin in map(self.home_of, members):
+                if twin is not value and not isinstance(twin, GraphValue):
+                    self.journal.store(self.contents(twin), Escaped(poison))
 
     def past(self, mark: Mark) -> Past:
         return Past(self.provenance, mark, self.homes)

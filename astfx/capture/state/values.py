@@ -177,12 +177,15 @@ class Poison(GraphValue):
 
 
 class VarArgs(GraphValue):
-    """All the items of a sequence of unknown length, standing in one position of a list or of a call's arguments."""
+    """All the items of a sequence of unknown length, standing in one position of a list or of a call's arguments.
 
-    items: GraphValue
+    Among keyword arguments it stands for a mapping: a graph value, or the `Entries` of one optional keyword.
+    """
+
+    items: Value
     __hash__ = object.__hash__
 
-    def __init__(self, items: GraphValue) -> None:
+    def __init__(self, items: Value) -> None:
         vars(self).update(items=items, tracer=vars(items).get("tracer"))
 
     @property

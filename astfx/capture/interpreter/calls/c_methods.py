@@ -38,7 +38,7 @@ def unbound(method: Value, owner: Value) -> Value:
 
 def call(trace: Trace, method: Value, owner: Value, /, *args: Value, **kwargs: Value) -> Value:
     """`method(owner, *args, **kwargs)`"""
-    owner, name = trace.resolve(owner), method.__name__
+    owner, name = trace.resolve(owner, keeps_optional_keys=True), method.__name__
     if type(owner) is Choice:
         return forks.over_options(trace, owner, lambda option: call(trace, method, option, *args, **kwargs))
     if isinstance(owner, structures.DYNAMIC):

@@ -106,7 +106,7 @@ class Calls:
         return call
 
     def _with_varargs(self, function: Value, found: Value, args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:
-        trace = self._trace
+        trace, given = self._trace, args
         for index, item in enumerate(args):
             if type(item) is VarArgs and type(item.items) is Choice:
 
@@ -118,11 +118,27 @@ class Calls:
                 return forks.over_options(trace, item.items, expanded)
         while type(found) is types.MethodType:
             found, args = found.__func__, (found.__self__, *args)
-        if type(found) is types.FunctionType and is_rewritten(found.__code__):
+        is_entered = type(found) is types.FunctionType and is_rewritten(found.__code__)
+        if varargs.has_optional(kwargs):
+            if is_entered and varargs.takes_optional(found, args, kwargs):
+                return varargs.call_with_optional(trace, found, args, kwargs)
+            if _passes_keywords_on(trace, found, args):
+                return found(*args, **kwargs)
+            return varargs.fork_on_keyword(trace, functools.partial(self.starred(function), *given), kwargs)
+        if is_entered:
             return varargs.call(trace, found, args, kwargs)
         if type(found) is functools.partial and found.func not in _TAKE_VARARGS:
             return varargs.record(trace, function, args, kwargs)
         return found(*args, **kwargs)
+
+
+def _passes_keywords_on(trace: Trace, found: Value, args: tuple[Value, ...]) -> bool:
+    """Whether the stand-in only leads to a further call, which will deal with the optional keywords."""
+    if type(found) is not functools.partial:
+        return False
+    if found.func is module_calls.call:
+        return module_calls.is_entered(trace, (*found.args, *args)[1])
+    return found.func in (_partial, _resumable)
 
 
 def _entered(trace: Trace, function: types.FunctionType) -> Callable[..., Value]:

@@ -25,7 +25,7 @@ from torch import fx, nn
 
 from astfx import structures
 from astfx.capture.builder import lifting
-from astfx.capture.interpreter.calls import hooks, opaque, recording
+from astfx.capture.interpreter.calls import hooks, opaque, recording, varargs
 from astfx.capture.interpreter.calls.hooks import Args, Kwargs
 from astfx.capture.interpreter.expressions import attributes, prelude
 from astfx.capture.state import native, objects
@@ -73,6 +73,12 @@ def _why_opaque(trace: Trace, module: nn.Module) -> str:
     if trace.plan.opaque:
         return trace.plan.opaque.get(getattr(type(module).forward, "__code__", None), "")  # type: ignore[arg-type]
     return ""
+
+
+def is_entered(trace: Trace, module: nn.Module) -> bool:
+    """Whether it is a part of the model whose `forward` is traced."""
+    path = trace.model.paths.get(id(module))
+    return path is not None and not (path and is_leaf(trace, module, path)) and not _why_opaque(trace, module)
 
 
 def custom_call(trace: Trace, module: nn.Module) -> Callable[..., Value] | None:
@@ -286,6 +292,7 @@ def _with_hooks(trace: Trace, module: nn.Module, forward: Callable[..., Value], 
         return trace.stager.starred(forward)(*args, **kwargs)
     before, after = modules.pre_hooks(module), modules.post_hooks(module)
     hooks.with_registered(trace, module, before, after)
+    kwargs = varargs.as_mapping(trace, kwargs) if varargs.has_optional(kwargs) else kwargs
     return trace.call(prelude.call_with_hooks, module, forward, before, after, args, kwargs)
 
 

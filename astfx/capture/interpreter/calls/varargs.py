@@ -1,17 +1,125 @@
-"""Calls that have a VarArgs, whose number of items is not known, among their arguments."""
+"""Calls that have a VarArgs among their arguments: an unknown number of items, or a keyword that may be absent.
+
+    def step(x, mask=None, **more): ...
+    step(**inputs)      # `inputs` has "mask" and "bias" on some paths only
+
+Each optional key travels as a VarArgs of its own. `step` is entered once: `mask` gets the value or the default by a
+branch, and `more` is a dict in which "bias" is optional. Any callee that is not entered is called in both arms of a
+branch, with the keyword and without.
+"""
 
 from __future__ import annotations
 
 import inspect
+import itertools
 import types
+from collections.abc import Callable
 
 from astfx.capture.interpreter.calls import recording
-from astfx.capture.interpreter.expressions import containers, items
+from astfx.capture.interpreter.control import forks
+from astfx.capture.interpreter.expressions import containers, items, optional_keys
 from astfx.capture.state import fixes, native, objects
+from astfx.capture.state.entries import Entries
 from astfx.capture.state.trace import Trace
-from astfx.capture.state.values import VarArgs
+from astfx.capture.state.values import GraphValue, MaybeUnbound, VarArgs
 from astfx.runtime.stored import flattened
 from astfx.value import Value
+
+_SOURCES = itertools.count()
+_MOST_FORKED_KEYWORDS = 4  # each doubles the copies of the call
+
+
+def keywords(trace: Trace, mapping: Value) -> dict[str, Value]:
+    """What to put after a `**` in place of the mapping."""
+    mapping = trace.resolve(mapping, keeps_optional_keys=True)
+    if type(mapping) is not dict:
+        mapping = trace.resolve(containers.mapping(trace, ((mapping,),)), keeps_optional_keys=True)
+    if isinstance(mapping, GraphValue):
+        return {f"**{id(mapping)}": VarArgs(mapping)}
+    if (entries := trace.entries(mapping)) is None:
+        return mapping
+    found, source = dict[str, Value](), next(_SOURCES)
+    for key, stored in optional_keys.in_order(trace, entries):
+        if type(stored) is MaybeUnbound:
+            key, stored = f"**{source}.{len(found)}", VarArgs(Entries([(key, stored)]))
+        found[key] = stored
+    return found
+
+
+def _optional(item: Value) -> tuple[str, MaybeUnbound] | None:
+    """The name and the value of an optional keyword; None for any other argument."""
+    return item.items[0] if type(item) is VarArgs and type(item.items) is Entries else None
+
+
+def has_optional(kwargs: dict[str, Value]) -> bool:
+    return any(map(_optional, kwargs.values()))
+
+
+def as_mapping(trace: Trace, kwargs: dict[str, Value]) -> Value:
+    """The keyword arguments as the dict that the model would see."""
+    entries = [(item.items,) if type(item) is VarArgs else (name, item) for name, item in kwargs.items()]
+    return containers.mapping(trace, tuple(entries))
+
+
+def fork_on_keyword(trace: Trace, call: Callable[..., Value], kwargs: dict[str, Value]) -> Value:
+    """`call(**kwargs)` with the first optional keyword in one arm, and without it in the other."""
+    optional = {marker: found for marker, item in kwargs.items() if (found := _optional(item))}
+    if len({stored.is_bound.node for _, stored in optional.values()}) > _MOST_FORKED_KEYWORDS:
+        return call(**keywords(trace, trace.resolve(as_mapping(trace, kwargs))))
+    marker, (name, stored) = next(iter(optional.items()))
+
+    def with_it() -> Value:
+        if name in kwargs:
+            native.throw(TypeError(f"got multiple values for keyword argument {name!r}"))
+        return call(**dict((name, stored.value) if key == marker else (key, item) for key, item in kwargs.items()))
+
+    rest = {key: item for key, item in kwargs.items() if key != marker}
+    return forks.branch(trace, stored.is_bound, with_it, lambda: call(**rest))
+
+
+def takes_optional(function: types.FunctionType, args: tuple[Value, ...], kwargs: dict[str, Value]) -> bool:
+    """Whether the arguments fit the function's parameters whichever of the optional keywords are there."""
+    if any(type(item) is VarArgs and not _optional(item) for item in (*args, *kwargs.values())):
+        return False
+    code, defaults = function.__code__, _defaults(function, len(args))
+    named, sources = _named(code), dict[str, str]()
+    for marker, item in kwargs.items():
+        if (found := _optional(item)) is not None:
+            name, source = found[0], marker.partition(".")[0]
+            if name in kwargs or sources.setdefault(name, source) != source:  # only one dict's are sure not to clash
+                return False
+            if not (name in defaults if name in named else code.co_flags & inspect.CO_VARKEYWORDS):
+                return False
+    return True
+
+
+def _named(code: types.CodeType) -> tuple[str, ...]:
+    """The parameters that a keyword can fill."""
+    return code.co_varnames[code.co_posonlyargcount : code.co_argcount + code.co_kwonlyargcount]
+
+
+def _defaults(function: types.FunctionType, filled: int) -> dict[str, Value]:
+    """Those of the parameters that are left after so many positional arguments."""
+    left = function.__code__.co_varnames[filled : function.__code__.co_argcount]
+    return dict(zip(reversed(left), reversed(function.__defaults__ or ())), **function.__kwdefaults__ or {})
+
+
+def call_with_optional(
+    trace: Trace, function: types.FunctionType, args: tuple[Value, ...], kwargs: dict[str, Value]
+) -> Value:
+    """Enter a function for which `takes_optional` holds."""
+    named, defaults = _named(function.__code__), _defaults(function, len(args))
+    given, others = dict[str, Value](), dict[str, Value]()
+    for key, item in kwargs.items():
+        name, stored = _optional(item) or (key, item)
+        if name not in named:
+            others[key] = item
+        else:
+            given[name] = optional_keys.or_else(trace, stored, lambda name=name: given.get(name, defaults.get(name)))  # type: ignore[misc]
+    if not has_optional(others):
+        return native.run(function, *args, **given, **others)
+    bound = native.run(inspect.signature(function).bind, *args, **given)
+    return _call_with_stars(trace, function, bound, False, [as_mapping(trace, others)])
 
 
 def _first(args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:

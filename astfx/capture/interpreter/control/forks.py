@@ -277,13 +277,14 @@ def truth(trace: Trace, value: Value) -> Truth:
     """What `if value:` tests. It folds where it can, which may add a guard, and enters `__bool__` or `__len__`."""
     if type(value) in LITERALS:
         return bool(value)
-    value = trace.resolve(value)
+    value = trace.resolve(value, keeps_optional_keys=True)
     if type(value) is Choice:
         return truth(trace, over_options(trace, value, lambda option: truth(trace, option)))
     if isinstance(value, Tensor):
         value = trace.value_of(lifting.tensor(trace, value))
     if type(value) is GraphValue:
         return folding.truth_of_graph_value(trace, value)
+    trace.python.note_measured(value)
     for name in ("__bool__", "__len__"):
         method = objects.class_attribute(type(value), name)
         if method is not UNBOUND:

@@ -22,8 +22,7 @@ from astfx.capture.interpreter.control.contexts import Managed
 from astfx.capture.interpreter.control.exit_stacks import ManagedStack
 from astfx.capture.interpreter.control.forks import Fork
 from astfx.capture.interpreter.control.handlers import Probe, Protection, is_signal_or_fault
-from astfx.capture.interpreter.control.iteration import iterate
-from astfx.capture.interpreter.control.loops import Loop, While
+from astfx.capture.interpreter.control.loops import Loop, While, source_of
 from astfx.capture.state import native
 from astfx.capture.state.blame import is_models_own
 from astfx.capture.state.journal import Register
@@ -131,7 +130,7 @@ class Frame(Activation):
         self.innermost(Branch).end()
 
     def for_(self, iterable: Value, orelse: bool = False) -> Iterable[Value]:
-        return self._iterations(Loop(self, iterate(self.trace, iterable)))
+        return self._iterations(Loop(self, source_of(self.trace, iterable)))
 
     def while_(self, test: Callable[[], Value], orelse: bool = False) -> Iterable[Value]:
         return self._iterations(Loop(self, While(test)))

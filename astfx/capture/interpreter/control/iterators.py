@@ -56,6 +56,7 @@ class TracedIterator(structures.Internal):
 
     trace: Trace
     bounded = True  # whether the items run out after a number of iterations that is known while tracing
+    has_optional_items = False  # whether `take` may give a MaybeUnbound, for an item that only some paths have
 
     def has_next(self) -> Value:
         raise NotImplementedError

@@ -30,7 +30,8 @@ An unbounded loop becomes a region. These are a `while`, a loop of symbolic leng
 3. `staged_loops` traces the body into a While region that carries `x`. The body's first output says whether to run
    again, and is `going and test`. That is all that remains of the `break`.
 
-If the test or `going` first turns symbolic in a later iteration, the earlier ones stay unrolled before the region.
+If the test or `going` first turns symbolic in a later iteration, the earlier ones stay unrolled before the region. So
+does the first iteration if it fills an empty structure, such as a cache (`peeling`).
 """
 
 from __future__ import annotations
@@ -48,12 +49,13 @@ from astfx.capture.interpreter.control.generators import GeneratorIterator
 from astfx.capture.interpreter.control.iteration import iterate
 from astfx.capture.interpreter.control.iterators import TracedIterator
 from astfx.capture.interpreter.control.staged_loops import StagedLoop
+from astfx.capture.interpreter.expressions import optional_keys
 from astfx.capture.state.blame import is_models_own
 from astfx.capture.state.journal import Flag, Mark
 from astfx.capture.state.loop_hints import LoopHints
 from astfx.capture.state.signals import raise_in_generator
 from astfx.capture.state.trace import Trace
-from astfx.capture.state.values import GraphValue
+from astfx.capture.state.values import GraphValue, split_bound
 from astfx.rewriting import is_rewritten
 from astfx.value import Value
 
@@ -133,7 +135,7 @@ class Loop(Construct, structures.Internal):
             # An earlier visit to this loop found a symbolic exit in its first iteration, so do not try that again.
             exited_before = self.hints.is_staged_at_once and not folding.is_specialized(trace)
             if (test is not True or activation.open[-1] is not self or exited_before) and not source.bounded:
-                yield from self._staged(test)
+                yield from self._staged(test, is_first=count == 0)
                 break
             if test is not True:
                 activation.set(self.going, test)
@@ -147,7 +149,7 @@ class Loop(Construct, structures.Internal):
                 del trace.block.nodes[first[1] :]
                 activation.touch()
                 self.hints.is_staged_at_once = True
-                yield from self._staged(self.test())
+                yield from self._staged(self.test(), is_first=True)
                 break
             count, conditional = count + 1, conditional + (self.going.value is not True)
             if count > trace.options.max_nodes or conditional > _MOST_CONDITIONAL_ITERATIONS:
@@ -174,7 +176,11 @@ class Loop(Construct, structures.Internal):
             if not is_models_own(error) or not self.takes(error):
                 raise
         else:
-            yield item
+            is_there, item = split_bound(item) if self.source.has_optional_items else (True, item)
+            if is_there is not True:  # as if the body began with `if not is_there: continue`
+                self.activation.set(self.activation.running, is_there)
+            if is_there is True or self.activation.go_on_if(self.activation.running):
+                yield item
 
     def _finish(self, before: tuple[Mark, int] | None) -> None:
         activation, trace = self.activation, self.activation.trace
@@ -196,25 +202,57 @@ class Loop(Construct, structures.Internal):
                     sites=[trace.site()],
                 )
 
-    def _staged(self, test: Truth) -> Iterator[Value]:
+    def _staged(self, test: Truth, is_first: bool) -> Iterator[Value]:
+        """The rest of the loop. `is_first` says that no iteration has been unrolled, so that one may be peeled."""
+
+        def rest() -> Iterator[Value]:
+            if not (is_first and self.hints.is_peeled):
+                yield from self._enclosed(StagedLoop(self, test, may_peel=is_first).passes())
+            if is_first and self.hints.is_peeled:
+                yield from self._peeled(test)
+
         if test is not False:
-            self.is_staged = True
-            # This keeps an iteration from joining a branch that is open around the region.
-            self.activation.open.append(self)
-
-            def passes() -> Iterator[Value]:
-                return StagedLoop(self, test).passes()
-
             # A generator seems to be bounded until it gets to a loop of its own.
-            yield from passes() if self._has_hints else self._with_hints(passes)
-            self.activation.open.pop()
-            self.is_staged = False
+            yield from rest() if self._has_hints else self._with_hints(rest)
         self.activation.set(self.going, False)
+
+    def _enclosed(self, iterations: Iterator[Value]) -> Iterator[Value]:
+        """This keeps an iteration from joining a branch that is open around it."""
+        self.is_staged = True
+        self.activation.open.append(self)
+        yield from iterations
+        self.activation.open.pop()
+        self.is_staged = False
+
+    def _peeled(self, test: Truth) -> Iterator[Value]:
+        """One iteration and then the region, both in the arm where the loop runs at all. `_finish` joins that."""
+        activation = self.activation
+        activation.set(self.going, test)
+        if not activation.go_on_if(self.going):
+            return
+
+        def first() -> Iterator[Value]:
+            yield from self.iteration()
+            self.error = activation.join_deferred(self.error)
+
+        yield from self._enclosed(first())
+        if self.error is not None:
+            self.error = activation.join_deferred(self.error)
+            if self.error is not None:
+                raise_in_generator(self.error)
+        elif activation.go_on_if(self.going):
+            yield from self._staged(self.test(), is_first=False)
+
+
+def source_of(trace: Trace, iterable: Value) -> TracedIterator:
+    """What a `for` takes its items from."""
+    found = optional_keys.viewed(trace, iterable)
+    return iterate(trace, iterable) if found is None else optional_keys.EntryIterator(trace, *found)
 
 
 def each(trace: Trace, iterable: Value) -> Iterator[Value]:
     """The iterations of a loop that has no variables and no exits, as in a comprehension."""
-    return _as_clause(trace, Loop(Activation(trace), iterate(trace, iterable)))
+    return _as_clause(trace, Loop(Activation(trace), source_of(trace, iterable)))
 
 
 def _as_clause(trace: Trace, loop: Loop) -> Iterator[Value]:

@@ -7,6 +7,7 @@
     Output(y=a)     Output(y=b)     the first arm's object with a result in `y`, if both were made in the arms
     self.left       self.right      a Choice, whose selector is a result
     a               unbound         a MaybeUnbound
+    {"x": a}        {"y": b}        one dict, in which both keys are optional
     [a]             [a, b]          the list escapes into the graph, since its length differs
 
 A path fact on which the arms disagree is forgotten.
@@ -22,12 +23,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.fx.node import Argument
 
 from astfx import structures
 from astfx.capture.state import objects
 from astfx.capture.state.blocks import Block, Output, StagedRegion, as_argument
+from astfx.capture.state.entries import Entries, Pairs, common_order, entries_of
 from astfx.capture.state.journal import Attribute, Changes, Contents, Escaped, PathFact, Slot
 from astfx.capture.state.objects import same
 from astfx.capture.state.provenance import Past
@@ -35,6 +37,7 @@ from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import UNBOUND, UNSET, Choice, GraphValue, MaybeUnbound, Poison, join_bound, split_bound
 from astfx.errors import Location
 from astfx.ir import ops
+from astfx.ir.nodes import calls
 from astfx.structures import LITERALS
 from astfx.value import Value
 
@@ -98,10 +101,28 @@ class Merger:
             return UNBOUND
         if not isinstance(slot, Contents):
             return self.merge(values, slot.name)
-        if same_layout(slot.owner, values):
-            return self.merge(values, "an item")
+        if self._fit_together(slot.owner, values):
+            return self._contents(slot.owner, values, "an item")
         gone = [value for value in values if isinstance(value, Escaped) and isinstance(value.home, Poison)]
         return gone[0] if gone else Escaped(self._result([slot.owner] * len(values)))
+
+    def _fit_together(self, owner: Value, states: list[Value]) -> bool:
+        """Whether one state of the container can stand for these."""
+        if same_layout(owner, states):
+            return True
+        is_here = not any(isinstance(state, Escaped) for state in states)
+        return is_here and self._trace.may_lack_keys(owner) and common_order(states) is not None
+
+    def _contents(self, owner: Value, states: list[Value], name: str) -> tuple[Value, ...]:
+        given = [state for state in states if state is not UNSET]
+        if same_layout(owner, given) and Entries not in map(type, given):
+            return tuple(self._columns(states, name))
+        return self._entries(states, common_order(given) or [])
+
+    def _entries(self, states: list[Value], keys: list[Value]) -> Pairs:
+        tables: list[Value] = [state if state is UNSET else dict(state) for state in states]
+        columns = {key: [table if table is UNSET else table.get(key, UNBOUND) for table in tables] for key in keys}
+        return entries_of((key, self.merge(column, str(key))) for key, column in columns.items())
 
     def merge(self, values: list[Value], name: str) -> Value:
         """One value for these, one from each arm. The same values give the same object, so aliases stay aliases."""
@@ -138,7 +159,7 @@ class Merger:
             change = arm.changes.get((id(value), "contents"))
             if change is not None and isinstance(change.after, Escaped):
                 value = change.after.home
-            elif change is None and id(value) in self._trace.homes:
+            elif change is None and id(value) in self._trace.homes and self._trace.entries(value) is None:
                 value = self._trace.homes[id(value)]
             else:
                 break
@@ -153,18 +174,26 @@ class Merger:
             id(value) in self._taken or self._past.has(value) for value in given
         ):
             return False
-        return not structures.is_container(given[0]) or same_layout(
-            given[0], [structures.contents(value) for value in given]
-        )
+        if not structures.is_container(given[0]):
+            return True
+        states = [self._trace.contents(value).read() for value in given]
+        if type(given[0]) is dict:
+            return self._fit_together(given[0], states) and not any(
+                id(each) in self._trace.python.tables for each in given
+            )
+        return same_layout(given[0], states)
 
     def _unite(self, values: list[Value], given: list[Value], name: str) -> Value:
         """The first arm's object stands for all, and the others lead to it."""
         united = given[0]
         self._taken.update(map(id, given))
+        for value in given:
+            if id(value) in self._trace.twins:
+                self._trace.twins.link((united, value), self._trace.twins[id(value)].poison)
         self._merged[tuple(map(id, values))] = (united, values)
         if structures.is_container(united):
-            rows = [value if value is UNSET else structures.contents(value) for value in values]
-            self.rewrites.append((self._trace.contents(united), tuple(self._columns(rows, name))))
+            rows = [value if value is UNSET else self._trace.contents(value).read() for value in values]
+            self.rewrites.append((self._trace.contents(united), self._contents(united, rows, name)))
         states: list[Value] = [value if value is UNSET else structures.attributes(value) for value in values]
         for attribute in dict.fromkeys(key for state in states if state is not UNSET for key in state):
             column = [state if state is UNSET else state.get(attribute, UNBOUND) for state in states]
@@ -194,6 +223,8 @@ class Merger:
             and trace.values.is_a_without_guard(test, bool)
         ):
             return trace.value_of(test)
+        if (optional := _tested_for_none(test, arguments)) is not None:
+            return trace.value_of(optional)
         key = tuple((type(argument), repr(argument)) for argument in arguments)
         if key not in self._results:
             self._results[key] = trace.add_result(self._staged, arguments)
@@ -237,6 +268,15 @@ class Merger:
                 selectors.append(value if value is UNSET else label(value))
         sites = [site for value in values if type(value) is Choice for site in value.sites]
         return Choice(self._result(selectors), options, list(dict.fromkeys([*sites, self._staged.site])))
+
+
+def _tested_for_none(test: Argument, arguments: list[Output]) -> fx.Node | None:
+    """`x`, if these are the arms of `x if x is not None else None`."""
+    if len(arguments) != 2 or not isinstance(test, fx.Node) or not calls(test, operator.is_, operator.is_not):
+        return None
+    if_none, otherwise = arguments[::-1] if test.target is operator.is_ else arguments
+    is_same = test.args[1] is None and if_none is None and otherwise is test.args[0]
+    return otherwise if is_same and isinstance(otherwise, fx.Node) else None
 
 
 def _position(option: Value, options: list[Value]) -> int | None:

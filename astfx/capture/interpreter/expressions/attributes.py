@@ -50,7 +50,7 @@ def get(trace: Trace, owner: Value, name: str) -> Value:
     """`owner.name`"""
     if type(owner) in LITERALS:
         return native.run(getattr, owner, name)
-    owner = trace.resolve(owner)
+    owner = trace.resolve(owner, keeps_optional_keys=True)
     cls = type(owner)
     if cls is GraphValue:
         return _of_graph_value(trace, owner, name)
@@ -306,7 +306,7 @@ def _of_graph_value(trace: Trace, value: GraphValue, name: str) -> Value:
 
 def has(trace: Trace, owner: Value, name: str) -> Value:
     """`hasattr(owner, name)`, as a bool or a graph value."""
-    owner = trace.resolve(owner)
+    owner = trace.resolve(owner, keeps_optional_keys=True)
     if type(owner) is Choice:
         return forks.over_options(trace, owner, lambda option: has(trace, option, name))
     if type(owner) is GraphValue:
@@ -344,7 +344,7 @@ def _graph_value_has(trace: Trace, value: GraphValue, name: str) -> Value:
 
 def get_or(trace: Trace, owner: Value, name: str, default: Value) -> Value:
     """`getattr(owner, name, default)`"""
-    owner = trace.resolve(owner)
+    owner = trace.resolve(owner, keeps_optional_keys=True)
     if isinstance(owner, structures.DYNAMIC) or attribute_state.is_state(trace, owner, name):
         return forks.branch(trace, has(trace, owner, name), lambda: get(trace, owner, name), lambda: default)
     value = find_quietly(trace, owner, name)
@@ -355,7 +355,7 @@ def get_or(trace: Trace, owner: Value, name: str, default: Value) -> Value:
 
 def assign(trace: Trace, owner: Value, name: str, value: Value) -> None:
     """`owner.name = value`, or for UNBOUND `del owner.name`."""
-    owner = trace.resolve(owner)
+    owner = trace.resolve(owner, keeps_optional_keys=True)
     given = () if value is UNBOUND else (value,)
     if type(owner) is Choice:
         forks.over_options(trace, owner, lambda option: assign(trace, option, name, value))
@@ -444,5 +444,5 @@ def store(trace: Trace, owner: Value, name: str, value: Value, table: dict[str, 
         trace.provenance.add_root(owner)
     if slot.born in (None, -1) and not objects.same(slot.read(), value):
         trace.python.written.setdefault(id(owner), set()).add(name)
-    trace.arguments.note_change(owner)
+    trace.note_change(owner)
     trace.journal.store(slot, value)

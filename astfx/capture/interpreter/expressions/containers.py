@@ -10,8 +10,9 @@ from astfx import structures
 from astfx.capture.builder import lifting
 from astfx.capture.builder.side_effects import attribute_state, cached_results
 from astfx.capture.interpreter.control import forks, loops
-from astfx.capture.interpreter.expressions import items, operators
+from astfx.capture.interpreter.expressions import items, operators, optional_keys
 from astfx.capture.state import native, objects
+from astfx.capture.state.entries import Entries
 from astfx.capture.state.tables import by_name
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import UNBOUND, Choice, GraphValue, VarArgs
@@ -65,15 +66,43 @@ def call_method(
     kwargs: dict[str, Value],
 ) -> Value:
     """`method(owner, *args, **kwargs)`, for a method that is written in C."""
-    owner = trace.resolve(owner)
+    owner = trace.resolve(owner, keeps_optional_keys=name == "update" or not kwargs)
     if isinstance(owner, GraphValue):
         return trace.stager.method(owner, name)(*args, **kwargs)
+    if name in ("update", "__init__") and _fills_with_optional_keys(trace, owner, args):
+        for source in (*args, kwargs):
+            optional_keys.update(trace, owner, _pairs(trace, owner, source))
+        return None
+    if trace.entries(owner) is not None:
+        return optional_keys.call_method(trace, owner, name, *args)
     if name in ("keys", "values", "items", "__iter__", "__reversed__", "popitem") and isinstance(owner, dict):
         trace.arguments.note_order(owner)
     if name in _SUBSCRIPTS:
         return _SUBSCRIPTS[name](trace, owner, method, *args)
     handler = _handler_for(owner, name) if args else _WITHOUT_ARGUMENTS.get(name, _Method.run)
     return handler(_Method(trace, owner, name, method, kwargs), *args)
+
+
+def _optional_entries(trace: Trace, source: Value) -> Entries | None:
+    """Those of a dict with optional keys, of its `items()`, or of an optional keyword."""
+    found = optional_keys.viewed(trace, source)
+    if found is not None and (found[1] == "items" or isinstance(source, dict)):
+        return trace.entries(found[0])
+    return source if type(source) is Entries else None
+
+
+def _fills_with_optional_keys(trace: Trace, owner: Value, args: tuple[Value, ...]) -> bool:
+    """Whether a dict is filled from a dict, and one of the two has optional keys."""
+    if type(owner) not in structures.PLAIN_DICTS or len(args) > 1:
+        return False
+    if args and _optional_entries(trace, args[0]) is not None:
+        return True
+    return trace.entries(owner) is not None and all(type(trace.home_of(each)) is dict for each in args)
+
+
+def _pairs(trace: Trace, owner: Value, source: Value) -> list[tuple[Value, Value]]:
+    entries = _optional_entries(trace, source)
+    return _filling(trace, owner, source) if entries is None else optional_keys.in_order(trace, entries)
 
 
 def _handler_for(owner: Value, name: str) -> Callable[..., Value]:
@@ -104,6 +133,7 @@ def _by_key(method: _Method, key: Value, *rest: Value) -> Value:
 def _search(method: _Method, wanted: Value, *bounds: Value) -> Value:
     """`index`, `count` or `remove`, which compare the items with what is wanted."""
     trace, owner = method.trace, method.owner
+    trace.twins.tell_apart(wanted, *owner)
     if method.name != "remove" and not bounds and all(_is_number(trace, item) for item in (*owner, wanted)):
         matches = [operators.binary(trace, "eq", item, wanted) for item in owner]
         if not objects.holds_dynamic(matches):
@@ -118,6 +148,9 @@ def _fill(method: _Method, source: Value, *rest: Value) -> Value:
     if method.name == "extend" and isinstance(method.owner, list) and objects.is_plain_iterator(source):
         return loops.extend(method.trace, method.owner, source)
     filling = _filling(method.trace, method.owner, source)
+    if method.trace.twins and not isinstance(filling, GraphValue):
+        for key in _keys_among(method.owner, filling):
+            method.trace.twins.identify(key)
     needs_graph = isinstance(filling, GraphValue) or items.is_open(_keys_among(method.owner, filling))
     return (method.record if needs_graph else method.run)(filling, *rest)
 
@@ -214,11 +247,19 @@ def display(trace: Trace, kind: str, given: list[Value]) -> Value:
     return tuple(given) if kind == "tuple" else trace.provenance.new(given)
 
 
+def _update(trace: Trace, table: Value, source: Value) -> None:
+    source = trace.resolve(source, keeps_optional_keys=True)
+    if type(source) is Choice:
+        forks.over_options(trace, source, lambda option: _update(trace, table, option))
+    else:
+        call_method(trace, table, "update", dict.update, (source,), {})
+
+
 def mapping(trace: Trace, entries: tuple[tuple[Value, ...], ...]) -> Value:
     made = trace.provenance.new({})
     for entry in entries:
         if len(entry) == 1:
-            call_method(trace, made, "update", dict.update, entry, {})
+            _update(trace, made, entry[0])
         else:
             items.assign(trace, made, *entry)
     return made

@@ -14,7 +14,7 @@ from astfx import structures
 from astfx.capture.builder import folding, lifting, queries
 from astfx.capture.builder.side_effects import attribute_state, c_objects, cached_results
 from astfx.capture.interpreter.control import forks, loops
-from astfx.capture.interpreter.expressions import attributes
+from astfx.capture.interpreter.expressions import attributes, optional_keys
 from astfx.capture.state import fixes, native, objects
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import UNBOUND, Choice, GraphValue, VarArgs
@@ -37,7 +37,9 @@ def plain_key(trace: Trace, key: Value) -> Value:
         return slice(*(plain_key(trace, part) for part in structures.parts(key)))
     if type(key) is tuple:
         return tuple([plain_key(trace, part) for part in key])
-    return folding.decide(trace, key)
+    key = folding.decide(trace, key)
+    trace.twins.identify(key)
+    return key
 
 
 def is_open(key: Value) -> bool:
@@ -46,7 +48,7 @@ def is_open(key: Value) -> bool:
 
 def get(trace: Trace, container: Value, key: Value) -> Value:
     """`container[key]`"""
-    container = trace.resolve(container)
+    container = trace.resolve(container, keeps_optional_keys=True)
     cls = type(container)
     if trace.reads is not None:
         trace.reads.note_item(container, key)
@@ -75,6 +77,8 @@ def get_natively(trace: Trace, container: Value, key: Value, getter: Callable[..
     key = plain_key(trace, key)
     if type(key) is Choice:
         return forks.over_options(trace, key, lambda option: get_natively(trace, container, option, getter))
+    if trace.entries(container) is not None:
+        return optional_keys.call_method(trace, container, "__getitem__", key)
     is_mapping = isinstance(container, (dict, *_MODULE_DICTS))
     if is_mapping and (missing := objects.python_method(container, "__missing__")):
         plain = dict(dict.items(container))
@@ -166,7 +170,7 @@ def _by_graph_key(trace: Trace, container: Value, key: Value) -> Value:
 
 def assign(trace: Trace, container: Value, key: Value, value: Value) -> None:
     """`container[key] = value`, or for UNBOUND `del container[key]`."""
-    container, given = trace.resolve(container), () if value is UNBOUND else (value,)
+    container, given = trace.resolve(container, keeps_optional_keys=True), () if value is UNBOUND else (value,)
     if type(container) is Choice:
         forks.over_options(trace, container, lambda option: assign(trace, option, key, value))
     elif isinstance(container, structures.DYNAMIC):
@@ -187,6 +191,9 @@ def _record_assignment(trace: Trace, container: Value, key: Value, given: tuple[
 
 def assign_natively(trace: Trace, container: Value, key: Value, value: Value, setter: Callable[..., Value]) -> None:
     key, given = plain_key(trace, key), () if value is UNBOUND else (value,)
+    if trace.entries(container) is not None:
+        optional_keys.call_method(trace, container, "__setitem__" if given else "__delitem__", key, *given)
+        return
     if id(container) in trace.python.tables and type(key) is str:
         attributes.store(trace, trace.python.tables[id(container)], key, value, container)
         return

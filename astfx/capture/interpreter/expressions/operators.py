@@ -15,7 +15,7 @@ from astfx.analysis.sizes import is_shape, is_size
 from astfx.capture.builder import lifting, queries
 from astfx.capture.builder.side_effects import attribute_state, c_objects, cached_results
 from astfx.capture.interpreter.control import forks
-from astfx.capture.interpreter.expressions import attributes, items, prelude
+from astfx.capture.interpreter.expressions import attributes, items, optional_keys, prelude
 from astfx.capture.state import native, objects
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import UNBOUND, Choice, GraphValue
@@ -32,19 +32,25 @@ _NOT_IN_PLACE = {function.__name__: pure.__name__ for function, pure in PURE_FOR
 def binary(trace: Trace, name: str, left: Value, right: Value) -> Value:
     if type(left) in LITERALS and type(right) in LITERALS:
         return native.run(plain.BINARY[name], left, right)
-    left, right = trace.resolve(left), trace.resolve(right)
+    is_identity, is_search = name in ("is_", "is_not"), name in ("in", "not in")
+    if is_search and (viewed := optional_keys.viewed(trace, right)) is not None and viewed[1] == "keys":
+        right = viewed[0] if type(viewed[0]) in structures.PLAIN_DICTS else right
+    left = trace.resolve(left, keeps_optional_keys=is_identity)
+    right = trace.resolve(right, keeps_optional_keys=is_identity or is_search)
     if type(left) is Choice and not (type(right) is GraphValue and _is_plain_data(left)):
         return forks.over_options(trace, left, lambda option: binary(trace, name, option, right))
     if type(right) is Choice and not (type(left) is GraphValue and _is_plain_data(right)):
         return forks.over_options(trace, right, lambda option: binary(trace, name, left, option))
-    if name in ("is_", "is_not"):
+    if is_identity:
         return _identity(trace, left, right, name == "is_")
-    if name in ("in", "not in"):
+    if is_search:
         found = _contains(trace, right, left)
         return found if name == "in" else unary(trace, "not_", found)
     result = _by_methods(trace, name, left, right)
     if result is not NotImplemented:
         return result
+    if trace.twins and name in _REFLECTED:
+        trace.twins.tell_apart(*structures.walk((left, right)))
     if name in _NOT_IN_PLACE and type(left) is bytearray:
         if isinstance(right, DYNAMIC) or not c_objects.may_change_now(trace, left):
             return lifting.call(trace, plain.BINARY[name], left, right)
@@ -212,6 +218,7 @@ def _identity_of_objects(trace: Trace, left: Value, right: Value, wanted: bool) 
         if id(stand_in) in trace.arguments.origins and trace.provenance.is_outside(other):
             argument = trace.arguments.origins[id(stand_in)].node
             return trace.compute(operator.is_ if wanted else operator.is_not, argument, trace.constant(other).node)
+    trace.twins.tell_apart(left, right)
     return (left is right) == wanted
 
 
@@ -234,6 +241,8 @@ def _contains(trace: Trace, container: Value, item: Value) -> Value:
 
 
 def contains_natively(trace: Trace, container: Value, item: Value, test: Value) -> Value:
+    if trace.entries(container) is not None:
+        return optional_keys.call_method(trace, container, "__contains__", item)
     is_keyed = isinstance(container, (dict, set, frozenset, KeysView, nn.ModuleDict))
     if is_keyed or isinstance(container, str):
         item = items.plain_key(trace, item)
@@ -250,6 +259,7 @@ def contains_natively(trace: Trace, container: Value, item: Value, test: Value) 
             return attribute_state.has_own(trace, owner, item)
         return native.run(test, container, item)
     members = tuple(container)
+    trace.twins.tell_apart(item, *members)
     if not members or not objects.holds_dynamic((item, members)):
         return bool(members) and native.run(test, container, item)
     if item is None:
@@ -267,7 +277,7 @@ def unary(trace: Trace, name: str, operand: Value) -> Value:
     function = operator.abs if name == "abs" else plain.UNARY[name]
     if type(operand) in LITERALS:
         return native.run(function, operand)
-    operand = trace.resolve(operand)
+    operand = trace.resolve(operand, keeps_optional_keys=name == "not_")
     if type(operand) is Choice:
         return forks.over_options(trace, operand, lambda option: unary(trace, name, option))
     if name == "not_" and not isinstance(operand, DYNAMIC):

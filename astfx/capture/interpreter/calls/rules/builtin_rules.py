@@ -54,6 +54,8 @@ def _conversion(convert: Value, *methods: str) -> None:
         if not structures.is_atom(value) and not isinstance(value, DYNAMIC):
             if method := objects.python_method(value, *methods):
                 return trace.call(method, value, *args)
+        if convert is hash:
+            trace.twins.identify(value)
         if trace.depends_on_graph((value, args)):
             result = lifting.call(trace, convert, value, *args, **kwargs)
             if convert in (str, repr, format):
@@ -77,7 +79,7 @@ for _convert, *_methods in (
     _conversion(_convert, *_methods)
 
 
-@rule(bool, operator.truth, distribute=True)
+@rule(bool, operator.truth, distribute=True, takes_optional_keys=True)
 def _bool(trace: Trace, value: Value = False) -> Value:
     if not isinstance(value, DYNAMIC):
         value = forks.truth(trace, value)
@@ -86,8 +88,11 @@ def _bool(trace: Trace, value: Value = False) -> Value:
     return value if type(value) is bool else lifting.call(trace, bool, value)
 
 
-@rule(len, distribute=True)
+@rule(len, distribute=True, takes_optional_keys=True)
 def _len(trace: Trace, value: Value) -> Value:
+    if trace.entries(value) is not None:
+        return trace.stager.method(value, "__len__")()
+    trace.python.note_measured(value)
     if type(value) is GraphValue and (length := queries.length_of(trace, value)) is not None:
         return length
     if isinstance(value, DYNAMIC):
@@ -110,7 +115,7 @@ def _is_tensor_subclass(cls: object) -> bool:
     return isinstance(cls, type) and issubclass(cls, Tensor) and cls is not Tensor
 
 
-@rule(isinstance, distribute=True)
+@rule(isinstance, distribute=True, takes_optional_keys=True)
 def _isinstance(trace: Trace, value: Value, wanted: Value) -> Value:
     wanted = trace.resolve(wanted)
     if type(value) is not GraphValue and not isinstance(wanted, GraphValue):
@@ -143,7 +148,7 @@ def _is_tensor(trace: Trace, value: Value) -> Value:
     return RULES[isinstance](trace, value, Tensor)
 
 
-@rule(type, distribute=True)
+@rule(type, distribute=True, takes_optional_keys=True)
 def _type(trace: Trace, value: Value, *rest: Value, **kwargs: Value) -> Value:
     if rest or type(value) is not GraphValue:
         return native.run(type, value, *rest, **kwargs)
@@ -201,6 +206,7 @@ RULES[delattr] = _by_name(lambda trace, owner, name: attributes.assign(trace, ow
 @rule(id, distribute=True)
 def _id(trace: Trace, value: Value) -> Value:
     """The stand-in for an argument is a copy, and the caller's object is another on each call."""
+    trace.twins.identify(value)
     if (origin := trace.arguments.origins.get(id(value))) is not None:
         return trace.compute(id, origin.node)
     return native_calls.by_arguments(trace, id, value)

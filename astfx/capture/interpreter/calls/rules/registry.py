@@ -13,12 +13,15 @@ Rule = Callable[..., Value]
 RULES: dict[object, Rule] = {}
 
 
-def rule(*functions: object, distribute: bool = False) -> Callable[[Rule], Rule]:
-    """Register a rule. With `distribute`, its first argument arrives resolved, and never as a Choice."""
+def rule(*functions: object, distribute: bool = False, takes_optional_keys: bool = False) -> Callable[[Rule], Rule]:
+    """Register a rule. With `distribute`, its first argument arrives resolved, and never as a Choice.
+
+    A dict with optional keys has then moved into the graph, unless the rule says that it takes one.
+    """
 
     def register(apply: Rule) -> Rule:
         def distributed(trace: Trace, /, *args: Value, **kwargs: Value) -> Value:
-            first = trace.resolve(args[0]) if args else None
+            first = trace.resolve(args[0], takes_optional_keys) if args else None
             if type(first) is Choice:
                 return forks.over_options(trace, first, lambda option: distributed(trace, option, *args[1:], **kwargs))
             return apply(trace, first, *args[1:], **kwargs) if args else apply(trace, **kwargs)

@@ -1,0 +1,230 @@
+"""Operations on a dict in which some keys are there on some paths only (`state/entries.py`).
+
+    inputs = {"x": x}
+    if x.sum() > 0:
+        inputs["mask"] = mask
+
+    "mask" in inputs            the branch's test
+    inputs["mask"]              a check that raises KeyError, and then `mask`
+    inputs.get("mask", ones)    a branch between the two
+    for key in inputs: ...      two unrolled iterations, of which the second is under a branch
+    step(**inputs)              see `calls/varargs.py`
+
+Any operation that is not here, or a key that depends on the inputs, moves the dict into the graph.
+"""
+
+from __future__ import annotations
+
+import functools
+import gc
+from collections.abc import Callable, Iterable
+
+from astfx import structures
+from astfx.capture.builder import folding
+from astfx.capture.builder.side_effects import cached_results
+from astfx.capture.interpreter.control import forks
+from astfx.capture.interpreter.control.iterators import TracedIterator
+from astfx.capture.state import native, objects
+from astfx.capture.state.entries import KEY_TYPES, Entries, Place, entries_of
+from astfx.capture.state.trace import Trace
+from astfx.capture.state.values import UNBOUND, GraphValue, MaybeUnbound, join_bound, split_bound
+from astfx.value import Value
+
+Table = dict[Value, Value]
+
+
+def _table(trace: Trace, owner: Value) -> Table:
+    """A copy of the dict's entries, with the values as they are stored."""
+    return dict(trace.contents(owner).read())
+
+
+def _write(trace: Trace, owner: Value, table: Table) -> None:
+    trace.will_change(owner)
+    cached_results.note_change(trace, owner)
+    trace.contents(owner).write(entries_of(table.items()))
+
+
+def on_this_path(trace: Trace, stored: Value) -> Value:
+    """The stored value: plain or UNBOUND where the tests so far have decided whether its key is there."""
+    if type(stored) is not MaybeUnbound:
+        return stored
+    return join_bound(folding.fold(trace, stored.is_bound), stored.value, stored.variable)
+
+
+def _find(trace: Trace, owner: Value, key: Value) -> Value:
+    return on_this_path(trace, _table(trace, owner).get(key, UNBOUND))
+
+
+def or_else(trace: Trace, stored: Value, otherwise: Callable[[], Value]) -> Value:
+    """The value where its key is there, and the result of `otherwise` on the other paths."""
+    is_there, value = split_bound(stored)
+    return forks.branch(trace, is_there, lambda: value, otherwise)
+
+
+def _contains(trace: Trace, owner: Value, key: Value) -> Value:
+    return split_bound(_find(trace, owner, key))[0]
+
+
+def _get_item(trace: Trace, owner: Value, key: Value) -> Value:
+    return or_else(trace, _find(trace, owner, key), lambda: native.throw(KeyError(key)))
+
+
+def _get(trace: Trace, owner: Value, key: Value, default: Value = None) -> Value:
+    return or_else(trace, _find(trace, owner, key), lambda: default)
+
+
+def _set_item(trace: Trace, owner: Value, key: Value, value: Value) -> None:
+    table = _table(trace, owner)
+    stored = table.get(key, UNBOUND)
+    if type(stored) is MaybeUnbound:
+        is_there = split_bound(on_this_path(trace, stored))[0]
+        if is_there is True:  # the flag is kept, so that merging with the other paths needs no new one
+            value = MaybeUnbound(stored.is_bound, value, stored.variable)
+        elif key != next(reversed(table)):
+            place = Place(key), MaybeUnbound(stored.is_bound, None, stored.variable)
+            table = dict(place if each == key else (each, held) for each, held in table.items())
+    table[key] = value
+    _write(trace, owner, table)
+
+
+def _pop(trace: Trace, owner: Value, key: Value, *default: Value) -> Value:
+    value = _get(trace, owner, key, *default) if default else _get_item(trace, owner, key)
+    table = _table(trace, owner)
+    if key in table:
+        _write(trace, owner, {each: held for each, held in table.items() if _key_of(each) != key})
+    return value
+
+
+def _delete_item(trace: Trace, owner: Value, key: Value) -> None:
+    _pop(trace, owner, key)
+
+
+def _set_default(trace: Trace, owner: Value, key: Value, default: Value = None) -> Value:
+    value = _get(trace, owner, key, default)
+    _set_item(trace, owner, key, value)
+    return value
+
+
+def _key_of(key: Value) -> Value:
+    return key.key if type(key) is Place else key
+
+
+def _length(trace: Trace, owner: Value) -> Value:
+    flags = [_contains(trace, owner, key) for key in _table(trace, owner) if type(key) is not Place]
+    known = sum(flag for flag in flags if type(flag) is bool)
+    unknown = [flag for flag in flags if type(flag) is not bool]
+    return functools.reduce(functools.partial(trace.stager.binary, "add"), unknown, known)
+
+
+def _copy(trace: Trace, owner: Value) -> Value:
+    made = trace.provenance.new(native.run(type(owner)) if type(owner) in structures.PLAIN_DICTS else {})
+    _write(trace, made, _table(trace, owner))
+    return made
+
+
+_BY_KEY: dict[str, Callable[..., Value]] = {
+    "__contains__": _contains,
+    "__getitem__": _get_item,
+    "__setitem__": _set_item,
+    "__delitem__": _delete_item,
+    "get": _get,
+    "pop": _pop,
+    "setdefault": _set_default,
+}
+_WITHOUT_ARGUMENTS: dict[str, Callable[..., Value]] = {
+    "__len__": _length,
+    "copy": _copy,
+    "clear": lambda trace, owner: _write(trace, owner, {}),
+    **{name: lambda trace, owner, name=name: structures.view(owner, name) for name in ("keys", "values", "items")},
+}
+
+
+def call_method(trace: Trace, owner: Value, name: str, *args: Value) -> Value:
+    """One of `dict`'s own methods, on a dict that has optional keys."""
+    is_plain = type(owner) in structures.PLAIN_DICTS  # OrderedDict's methods call those of a subclass
+    if is_plain or name not in ("pop", "setdefault", "copy"):
+        if not args and name in _WITHOUT_ARGUMENTS:
+            return _WITHOUT_ARGUMENTS[name](trace, owner)
+        if args and name in _BY_KEY and type(key := folding.decide(trace, args[0])) in KEY_TYPES:
+            return _BY_KEY[name](trace, owner, key, *args[1:])
+    return trace.stager.method(trace.resolve(owner), name)(*args)
+
+
+def in_order(trace: Trace, entries: Entries) -> list[tuple[Value, Value]]:
+    """Each key with its stored value. One with several places comes once for each, and is there in one at most."""
+    table, placed, found = dict(entries), dict[Value, Value](), []
+    for entry, stored in entries:
+        key, (is_there, value) = _key_of(entry), split_bound(on_this_path(trace, stored))
+        is_here = is_there if key not in placed else _unless(trace, is_there, placed[key])
+        if type(entry) is Place:
+            placed[key], value = is_there, split_bound(table.get(key, UNBOUND))[1]
+        if is_here is not False:
+            found.append((key, join_bound(is_here, value, str(key))))
+    return found
+
+
+def _unless(trace: Trace, flag: Value, other: Value) -> Value:
+    return forks.branch(trace, other, lambda: False, lambda: flag)
+
+
+def update(trace: Trace, owner: Value, pairs: Iterable[tuple[Value, Value]]) -> None:
+    """Store each pair in a dict, on the paths where it is there."""
+    for key, stored in pairs:
+        is_there, value = split_bound(stored)
+        if trace.may_lack_keys(owner) and type(key) in KEY_TYPES and _lacks_for_sure(trace, owner, key):
+            _write(trace, owner, {**_table(trace, owner), key: stored})
+        else:
+            store = functools.partial(trace.call, structures.container_base(type(owner)).__setitem__, owner, key, value)
+            forks.branch(trace, is_there, store, lambda: None)
+
+
+def _lacks_for_sure(trace: Trace, owner: Value, key: Value) -> bool:
+    if trace.home_of(owner) is not owner:
+        return False
+    table = _table(trace, owner)
+    return key not in table and all(type(each) in KEY_TYPES or type(each) is Place for each in table)
+
+
+def viewed(trace: Trace, value: Value) -> tuple[Value, str] | None:
+    """If the value is a dict with optional keys or a view of one: that dict, and "keys", "values" or "items"."""
+    value = trace.home_of(value)
+    kind = structures.DICT_VIEWS.get(type(value))
+    owner = value if kind is None else trace.home_of(gc.get_referents(value)[0])
+    if trace.entries(owner) is None or objects.python_method(owner, "__iter__"):
+        return None
+    return owner, kind or "keys"
+
+
+class EntryIterator(TracedIterator):
+    """Only for a `for` loop, which skips an item that is a MaybeUnbound on the paths where it is not there."""
+
+    has_optional_items = True
+
+    def __init__(self, trace: Trace, owner: Value, kind: str) -> None:
+        self.trace, self._owner, self._kind = trace, owner, kind
+        entries = trace.entries(owner)
+        assert entries is not None
+        self._flags = [(key, split_bound(stored)[0]) for key, stored in in_order(trace, entries)]
+        self._keys, self._position = self._presence(), 0  # the loop is unrolled, so it never goes back
+        trace.arguments.note_order(dict(entries))
+
+    def holds(self) -> Iterable[object]:
+        return (self._owner,)
+
+    def _presence(self) -> Value:
+        if isinstance(self.trace.home_of(self._owner), GraphValue):
+            return None
+        table = _table(self.trace, self._owner)
+        return tuple([(key, split_bound(stored)[0]) for key, stored in table.items()])
+
+    def has_next(self) -> bool:
+        if not objects.same(self._presence(), self._keys):
+            self.trace.let_dicts_escape()
+        return self._position < len(self._flags)
+
+    def take(self) -> Value:
+        key, is_there = self._flags[self._position]
+        self._position += 1
+        value = split_bound(_table(self.trace, self._owner)[key])[1]
+        item = {"keys": key, "values": value, "items": (key, value)}[self._kind]
+        return join_bound(is_there, item, str(key))
