@@ -14,7 +14,15 @@ if TYPE_CHECKING:
     from astfx.explanation import explain
     from astfx.integrations import fallback, trace_with_fallback
     from astfx.lowering.to_source import to_source
-    from astfx.passes import apply_pass, eliminate_dead_code, mark_pure, simplify, split_at_modules, split_module
+    from astfx.passes import (
+        apply_pass,
+        eliminate_dead_code,
+        mark_pure,
+        propagate_shapes,
+        simplify,
+        split_at_modules,
+        split_module,
+    )
     from astfx.rewriting import rewrite
     from astfx.verification.graphs import verify
 
@@ -27,7 +35,7 @@ _HOMES = {
     "errors": "GuardError TraceWarning",
     "explanation": "explain",
     "integrations": "fallback trace_with_fallback",
-    "passes": "apply_pass eliminate_dead_code mark_pure simplify split_at_modules split_module",
+    "passes": "apply_pass eliminate_dead_code mark_pure propagate_shapes simplify split_at_modules split_module",
     "lowering.to_source": "to_source",
     "rewriting": "rewrite",
     "verification.graphs": "verify",
@@ -44,6 +52,7 @@ __all__ = [
     "fallback",
     "graph_of",
     "mark_pure",
+    "propagate_shapes",
     "rewrite",
     "simplify",
     "split_at_modules",

@@ -44,7 +44,7 @@ def as_global(place: tuple[str, str], value: object) -> object:
 class _DetailPickler(pickle.Pickler):
     def reducer_override(self, value: object) -> types.NotImplementedType:
         fake = isinstance(value, torch.Tensor) and type(value) not in (torch.Tensor, nn.Parameter)
-        if fake or isinstance(value, (fx.Node, fx.Graph, nn.Module)):
+        if fake or isinstance(value, (fx.Node, fx.Graph, nn.Module, torch.SymInt, torch.SymBool, torch.SymFloat)):
             raise pickle.PicklingError("a detail does not drag a graph or a model along")
         return NotImplemented
 

@@ -6,6 +6,7 @@ from astfx.analysis.effects import mark_pure
 from astfx.ir.regions import LoweringError
 from astfx.passes.dead_code import eliminate_dead_code
 from astfx.passes.partitions import SplitError
+from astfx.passes.shapes import propagate_shapes
 from astfx.passes.simplification import simplify
 from astfx.passes.split import split_at_modules, split_module
 from astfx.passes.stock import apply_pass
@@ -19,6 +20,7 @@ __all__ = [
     "apply_pass",
     "eliminate_dead_code",
     "mark_pure",
+    "propagate_shapes",
     "simplify",
     "split_at_modules",
     "split_module",
