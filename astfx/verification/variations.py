@@ -15,6 +15,7 @@ Axes = frozenset[tuple[int, int]]
 """Axes that change together, each as the number of a tensor and its position there."""
 
 _FEW_ELEMENTS = 2**16  # a made-up call may always be this large, and otherwise a few times the example
+_LONG = 2048  # the same for the length of one axis
 
 
 class Variations:
@@ -75,6 +76,7 @@ class Variations:
             if type(threshold) is int and threshold > 1:
                 for (axes, size), length in itertools.product(self._groups().items(), (threshold, threshold + 1)):
                     yield from self._resized(axes, size, length)
+            if type(threshold) is int and 1 < threshold <= _LONG:  # the number may be a size, or a count of steps
                 yield from self._with_arguments(f"the number {threshold + 1}", _replacing(int, threshold + 1))
         yield from self._with_arguments("the opposite flags", lambda x: not x if type(x) is bool else x)
         if not all(each.is_floating_point() for each in self._tensors):
@@ -164,7 +166,7 @@ class Variations:
 
         before = sum(tensor.numel() for tensor in self._tensors)
         after = sum(tensor.numel() * (length / size) ** len(own_axes(tensor)) for tensor in self._tensors)
-        if length != size and after <= max(3 * before, _FEW_ELEMENTS) and length <= max(3 * size, 2048):
+        if length != size and after <= max(3 * before, _FEW_ELEMENTS) and length <= max(3 * size, _LONG):
             yield self._mapped(f"size {length} in place of {size}", resized)
 
 

@@ -14,6 +14,7 @@ import astfx
 from astfx.verification.calls import Call
 from astfx.verification.comparison import compare
 from astfx.verification.values import Criteria
+from astfx.verification.variations import Variations
 
 X = torch.linspace(0.5, 2, 8).view(2, 4)
 
@@ -264,3 +265,9 @@ def test_a_mask_of_ones_is_padded(name, dtype):
 
     report = compare(forgets_the_mask, model, Call((X,), {name: torch.ones(2, 4, dtype=dtype)}))
     assert report.difference.label == "a padded mask"
+
+
+def test_a_huge_threshold_does_not_become_an_argument():
+    """A graph may compare a size with 2**31. As a number of steps, that would take all the machine's memory."""
+    trials = Variations(Call((X, 3), {}), copy.deepcopy).far_afield([100, 2**31])
+    assert {trial.call.args[1] for trial in trials} == {3, 101}
