@@ -36,3 +36,13 @@ def symbolic_indexing() -> contextlib.AbstractContextManager[object]:
 
 def using_tensors(module: nn.Module, tensors: dict[str, Tensor]) -> contextlib.AbstractContextManager[None]:
     return _reparametrize_module(module, tensors)
+
+
+def assert_scalar(holds: bool | torch.SymBool, message: str) -> None:
+    """A check that stays in the program, and from which the ShapeEnv learns."""
+    torch.ops.aten._assert_scalar.default(holds, message)
+
+
+def has_hint(size: torch.SymInt) -> bool:
+    """Whether the example gives the size a value, which it does not for a size that depends on data."""
+    return size.node.has_hint()

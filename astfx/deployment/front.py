@@ -1,0 +1,118 @@
+"""What the exports to all targets start with: the model's graph, with one input for each tensor of the example."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx, nn
+
+from astfx import isolation, structures
+from astfx.api import symbolic_trace
+from astfx.ir.graph import GraphModule
+from astfx.lowering.inputs import Flat, Input, flatten
+from astfx.lowering.layouts import split
+from astfx.quiet import warnings_ignored
+from astfx.randomness import generators_restored
+from astfx.value import Value
+from astfx.verification.calls import Call
+from astfx.verification.sandbox import Sandbox
+
+Model = nn.Module | Callable[..., Value]
+
+
+class Prepared(NamedTuple):
+    model: Model
+    args: tuple[Value, ...]
+    kwargs: dict[str, Value]
+    traced: fx.GraphModule
+    """It takes the arguments that the model takes."""
+    flat: Flat
+    """Its example may be larger than the given one; see `widened`."""
+
+
+def example_of(model: Model, args: Sequence[Value], kwargs: Mapping[str, Value] | None) -> Call:
+    """The example call. Raises TypeError for the mistakes that are common in making one."""
+    if not callable(model) or isinstance(model, type):
+        hint = "; make an instance of it first" if isinstance(model, type) else ""
+        raise TypeError(f"astfx exports a module, a function or a traced graph, not {model!r}{hint}")
+    if type(args) not in (tuple, list):
+        raise TypeError(f"args must be a tuple of arguments, not a {type(args).__name__}; for one argument write (x,)")
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise TypeError(f"kwargs must be a dict, not a {type(kwargs).__name__}")
+    return Call(tuple(args), dict(kwargs or {}))
+
+
+@contextlib.contextmanager
+def for_inference() -> Iterator[None]:
+    """Export is for inference, whatever the caller's mode."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def prepare(
+    model: Model, args: Sequence[Value] = (), kwargs: Mapping[str, Value] | None = None, dynamic_shapes: Any = None
+) -> Prepared:
+    """Trace the model, unless it is a graph of astfx's already, and flatten the graph's inputs."""
+    example = example_of(model, args, kwargs)
+    with for_inference():
+        # A copy has no object in two places, so the graph does not rest on two arguments being one.
+        layout, leaves = split(example)
+        args, kwargs = layout.build(leaf.detach() for leaf in leaves)
+        is_traced = isinstance(model, GraphModule)
+        traced: Any = model if is_traced else symbolic_trace(model, example_args=args, example_kwargs=kwargs)
+        return Prepared(model, *example, traced, widened(flatten(traced, *example, dynamic_shapes)))
+
+
+def widened(flat: Flat) -> Flat:
+    """The same graph with an example in which the sizes that are 1, and may be more, are 2.
+
+    At size 1 torch's kernels take shortcuts that hold for that size only. But only the model knows which of these sizes
+    is a batch, and which is its one channel or is there to be broadcast. So it is tried on larger inputs.
+    """
+    groups: dict[int, set[str]] = {}
+    for each in flat.inputs:
+        for position, axis in enumerate(each.axes):
+            can_be_two = axis.scale == 1 and axis.offset == 0 and axis.high != 1
+            if axis.example == 1 and axis.symbol and can_be_two and isinstance(each.example, Tensor):
+                groups.setdefault(position, set()).add(axis.symbol)
+    if not groups:
+        return flat
+    chosen: set[str] = set()
+    with contextlib.suppress(isolation.CannotRun), warnings_ignored(), isolation.no_collectives():
+        ranks_for = _trial_runs(flat)
+        wanted = ranks_for(flat.inputs)
+        # Sizes at one position, such as those of a batch, can mostly change only together.
+        for symbols in (groups[position] for position in sorted(groups)) if wanted is not None else ():
+            if ranks_for([_widen(each, chosen | symbols) for each in flat.inputs]) == wanted:
+                chosen |= symbols
+    return dataclasses.replace(flat, inputs=tuple(_widen(each, chosen) for each in flat.inputs))
+
+
+def _trial_runs(flat: Flat) -> Callable[[Sequence[Input]], list[int] | None]:
+    """A function that gives the ranks of the graph's results for some inputs, or None if it raises for them."""
+    sandbox = Sandbox(flat.module, flat.module, [])
+
+    def ranks_for(inputs: Sequence[Input]) -> list[int] | None:
+        twin = sandbox.copy(flat.module)
+        try:
+            with generators_restored(), isolation.settings_restored(), isolation.captured_output():
+                result = twin(*sandbox.copy([each.example for each in inputs]))
+        except Exception:
+            return None
+        finally:
+            sandbox.world.restore()
+        return [each.dim() for each in structures.walk(result) if isinstance(each, Tensor)]
+
+    return ranks_for
+
+
+def _widen(given: Input, symbols: set[str]) -> Input:
+    repeats = [2 if axis.symbol in symbols and axis.example == 1 else 1 for axis in given.axes]
+    if not isinstance(given.example, Tensor) or 2 not in repeats:
+        return given
+    axes = tuple(dataclasses.replace(axis, example=axis.example * count) for axis, count in zip(given.axes, repeats))
+    return Input(given.name, given.example.repeat(repeats), axes)
