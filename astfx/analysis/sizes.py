@@ -32,6 +32,15 @@ def is_size(argument: Argument) -> bool:
     return all(operands(each) or _reads_one_size(each) for each in structures.walk(argument, operands))
 
 
+def least_size(size: Argument) -> int:
+    """A lower bound for a value of which `is_size` holds: the sum of the literal terms in it."""
+
+    def terms(value: Argument) -> Sequence[Argument]:
+        return value.args if isinstance(value, fx.Node) and calls(value, operator.add) else ()
+
+    return sum(each for each in structures.walk(size, terms) if type(each) is int)
+
+
 def _reads_one_size(argument: Argument) -> bool:
     if not isinstance(argument, fx.Node):
         return type(argument) is int and argument >= 0

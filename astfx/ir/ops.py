@@ -168,9 +168,9 @@ def present(attributes: Mapping[str, Value], conditions: Mapping[str, object]) -
     return {name: value for name, value in attributes.items() if conditions.get(name, True)}
 
 
-def present_items(entries: Iterable[tuple[Value, object, Value]]) -> list[tuple[Value, Value]]:
-    """A dict's pairs on the path taken, from each key, whether it is there, and its value."""
-    return [(key, value) for key, is_there, value in entries if is_there]
+def present_items(entries: Iterable[tuple[object, Value]]) -> list[Value]:
+    """A container's items on the path taken (pairs, for a dict). Each comes after a flag that says if it is there."""
+    return [item for is_there, item in entries if is_there]
 
 
 def rebuild(cls: type, contents: Sequence[Value] | None, attributes: Mapping[str, Value]) -> Value:

@@ -20,6 +20,7 @@ from astfx.analysis.execution import with_values
 from astfx.analysis.operators import Form, Operator, kernels, result_types, row_of, row_of_function
 from astfx.analysis.operators.kernels import MADE_UP, NoSample
 from astfx.analysis.operators.row import FormRule, MetaCall
+from astfx.analysis.sizes import is_size
 from astfx.analysis.values import meta_tensors
 from astfx.analysis.values.assumptions import Assumptions, aspects_of
 from astfx.analysis.values.declarations import Declarations, OneOf
@@ -34,6 +35,11 @@ _LAYER = Operator("a layer", rank=Form.STATIC, length=Form.STATIC)  # its settin
 
 def _form(column: Form | FormRule, call: MetaCall) -> Form:
     return column if isinstance(column, Form) else column(call)
+
+
+def _is_float_power(call: MetaCall) -> bool:
+    """Whether it is a power with a literal float for its exponent, as in `length ** 0.6`."""
+    return calls(call.node, pow, operator.pow) and type(call.node.args[-1]) is float and type(call.result) is float
 
 
 class Inference:
@@ -187,19 +193,19 @@ class Inference:
 
     def _of_sequence(self, row: Operator, call: MetaCall) -> AbstractValue:
         result, rank, length = call.result, self._rank(row, call), _form(row.length, call)
-        is_size = isinstance(result, torch.Size)
-        rank_varies = any(each.rank_varies for each in call.inputs) or (rank is Form.VARIABLE and not is_size)
+        is_shape = isinstance(result, torch.Size)
+        rank_varies = any(each.rank_varies for each in call.inputs) or (rank is Form.VARIABLE and not is_shape)
         length_varies = (
             length is Form.VARIABLE
             or not isinstance(result, tuple)  # a list in the graph may be changed at any time
             or any(each.length_varies for each in call.inputs)
-            or (rank_varies and is_size)
+            or (rank_varies and is_shape)
         )
         if rank_varies and row.meta is kernels.sized_by_data:  # `nonzero` may give a tensor for each dimension
             length = Form.GUARDED
         if length is Form.GUARDED or row.meta is kernels.reading_data:  # `tolist` gives a number for a rank of 0
             self._assume(row, call, **({} if length_varies else {"length": len(result)}))
-        if is_size:  # its items are integers whatever the tensor is
+        if is_shape:  # its items are integers whatever the tensor is
             return AbstractValue(result, length_varies=length_varies)
         return AbstractValue(result, rank_varies, length_varies, is_guess=rank is Form.GUARDED)
 
@@ -210,7 +216,12 @@ class Inference:
         is_mixed = calls(call.node, min, max, pow, operator.pow) and any(
             type(each.sample) is not type(call.result) for each in call.inputs
         )
-        varies = is_mixed or any(each.rank_varies or each.is_guess for each in call.inputs)
+        is_unsure = any(each.rank_varies or each.is_guess for each in call.inputs)
+        if is_mixed and not is_unsure and _is_float_power(call):
+            if not (call.node.args[1].is_integer() or is_size(call.node.args[0])):  # type: ignore[union-attr]
+                self._assume(row, call)  # a fractional power of a negative number is complex
+            return AbstractValue(call.result)
+        varies = is_mixed or is_unsure
         if _form(row.rank, call) is not Form.STATIC:  # as the type of `item()` follows from a dtype that no guard holds
             self._assume(row, call)
         return AbstractValue(call.result, rank_varies=varies)

@@ -79,7 +79,7 @@ def operand(trace: Trace, value: Value) -> Any:
         return value
     value = trace.resolve(value, keeps_optional_keys=True)
     if trace.entries(value) is not None:
-        return _build(trace, value, operand)
+        return _build(trace, value, operand) if isinstance(value, dict) else move(trace, value).node
     if type(value) is list:
         return [operand(trace, item) for item in value]
     if type(value) is dict and all(type(key) in LITERALS for key in value):
@@ -242,7 +242,7 @@ def _mutable(trace: Trace, value: Value) -> fx.Node:
         node = _build(trace, value, escape)
         trace.learn((Known.BUILDING, id(value)))
     trace.values.declare_type(node, type(value))
-    if type(value) is list:
+    if type(value) is list and trace.entries(value) is None:
         trace.values.declare_list(node, node.args[0])  # type: ignore[arg-type]
     elif not isinstance(value, np.ndarray):
         trace.values.declare_unknown(node)
@@ -254,7 +254,7 @@ def _build(trace: Trace, value: Value, lift: Lift) -> fx.Node:
     cls, contents, attributes = type(value), structures.contents(value), structures.attributes(value)
     items: Any
     if (entries := trace.entries(value)) is not None:
-        items = _present_items(trace, entries, lift)
+        items = _present_items(trace, entries, isinstance(value, dict), lift)
     else:
         items = None if contents is None else [lift(trace, item) for item in contents]
         if cls in structures.PLAIN_DICTS and all(type(key) in LITERALS for key, _ in items) and not attributes:
@@ -275,11 +275,14 @@ def _build(trace: Trace, value: Value, lift: Lift) -> fx.Node:
     return node
 
 
-def _present_items(trace: Trace, entries: Entries, lift: Lift) -> fx.Node:
-    """The pairs of a dict with optional keys. A key with an earlier place comes twice, and its last value counts."""
-    rows = [(key.key if type(key) is Place else key, *split_bound(stored)) for key, stored in entries]
-    lifted = [(key, operand(trace, is_there), lift(trace, value)) for key, is_there, value in rows]
-    return trace.compute(ops.present_items, lifted).node
+def _present_items(trace: Trace, entries: Entries, has_keys: bool, lift: Lift) -> fx.Node:
+    """The items or pairs that are there. A key with an earlier place comes twice, and its last value counts."""
+    rows = []
+    for key, stored in entries:
+        is_there, value = split_bound(stored)
+        item = (key.key if type(key) is Place else key, value) if has_keys else value
+        rows.append((operand(trace, is_there), lift(trace, item)))
+    return trace.compute(ops.present_items, rows).node
 
 
 def _other(trace: Trace, value: Value) -> fx.Node:

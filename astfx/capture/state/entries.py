@@ -8,6 +8,8 @@
 
 The last line leaves `mask` second on one path and last on the other. The `Place` keeps that order exact.
 
+A list of objects can have optional items in the same way. Its entries all have the key None.
+
 The real dict holds none of this, so that code which knows nothing of optional keys cannot take one for present. Its
 entries are its home in `Trace.homes`, and `Trace.resolve` moves it into the graph unless asked to keep them.
 `expressions/optional_keys.py` has the operations that do ask.

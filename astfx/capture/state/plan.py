@@ -41,8 +41,8 @@ class Plan:
     """Those whose handlers read containers or objects that the body assigns, which therefore move into the graph."""
     whole_objects: set[Location | None] = field(default_factory=set)
     """The staged loops that cannot carry objects field by field, since their identity matters."""
-    dicts_escape: bool = False
-    """Whether a dict moves into the graph as soon as its keys differ between paths."""
+    containers_escape: bool = False
+    """Whether no container gets optional entries, as when the model changes one while it iterates over it."""
     generators: set[tuple[Literal["mutating", "resumed", "left"], types.CodeType]] = field(default_factory=set)
     """Generators that change tensors between items, are resumed after `any` or `next`, or are left before their end."""
     tensor_attributes: set[str] = field(default_factory=set)

@@ -191,7 +191,7 @@ class Trace(Recorder):
         return value
 
     def entries(self, value: Value) -> Entries | None:
-        """The contents of a dict that has optional keys; None for any other value."""
+        """The contents of a dict that has optional keys or a list that has optional items; None for any other value."""
         home = self.homes.get(id(value))
         return home if type(home) is Entries else None
 
@@ -199,17 +199,19 @@ class Trace(Recorder):
         """Whether this call has made the object, so that nothing outside the trace can see what becomes of it."""
         return id(value) not in self.arguments.origins and not self.provenance.is_outside(value)
 
-    def may_lack_keys(self, value: Value) -> bool:
-        """Whether it is a dict that can be given optional keys."""
-        cls = type(value)
-        if not issubclass(cls, dict) or self.plan.dicts_escape or hasattr(cls, "__missing__"):
+    def may_lack_items(self, value: Value) -> bool:
+        """Whether a dict or list can be given optional entries."""
+        if self.plan.containers_escape or hasattr(type(value), "__missing__"):
             return False
         return id(value) not in self.python.tables and self.is_own(value)
 
-    def let_dicts_escape(self) -> NoReturn:
-        """Start again without optional keys, for a use of them that was found too late to move the dict."""
-        self.plan.dicts_escape = True
-        self.signal(signals.Retrace("a dict with optional keys changes while it is iterated"))
+    def may_lack_keys(self, value: Value) -> bool:
+        return issubclass(type(value), dict) and self.may_lack_items(value)
+
+    def without_optional_entries(self) -> NoReturn:
+        """Start again without them, for a use that was found too late to move the container into the graph."""
+        self.plan.containers_escape = True
+        self.signal(signals.Retrace("a container with optional entries is used in a way that needs it in the graph"))
 
     def _view_of_escaped(self, view: Value) -> GraphValue:
         if (Known.VIEW, id(view)) in self.path_facts:

@@ -123,7 +123,7 @@ def of_contents(trace: Trace, owner: Value, state: Value) -> Template:
         return GONE
     if trace.may_lack_keys(owner) and common_order([state]) is not None:
         return _keyed(state)
-    return Items((), tuple(map(Fixed, state)))
+    return GONE if type(state) is Entries else Items((), tuple(map(Fixed, state)))
 
 
 def _keyed(pairs: Pairs) -> Keyed:

@@ -291,7 +291,7 @@ def extend(trace: Trace, items: list[Value], iterable: Value) -> None:
 
 
 def append(trace: Trace, items: list[Value], item: Value) -> None:
-    if trace.resolve(items) is not items:
+    if id(items) in trace.homes:
         trace.call(items.append, item)
     else:
         trace.will_change(items)

@@ -8,7 +8,8 @@
     self.left       self.right      a Choice, whose selector is a result
     a               unbound         a MaybeUnbound
     {"x": a}        {"y": b}        one dict, in which both keys are optional
-    [a]             [a, b]          the list escapes into the graph, since its length differs
+    [f]             [f, g]          one list of objects, in which `g` is optional
+    [a]             [a, b]          a list of tensors escapes into the graph, since its length differs
 
 A path fact on which the arms disagree is forgotten.
 """
@@ -68,6 +69,8 @@ def poison(trace: Trace, reason: str, site: Location | None) -> Poison:
 
 def same_layout(owner: Value, states: list[Value]) -> bool:
     """Whether these states of a container have the same length and keys."""
+    if isinstance(owner, list) and Entries in map(type, states):
+        return False
     if isinstance(owner, (set, np.ndarray)) or any(
         isinstance(state, Escaped) or len(state) != len(states[0]) for state in states
     ):
@@ -103,6 +106,8 @@ class Merger:
             return self.merge(values, slot.name)
         if self._fit_together(slot.owner, values):
             return self._contents(slot.owner, values, "an item")
+        if isinstance(slot.owner, list) and (joined := self._optional_items(slot.owner, values)) is not None:
+            return joined
         gone = [value for value in values if isinstance(value, Escaped) and isinstance(value.home, Poison)]
         return gone[0] if gone else Escaped(self._result([slot.owner] * len(values)))
 
@@ -118,6 +123,23 @@ class Merger:
         if same_layout(owner, given) and Entries not in map(type, given):
             return tuple(self._columns(states, name))
         return self._entries(states, common_order(given) or [])
+
+    def _optional_items(self, owner: Value, states: list[Value]) -> Pairs | None:
+        """For a list that the arms have added objects to: what it held before, and then each arm's own items.
+
+        In the graph, such objects could no longer be traced into. Tensors, numbers and modules lose nothing there.
+        """
+        if any(isinstance(state, Escaped) for state in states) or not self._trace.may_lack_items(owner):
+            return None
+        rows = [[item for _, item in state] if type(state) is Entries else list(state) for state in states]
+        shared = min(map(len, rows))
+        if not all(same(item, first) for row in rows for item, first in zip(row, rows[0][:shared])):
+            return None
+        added = [(index, item) for index, row in enumerate(rows) for item in row[shared:]]
+        if Entries not in map(type, states) and not any(_is_object(split_bound(item)[1]) for _, item in added):
+            return None
+        columns = [[item if each == index else UNBOUND for each in range(len(rows))] for index, item in added]
+        return entries_of((None, item) for item in (*rows[0][:shared], *(self.merge(each, "item") for each in columns)))
 
     def _entries(self, states: list[Value], keys: list[Value]) -> Pairs:
         tables: list[Value] = [state if state is UNSET else dict(state) for state in states]
@@ -285,6 +307,10 @@ def _position(option: Value, options: list[Value]) -> int | None:
     else:
         found = map(same, options, itertools.repeat(option))
     return next(itertools.compress(itertools.count(), found), None)
+
+
+def _is_object(value: Value) -> bool:
+    return not objects.is_data(value) and not objects.holds_dynamic(value, kinds=nn.Module)
 
 
 def _is_scalar(value: Value) -> bool:

@@ -86,7 +86,7 @@ def call_method(
 def _optional_entries(trace: Trace, source: Value) -> Entries | None:
     """Those of a dict with optional keys, of its `items()`, or of an optional keyword."""
     found = optional_keys.viewed(trace, source)
-    if found is not None and (found[1] == "items" or isinstance(source, dict)):
+    if found is not None and (found[1] == "items" or issubclass(type(source), dict)):
         return trace.entries(found[0])
     return source if type(source) is Entries else None
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from astfx import structures
 from astfx.analysis.abstract import NUMBERS, PLAIN
-from astfx.analysis.sizes import is_shape, is_size
+from astfx.analysis.sizes import is_shape, is_size, least_size
 from astfx.capture.builder import lifting, queries
 from astfx.capture.builder.side_effects import attribute_state, c_objects, cached_results
 from astfx.capture.interpreter.control import forks
@@ -137,12 +137,13 @@ def _equality(trace: Trace, name: str, left: Value, right: Value) -> bool | None
 
 
 def _comparison_of_size(trace: Trace, name: str, left: Value, right: Value) -> bool | None:
-    """A size is never negative."""
+    """A size is never negative, so `size + 2 > 0` holds on every call."""
     if name not in _REFLECTED or type(right) is not int or type(left) is not GraphValue:
         return None
-    is_decided = right < 0 or (right == 0 and name in ("lt", "ge"))
+    least = least_size(left.node)
+    is_decided = right < least or (right == least and name in ("lt", "ge"))
     is_known = is_decided and is_size(left.node) and trace.values.is_a_without_guard(left.node, int)
-    return plain.BINARY[name](0, right) if is_known else None
+    return plain.BINARY[name](least, right) if is_known else None
 
 
 def _absorbed(trace: Trace, name: str, left: Value, right: Value) -> bool | None:

@@ -10,13 +10,15 @@
     for key in inputs: ...      two unrolled iterations, of which the second is under a branch
     step(**inputs)              see `calls/varargs.py`
 
-Any operation that is not here, or a key that depends on the inputs, moves the dict into the graph.
+Any operation that is not here, or a key that depends on the inputs, moves the dict into the graph. A list with
+optional items can be appended to, measured and iterated.
 """
 
 from __future__ import annotations
 
 import functools
 import gc
+import operator
 from collections.abc import Callable, Iterable
 
 from astfx import structures
@@ -27,7 +29,7 @@ from astfx.capture.interpreter.control.iterators import TracedIterator
 from astfx.capture.state import native, objects
 from astfx.capture.state.entries import KEY_TYPES, Entries, Place, entries_of
 from astfx.capture.state.trace import Trace
-from astfx.capture.state.values import UNBOUND, GraphValue, MaybeUnbound, join_bound, split_bound
+from astfx.capture.state.values import UNBOUND, MaybeUnbound, join_bound, split_bound
 from astfx.value import Value
 
 Table = dict[Value, Value]
@@ -38,10 +40,10 @@ def _table(trace: Trace, owner: Value) -> Table:
     return dict(trace.contents(owner).read())
 
 
-def _write(trace: Trace, owner: Value, table: Table) -> None:
+def _write(trace: Trace, owner: Value, pairs: Iterable[tuple[Value, Value]]) -> None:
     trace.will_change(owner)
     cached_results.note_change(trace, owner)
-    trace.contents(owner).write(entries_of(table.items()))
+    trace.contents(owner).write(entries_of(pairs))
 
 
 def on_this_path(trace: Trace, stored: Value) -> Value:
@@ -84,14 +86,14 @@ def _set_item(trace: Trace, owner: Value, key: Value, value: Value) -> None:
             place = Place(key), MaybeUnbound(stored.is_bound, None, stored.variable)
             table = dict(place if each == key else (each, held) for each, held in table.items())
     table[key] = value
-    _write(trace, owner, table)
+    _write(trace, owner, table.items())
 
 
 def _pop(trace: Trace, owner: Value, key: Value, *default: Value) -> Value:
     value = _get(trace, owner, key, *default) if default else _get_item(trace, owner, key)
     table = _table(trace, owner)
     if key in table:
-        _write(trace, owner, {each: held for each, held in table.items() if _key_of(each) != key})
+        _write(trace, owner, [(each, held) for each, held in table.items() if _key_of(each) != key])
     return value
 
 
@@ -110,7 +112,8 @@ def _key_of(key: Value) -> Value:
 
 
 def _length(trace: Trace, owner: Value) -> Value:
-    flags = [_contains(trace, owner, key) for key in _table(trace, owner) if type(key) is not Place]
+    entries = trace.contents(owner).read()
+    flags = [split_bound(on_this_path(trace, stored))[0] for key, stored in entries if type(key) is not Place]
     known = sum(flag for flag in flags if type(flag) is bool)
     unknown = [flag for flag in flags if type(flag) is not bool]
     return functools.reduce(functools.partial(trace.stager.binary, "add"), unknown, known)
@@ -118,10 +121,16 @@ def _length(trace: Trace, owner: Value) -> Value:
 
 def _copy(trace: Trace, owner: Value) -> Value:
     made = trace.provenance.new(native.run(type(owner)) if type(owner) in structures.PLAIN_DICTS else {})
-    _write(trace, made, _table(trace, owner))
+    _write(trace, made, trace.contents(owner).read())
     return made
 
 
+def _append(trace: Trace, owner: Value, item: Value) -> None:
+    _write(trace, owner, [*trace.contents(owner).read(), (None, item)])
+
+
+_SUBSCRIPTS = {f"__{name}__": getattr(operator, name) for name in ("getitem", "setitem", "delitem", "contains")}
+_OF_LISTS: dict[str, Callable[..., Value]] = {"append": _append, "__len__": _length}
 _BY_KEY: dict[str, Callable[..., Value]] = {
     "__contains__": _contains,
     "__getitem__": _get_item,
@@ -134,23 +143,30 @@ _BY_KEY: dict[str, Callable[..., Value]] = {
 _WITHOUT_ARGUMENTS: dict[str, Callable[..., Value]] = {
     "__len__": _length,
     "copy": _copy,
-    "clear": lambda trace, owner: _write(trace, owner, {}),
+    "clear": lambda trace, owner: _write(trace, owner, ()),
     **{name: lambda trace, owner, name=name: structures.view(owner, name) for name in ("keys", "values", "items")},
 }
 
 
 def call_method(trace: Trace, owner: Value, name: str, *args: Value) -> Value:
-    """One of `dict`'s own methods, on a dict that has optional keys."""
+    """One of the built-in methods, on a container that has optional entries."""
     is_plain = type(owner) in structures.PLAIN_DICTS  # OrderedDict's methods call those of a subclass
-    if is_plain or name not in ("pop", "setdefault", "copy"):
+    if isinstance(owner, list):
+        if name in _OF_LISTS:
+            return _OF_LISTS[name](trace, owner, *args)
+    elif is_plain or name not in ("pop", "setdefault", "copy"):
         if not args and name in _WITHOUT_ARGUMENTS:
             return _WITHOUT_ARGUMENTS[name](trace, owner)
         if args and name in _BY_KEY and type(key := folding.decide(trace, args[0])) in KEY_TYPES:
             return _BY_KEY[name](trace, owner, key, *args[1:])
+    if name in _SUBSCRIPTS and type(owner) in (list, *structures.PLAIN_DICTS):
+        return trace.call(_SUBSCRIPTS[name], trace.resolve(owner), *args)
+    if type(owner) not in (list, *structures.PLAIN_DICTS) and objects.python_method(owner, name):
+        trace.without_optional_entries()  # in the graph, the class's own method would be called a second time
     return trace.stager.method(trace.resolve(owner), name)(*args)
 
 
-def in_order(trace: Trace, entries: Entries) -> list[tuple[Value, Value]]:
+def in_order(trace: Trace, entries: Entries, keeps_absent: bool = False) -> list[tuple[Value, Value]]:
     """Each key with its stored value. One with several places comes once for each, and is there in one at most."""
     table, placed, found = dict(entries), dict[Value, Value](), []
     for entry, stored in entries:
@@ -158,7 +174,7 @@ def in_order(trace: Trace, entries: Entries) -> list[tuple[Value, Value]]:
         is_here = is_there if key not in placed else _unless(trace, is_there, placed[key])
         if type(entry) is Place:
             placed[key], value = is_there, split_bound(table.get(key, UNBOUND))[1]
-        if is_here is not False:
+        if is_here is not False or keeps_absent:
             found.append((key, join_bound(is_here, value, str(key))))
     return found
 
@@ -172,7 +188,7 @@ def update(trace: Trace, owner: Value, pairs: Iterable[tuple[Value, Value]]) -> 
     for key, stored in pairs:
         is_there, value = split_bound(stored)
         if trace.may_lack_keys(owner) and type(key) in KEY_TYPES and _lacks_for_sure(trace, owner, key):
-            _write(trace, owner, {**_table(trace, owner), key: stored})
+            _write(trace, owner, [*trace.contents(owner).read(), (key, stored)])
         else:
             store = functools.partial(trace.call, structures.container_base(type(owner)).__setitem__, owner, key, value)
             forks.branch(trace, is_there, store, lambda: None)
@@ -186,13 +202,13 @@ def _lacks_for_sure(trace: Trace, owner: Value, key: Value) -> bool:
 
 
 def viewed(trace: Trace, value: Value) -> tuple[Value, str] | None:
-    """If the value is a dict with optional keys or a view of one: that dict, and "keys", "values" or "items"."""
+    """For a container with optional entries or a view of one: the container, and "keys", "values" or "items"."""
     value = trace.home_of(value)
     kind = structures.DICT_VIEWS.get(type(value))
     owner = value if kind is None else trace.home_of(gc.get_referents(value)[0])
     if trace.entries(owner) is None or objects.python_method(owner, "__iter__"):
         return None
-    return owner, kind or "keys"
+    return owner, kind or ("values" if isinstance(owner, list) else "keys")
 
 
 class EntryIterator(TracedIterator):
@@ -202,29 +218,25 @@ class EntryIterator(TracedIterator):
 
     def __init__(self, trace: Trace, owner: Value, kind: str) -> None:
         self.trace, self._owner, self._kind = trace, owner, kind
-        entries = trace.entries(owner)
-        assert entries is not None
-        self._flags = [(key, split_bound(stored)[0]) for key, stored in in_order(trace, entries)]
-        self._keys, self._position = self._presence(), 0  # the loop is unrolled, so it never goes back
+        entries = trace.contents(owner).read()
+        self._flags = [(key, split_bound(stored)[0]) for key, stored in in_order(trace, entries, keeps_absent=True)]
+        self._first, self._position = self._presence(), 0  # the loop is unrolled, so it never goes back
         trace.arguments.note_order(dict(entries))
 
     def holds(self) -> Iterable[object]:
         return (self._owner,)
 
     def _presence(self) -> Value:
-        if isinstance(self.trace.home_of(self._owner), GraphValue):
-            return None
-        table = _table(self.trace, self._owner)
-        return tuple([(key, split_bound(stored)[0]) for key, stored in table.items()])
+        entries = self.trace.entries(self._owner)
+        return entries and tuple([(key, split_bound(stored)[0]) for key, stored in entries])
 
     def has_next(self) -> bool:
-        if not objects.same(self._presence(), self._keys):
-            self.trace.let_dicts_escape()
+        if not objects.same(self._presence(), self._first):
+            self.trace.without_optional_entries()
         return self._position < len(self._flags)
 
     def take(self) -> Value:
-        key, is_there = self._flags[self._position]
+        (key, is_there), entries = self._flags[self._position], self.trace.contents(self._owner).read()
+        value = split_bound(entries[self._position][1] if isinstance(self._owner, list) else dict(entries)[key])[1]
         self._position += 1
-        value = split_bound(_table(self.trace, self._owner)[key])[1]
-        item = {"keys": key, "values": value, "items": (key, value)}[self._kind]
-        return join_bound(is_there, item, str(key))
+        return join_bound(is_there, {"keys": key, "values": value, "items": (key, value)}[self._kind], "item")
