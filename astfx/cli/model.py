@@ -20,6 +20,8 @@ EPILOG = """\
 values:
   8, 0.5, True, None, "[1, 2]", gelu   a Python literal; a bare word is a string
   2x3, 1x16:int64, 5:float32, :bool    a tensor of this shape and dtype (--input only)
+  batch:2xlength:8:int64               the same with named axes, which vary while all others are fixed
+  "[3x8x8, 3x4x4]", "{ids=2x8:int64}"  a list, tuple or dict of such values
   name=VALUE                           a keyword argument
 
 exit status: 0 on success, 1 if the model cannot be traced or fails its check, 2 after a mistake in the command"""
@@ -36,6 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser, *, checks: bool) -> None:
     repeated: dict[str, Any] = {"action": "append", "default": []}
     add("-a", "--arg", metavar="VALUE", help="an argument of the class or factory; may be repeated", **repeated)
     add("-i", "--input", metavar="VALUE", help="an argument of the example call; may be repeated", **repeated)
+    add("--range", metavar="AXIS=MIN..MAX", help="the sizes that a named axis may have; may be repeated", **repeated)
+    add("--static", action="store_true", help="fix the sizes of --input even if no axis is named (default: all vary)")
     add("--mode", choices=["train", "eval"], help="switch the model to this mode first (default: as built)")
     add = parser.add_argument_group("tracing").add_argument
     add("--control-flow", choices=["keep", "specialize"], default="keep", help="specialize follows the example's path")
@@ -81,8 +85,10 @@ def _prepare(args: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
 
     if args.control_flow == "specialize" and not args.input:
         raise CommandError("--control-flow specialize follows an example; give one with --input")
+    if args.static and not args.input:
+        raise CommandError("--static fixes the sizes of an example; give one with --input")
     torch.manual_seed(0)
-    example_args, example_kwargs = values.parse_call(args.input, values.tensor_or_constant)
+    example = values.Example(args.input, args.range)
     root = targets.build(args.target, *values.parse_call(args.arg, values.constant))
     is_module = isinstance(root, torch.nn.Module)
     if args.mode and not is_module:
@@ -100,10 +106,12 @@ def _prepare(args: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
         options["max_nodes"] = args.max_nodes
     if args.input:
         try:
-            inspect.signature(root.forward if is_module else root).bind(*example_args, **example_kwargs)
+            declared = example.dynamic_shapes(inspect.signature(root.forward if is_module else root))
         except TypeError as error:
             raise CommandError(f"--input does not fit the model's parameters: {error}") from error
-        options.update(example_args=example_args, example_kwargs=example_kwargs, check=args.check)
+        options.update(example_args=example.args, example_kwargs=example.kwargs, check=args.check)
+        if example.has_named_axes or args.static:
+            options["dynamic_shapes"] = declared
     return root, options
 
 

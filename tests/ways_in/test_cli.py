@@ -1,3 +1,4 @@
+import inspect
 import json
 import runpy
 import subprocess
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 from astfx.cli import main, values
 
@@ -146,6 +148,18 @@ def test_a_refusal_exits_with_1(astfx, command):
         ("trace cli_models.py:Net -i 2x", "not a shape"),
         ("trace cli_models.py:Net -i 2,3", "not a shape"),
         ("trace cli_models.py:Net -i 2x3:float33", "not a dtype"),
+        ("trace cli_models.py:Net -i batch:2xwidth", "not a shape"),
+        ("trace cli_models.py:Net -i batchx3:int64", "not a shape"),
+        ("trace cli_models.py:Net -i n:2xn:3", "n is both 2 and 3"),
+        ("trace cli_models.py:Net -i n:2x3 --range n=3..", "outside its --range"),
+        ("trace cli_models.py:Net -i n:2x3 --range n=2..2", "must end above"),
+        ("trace cli_models.py:Net -i n:2x3 --range n=2", "not a range"),
+        ("trace cli_models.py:Net -i n:2x3 --range m=1..", "no --input has such an axis"),
+        ("trace cli_models.py:Net --static", "give one with --input"),
+        ("trace cli_models.py:Net -i [2x3,,2x3]", "empty item"),
+        ("trace cli_models.py:Net -i [2x3],[2x3]", "do not match"),
+        ("trace cli_models.py:Net -i {2x3}", "as its key"),
+        ("trace cli_models.py:Net -i {a=2x3,a=2x3}", "the key 'a' twice"),
         ("trace cli_models.py:Net -i y=2x3", "does not fit"),
         ("trace cli_models.py:Net --control-flow specialize", "give one with --input"),
         ("trace cli_models.py:Net -o graph.txt", "must end in"),
@@ -161,15 +175,40 @@ def test_a_mistake_is_one_line(astfx, line, words):
 
 
 def test_values():
-    args, kwargs = values.parse_call(
-        ["2x3", "0x4:int64", ":bool", "7", "x", "a=[1]", "b=None"], values.tensor_or_constant
-    )
+    example = values.Example(["2x3", "0x4:int64", ":bool", "7", "x", "cuda:0", "index:1", "a=[1, 0x10]", "b=None"])
+    args, kwargs = example.args, example.kwargs
     assert [(each.shape, each.dtype) for each in args[:3]] == [
         ((2, 3), torch.float32),
         ((0, 4), torch.int64),
         ((), torch.bool),
     ]
-    assert args[3:] == (7, "x") and kwargs == {"a": [1], "b": None}
+    assert args[3:] == (7, "x", "cuda:0", "index:1") and kwargs == {"a": [1, 16], "b": None}
+    assert not example.has_named_axes
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("[3x8x8,3x4x4]", [(3, 8, 8), (3, 4, 4)]),
+        ("(2x3)", ((2, 3),)),
+        ("( 2x3, None, 'a, ]', word, )", ((2, 3), None, "a, ]", "word")),
+        ("[{boxes=n:2x4, labels:n:2:int64}]", [{"boxes": (2, 4), "labels": (2,)}]),
+        ("{'a:b': [2x3, [1, 2]], 0: :bool}", {"a:b": [(2, 3), [1, 2]], 0: ()}),
+    ],
+)
+def test_containers_of_tensors(text, expected):
+    (value,) = values.Example([text]).args
+    assert tree_map_only(torch.Tensor, lambda tensor: tuple(tensor.shape), value) == expected
+
+
+def test_named_axes():
+    example = values.Example(["batch:2xmax_x:8:int64", "[3xx:4, 7]", "mask=batch:2:bool"], ["max_x=1..9", "x=2.."])
+    declared = example.dynamic_shapes(inspect.signature(lambda ids, *rest, **more: None))
+    assert example.args[0].shape == (2, 8) and example.args[1][0].shape == (3, 4)
+    batch, length, x = *declared["ids"].values(), declared["rest"][0][0][1]
+    assert declared == {"ids": {0: batch, 1: length}, "rest": ([{1: x}, None],), "more": {"mask": {0: batch}}}
+    assert [(dim.__name__, dim.min) for dim in (batch, length, x)] == [("batch", 0), ("max_x", 1), ("x", 2)]
+    assert length.max == 9
 
 
 @pytest.mark.parametrize("command", ["", "trace", "explain", "draw", "rewrite"])
