@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch import fx
 from torch.fx.node import Argument
@@ -20,6 +20,9 @@ PURE_FORMS: dict[Any, Callable[..., Any]] = {
 
 VARIABLE = "variable"
 """The key in `meta` for the first variable that the model assigned the node's value to."""
+
+LATER_VARIABLES = "later_variables"
+"""The key in `meta` for the other variables that it was assigned to, such as `residual` after `residual = x`."""
 
 PARAMETER = "parameter"
 """The key in `meta` for the first parameter through which one of the model's functions got the node's value."""
@@ -73,6 +76,20 @@ def last_frame(node: fx.Node) -> re.Match[str] | None:
     """The `file`, `line` and `text` of the user's source that a node came from."""
     trace = node.meta.get("stack_trace") or ""
     return _LAST_FRAME.search(trace, max(trace.rfind('File "'), 0))
+
+
+class ModuleCall(NamedTuple):
+    key: str  # tells two calls of one module apart
+    path: str
+    class_name: str
+
+
+def module_calls(node: fx.Node) -> list[ModuleCall]:
+    """The calls of the model's modules around the node, outermost first. A leaf's own call is the node itself."""
+    stack = node.meta.get("nn_module_stack") or {}
+    found = [ModuleCall(key, path, str(getattr(cls, "__name__", cls))) for key, (path, cls) in stack.items() if path]
+    called = node.target if node.op == "call_module" else node.meta.get("module")
+    return found[:-1] if found and found[-1].path == called else found
 
 
 def describe(node: fx.Node) -> str:

@@ -14,7 +14,9 @@ from astfx.ir.graph import holder_of
 from astfx.ir.portable import by_name
 from astfx.ir.regions import LoweringError, Region
 from astfx.ir.root import ROOT_ATTRIBUTE, Root
-from astfx.lowering.source import SourceWriter, imports_for
+from astfx.lowering.readable import write_function
+from astfx.lowering.readable.draft import Draft
+from astfx.lowering.source import imports_for
 from astfx.torch_private import modules
 
 _MODULE = """\
@@ -34,9 +36,8 @@ def write_folder(module: fx.GraphModule, folder: str | os.PathLike[str], module_
     """Write `module.py` with the class, `state.pt` with its attributes, and an `__init__.py`."""
     if not is_name(module_name):
         raise ValueError(f"module_name must be a Python name, not {module_name!r}")
-    writer = SourceWriter(module)
-    writer.taken.add(module_name)
-    forward = textwrap.indent(writer.function(), "    ")
+    writer = Draft(module, reserved=[module_name])
+    forward = textwrap.indent(write_function(writer), "    ")
     spellings = {"torch": writer.global_name("torch", torch), "path": writer.reference(Path)}
     imports, nameless = imports_for(writer.globals)
     if nameless:

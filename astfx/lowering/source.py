@@ -1,10 +1,15 @@
-"""Writes a graph as one Python function, with its regions inlined as native control flow."""
+"""Writes a graph as one Python function, with its regions inlined as native control flow.
+
+Each node is one statement. `readable` and `script_source` build on this. Stored source finds its local objects under
+the names that this writer gives them, so those names must not change.
+"""
 
 from __future__ import annotations
 
 import builtins
 import contextlib
 import operator
+import typing
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -31,7 +36,7 @@ from astfx.ir.regions import (
     results_of,
 )
 from astfx.ir.tree import MISSING, fetch
-from astfx.lowering.counting import counted_loop
+from astfx.lowering.counting import CountedLoop, counted_loop
 
 _DEEPEST_BLOCK = DEEPEST_WITH - 2  # a deeper region stays a call; this leaves an inlined one room for its modes
 _DEEPEST_INDENT = 60  # CPython allows 100 levels of indentation
@@ -48,6 +53,7 @@ class SourceWriter(Printer):
         self.regions_called = False
         self.names = {node: parameter_name(node) for node in self.placeholders}
         self.modules: dict[fx.Node, object] = {}  # the nodes that stand for a module, and are spelled by its path
+        self.current: fx.Node | None = None  # the node whose statements are being written
         self._counts: dict[str, int] = {}
         self._indent = self._blocks = 0
 
@@ -95,10 +101,12 @@ class SourceWriter(Printer):
     def graph(self, module: fx.GraphModule, skipped: Sequence[fx.Node] = ()) -> Any:
         """Write the statements. Returns what the graph returns, as an argument."""
         nodes = [node for node in module.graph.nodes if node.op != "placeholder" and node not in skipped]
+        outer = self.current
         if modes.are_nested(nodes, DEEPEST_WITH - self._blocks):
             self._statements(module, nodes[:-1], True)
         else:
             self.unwinding(module, nodes[:-1])
+        self.current = outer
         return nodes[-1].args[0]
 
     def unwinding(self, module: fx.GraphModule, nodes: list[fx.Node]) -> None:
@@ -117,6 +125,7 @@ class SourceWriter(Printer):
         for node in nodes:
             if node in written:
                 continue
+            self.current = node
             if native_modes and node.target is modes.enter_mode:
                 entered.append(self.block(f"with {self.context(node)}"))
                 entered[-1].__enter__()
@@ -134,7 +143,7 @@ class SourceWriter(Printer):
             self.names[node], self.modules[node] = self.path(str(node.target)), held
         elif node.target is root.root_module and self._leads_to_self(node.all_input_nodes[0]):
             self.names[node], self.modules[node] = "self", self.original
-        elif self._is_next_test(node, module):
+        elif self.is_next_test(node, module):
             self.names[node] = self.expression(node)
         else:
             return False
@@ -143,7 +152,7 @@ class SourceWriter(Printer):
     def _leads_to_self(self, handle: fx.Node) -> bool:
         return getattr(self.modules.get(handle), "module", None) is self.original
 
-    def _is_next_test(self, node: fx.Node, module: fx.GraphModule) -> bool:
+    def is_next_test(self, node: fx.Node, module: fx.GraphModule) -> bool:
         if len(node.users) != 1 or not calls_operator(node) or is_in_place(node) or node.target is operator.setitem:
             return False
         user, following = next(iter(node.users)), node.next
@@ -154,16 +163,22 @@ class SourceWriter(Printer):
 
     def node(self, node: fx.Node) -> None:
         """Write the statement of one node."""
-        name = self.names[node] = self.variable(node.name)
+        name = self.names[node] = self.variable_of(node)
         if self._write_without_result(node):
             self.names[node] = "None"
         elif is_in_place(node):
-            self.emit(f"{name} = {self.value(node.args[0])}")
-            self.emit(f"{name} {IN_PLACE[node.target]} {self.value(node.args[1])}")
+            self.in_place(name, node)
         elif node.users:
             self.emit(f"{self.declared(node)} = {self.expression(node)}")
         else:
             self.emit(self.expression(node))
+
+    def variable_of(self, node: fx.Node) -> str:
+        return self.variable(node.name)
+
+    def in_place(self, name: str, node: fx.Node) -> None:
+        self.emit(f"{name} = {self.value(node.args[0])}")
+        self.emit(f"{name} {IN_PLACE[node.target]} {self.value(node.args[1])}")
 
     def _write_without_result(self, node: fx.Node) -> bool:
         """Write the node if Python spells it as a `raise` or a store, and say whether it does."""
@@ -319,7 +334,7 @@ class SourceWriter(Printer):
     def _loop(self, call: fx.Node, region: While) -> list[str]:
         body = region.graphs()["body"]
         inner = list(body.graph.find_nodes(op="placeholder"))[: region.carried]
-        counted = counted_loop(call, region)
+        counted = self.counted(call, region)
         self.bind(body, call.args[1:], region.carried)
         carried = [self.variable(node.name) for node in inner]
         self.names.update(zip(inner, carried))
@@ -331,13 +346,19 @@ class SourceWriter(Printer):
             with self.block(f"for {carried[counted.position]} in {self.reference(range)}({bounds})"):
                 results = self.graph(body, counted.bookkeeping)[1:]
                 self.assign([carried[each] for each in moving], [self.value(results[each]) for each in moving])
+                if counted.going is not None:
+                    with self.block(f"if not {self.value(counted.going)}"):
+                        self.emit("break")
             return carried
-        again = self.variable(f"{call.name}_test")
+        again = self.variable("again")
         self.emit(f"{again} = {self.truth(call.args[0])}")
         with self.block(f"while {again}"):
             test, *results = self.graph(body)
             self.assign([again, *carried], [self.truth(test), *map(self.value, results)])
         return carried
+
+    def counted(self, call: fx.Node, region: While) -> CountedLoop | None:
+        return counted_loop(call, region)
 
     def carried_variable(self, placeholder: fx.Node) -> str:
         """What stands left of the `=` that gives a loop's variable its first value."""
@@ -357,7 +378,7 @@ class SourceWriter(Printer):
 
     def nested_function(self, call: fx.Node, region: Checkpoint | Transform, results: list[str]) -> None:
         """A checkpoint runs its body again later, so the other operands are bound now, as defaults."""
-        body, function = region.graphs()["body"], self.variable(call.name)
+        body, function = region.graphs()["body"], self.variable("body")
         inner = list(body.graph.find_nodes(op="placeholder"))
         self.names.update({node: self.variable(node.name) for node in inner})
         passed = [self.names[node] for node in inner[: region.arguments]]
@@ -376,11 +397,16 @@ class SourceWriter(Printer):
             self.emit(f"{results[0]} = {made}({self.arguments(arguments, {})})")
 
 
+def _typing_place(value: object) -> tuple[str, str] | None:
+    """`locate` would find `Optional` in the first of torch's modules that imports it."""
+    return next((("typing", name) for name in ("Optional", "Union") if vars(typing)[name] is value), None)
+
+
 def imports_for(names: dict[str, Any]) -> tuple[list[str], list[str]]:
     """The lines that define these globals, and the names of those that cannot be imported."""
     imports, lookups, nameless = set(), [], []
     for name, value in names.items():
-        place = locate(value)
+        place = _typing_place(value) or locate(value)
         if place is None or not all(map(is_name, place[0].split("."))):
             nameless.append(name)
             continue

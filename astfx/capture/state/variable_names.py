@@ -6,7 +6,7 @@ import operator
 from collections.abc import Sequence
 
 from astfx.capture.state.values import GraphValue
-from astfx.ir.nodes import UNPACKED
+from astfx.ir.nodes import LATER_VARIABLES, UNPACKED, VARIABLE
 from astfx.runtime.protocol import Shape, Targets
 from astfx.value import Value
 
@@ -14,8 +14,9 @@ from astfx.value import Value
 def note(key: str, targets: Targets, value: Value) -> None:
     """The first name stays: after `y = f(x)` and `residual = y`, the value is still known as `y`."""
     if type(targets) is str:
-        if type(value) is GraphValue:
-            value.node.meta.setdefault(key, targets)
+        if type(value) is GraphValue and (meta := value.node.meta).setdefault(key, targets) != targets:
+            if key == VARIABLE and targets not in (later := meta.get(LATER_VARIABLES, ())):
+                meta[LATER_VARIABLES] = (*later, targets)
     elif targets and type(value) in (tuple, list) and len(value) == len(targets):
         for target, item in zip(targets, value):
             note(key, target, item)

@@ -28,6 +28,7 @@ from astfx.capture.state.values import UNSET
 from astfx.ir import modes, ops, regions
 from astfx.ir.codegen import is_name
 from astfx.ir.graph import Graph, adopt
+from astfx.ir.nodes import PARAMETER, VARIABLE
 from astfx.torch_private import graphs, modules
 
 _DESCRIPTIONS = {"if": "a branch", "switch": "a branch of several ways", "while": "a loop", "try": "a try block"}
@@ -202,7 +203,7 @@ class Assembly:
 
     def _graph(self, block: Block, inputs: list[fx.Node], results: list[Output]) -> fx.GraphModule:
         graph, holder, copies = Graph(in_region=True), nn.Module(), {}
-        taken = {"self", *(node.name for node in block.nodes)}
+        taken, own = {"self", *(node.name for node in block.nodes)}, set(block.parameters)
         for node in inputs:
             wish = self._trace.variable_names.get(node, node.name) if node.op != "get_attr" else node.name
             name, number = wish if is_name(wish) else node.name, 0
@@ -211,6 +212,8 @@ class Assembly:
                 name = f"{wish if is_name(wish) else node.name}_{number}"
             placeholder = copies[node] = graph.placeholder(name)
             placeholder.target = placeholder.name
+            if node in own:
+                placeholder.meta.update({key: node.meta[key] for key in (VARIABLE, PARAMETER) if key in node.meta})
             taken |= {name, placeholder.name}
         for node in block.nodes:
             if node.op == "get_attr":
