@@ -121,6 +121,20 @@ def _saved(subject: Subject) -> Prepared:
     return Prepared(traced, traced)
 
 
+def _source(subject: Subject) -> Prepared:
+    return _as_source(_blind(subject).function)
+
+
+def _simplified_source(subject: Subject) -> Prepared:
+    return _as_source(_simplified(subject).function)
+
+
+def _as_source(traced: Any) -> Prepared:
+    scope: dict[str, Any] = {}
+    exec(astfx.to_source(traced, source_lines=True), scope)
+    return Prepared(types.MethodType(scope["forward"], traced), traced)
+
+
 MODES: dict[str, Callable[[Subject], Prepared]] = {
     "rewritten": _rewritten,
     "stored": _stored,
@@ -133,5 +147,7 @@ MODES: dict[str, Callable[[Subject], Prepared]] = {
     "blind-simplified": _blind_and_simplified,
     "split": _split,
     "saved": _saved,
+    "source": _source,
+    "simplified-source": _simplified_source,
 }
-GUARD_THE_EXAMPLE = frozenset(["example", "specialized", "pruned", "simplified", "split", "saved"])
+GUARD_THE_EXAMPLE = frozenset(["example", "specialized", "pruned", "simplified", "split", "saved", "simplified-source"])
