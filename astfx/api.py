@@ -12,7 +12,7 @@ from torch import fx, nn
 from astfx.capture.driver import tracer
 from astfx.capture.driver.tracer import ConcreteArgs
 from astfx.capture.state.options import MAX_NODES, Options
-from astfx.integrations import checking
+from astfx.integrations import checking, declaring
 from astfx.ir.graph import copy_graph
 
 
@@ -29,6 +29,7 @@ def symbolic_trace(
     leaf_functions: Sequence[Callable[..., Any]] = (),
     max_nodes: int = MAX_NODES,
     library_path: str = "traceable",
+    dynamic_shapes: Any = None,
     check: bool = False,
 ) -> fx.GraphModule:
     """A GraphModule that computes what `root` computes, or a `TraceError` that says why there is none.
@@ -46,6 +47,8 @@ def symbolic_trace(
         max_nodes: the size of graph, and the number of rounds of a plain loop, at which to give up.
         library_path: the answer for a library that asks whether it is being traced. "traceable" says yes, which gives
             the flatter graph. "eager" says no, which gives the path that the model really takes, with its fast kernels.
+        dynamic_shapes: which sizes of the example vary, spelled as for `torch.export`; all others are fixed. The graph
+            guards that, has no test that it decides, and has shapes in `meta["val"]`. Left out, all sizes vary.
         check: hold the graph against eager with `verify`, and raise `TraceError` if they differ. Needs an example.
     """
     options = Options(
@@ -58,6 +61,7 @@ def symbolic_trace(
         leaf_functions,
         max_nodes,
         library_path,
+        dynamic_shapes,
     )
     return checking.accepted(checking.capture_and_verify(root, concrete_args, options, check))
 
@@ -86,6 +90,7 @@ class Tracer(tracer.Tracer):
         leaf_functions: Sequence[Callable[..., Any]] = (),
         max_nodes: int = MAX_NODES,
         library_path: str = "traceable",
+        dynamic_shapes: Any = None,
         check: bool = False,
     ) -> None:
         options = Options(
@@ -98,6 +103,7 @@ class Tracer(tracer.Tracer):
             leaf_functions,
             max_nodes,
             library_path,
+            dynamic_shapes,
         )
         super().__init__(autowrap_modules, autowrap_functions, param_shapes_constant, options)
         checking.require_example(check, self._options)
@@ -105,12 +111,18 @@ class Tracer(tracer.Tracer):
 
     def trace(self, root: nn.Module | Callable[..., Any], concrete_args: ConcreteArgs = None) -> fx.Graph:
         """The graph of `root`. Its regions and constants are left on `self.root`, for `fx.GraphModule` to find."""
+
+        def graph_for(options: Options) -> fx.Graph:
+            graph = tracer.trace_with(self, root, concrete_args, options)
+            return declaring.graph_with_declared_sizes(self.root, graph, options)
+
         if not self._check:
-            return super().trace(root, concrete_args)
+            self.graph = graph_for(self._options)
+            return self.graph
         graphs: dict[fx.GraphModule, fx.Graph] = {}
 
         def traced(options: Options) -> fx.GraphModule:
-            graph = tracer.trace_with(self, root, concrete_args, options)
+            graph = graph_for(options)
             module = fx.GraphModule(self.root, copy_graph(graph))  # the graph itself has to stay without an owner
             graphs[module] = graph
             return module

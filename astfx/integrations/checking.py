@@ -15,6 +15,7 @@ from astfx.capture.state.call_stack import level_of_caller
 from astfx.capture.state.options import Options
 from astfx.capture.state.signals import TraceError
 from astfx.errors import TraceWarning
+from astfx.integrations.declaring import with_declared_sizes
 from astfx.verification.graphs import verify
 from astfx.verification.report import Report
 
@@ -31,7 +32,7 @@ def require_example(check: bool, options: Options) -> None:
 
 def capture_and_verify(root: Any, concrete_args: ConcreteArgs, options: Options, check: bool) -> Checked:
     def traced(options: Options) -> fx.GraphModule:
-        return capture(root, concrete_args, options=options).module
+        return with_declared_sizes(capture(root, concrete_args, options=options).module, options)
 
     require_example(check, options)
     return trace_and_verify(traced, root, options) if check else Checked(traced(options), None)

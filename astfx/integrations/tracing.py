@@ -8,7 +8,7 @@ from typing import Any
 from torch import fx
 
 from astfx.capture.state.options import Options
-from astfx.integrations import checking, proxy
+from astfx.integrations import checking, declaring, proxy
 
 
 def trace_with_fallback(
@@ -23,7 +23,7 @@ def trace_with_fallback(
     settings = Options(**options)
     checking.require_example(check, settings)
     attempt = proxy.attempt(root, concrete_args, settings)
-    module = attempt.module
+    module = attempt.module and declaring.with_declared_sizes(attempt.module, settings)
     if module is None:
         module = checking.accepted(checking.capture_and_verify(root, concrete_args, settings, check))
     module.meta.update(tracer="astfx" if attempt.module is None else "fx", tracer_reason=attempt.reason)

@@ -171,30 +171,50 @@ def guard_distinct(*arguments: object) -> None:
 
 
 @has_side_effect
-def guard_sizes(*tensors: tuple[Value, str, tuple[Axis, ...]], **ranges: tuple[int, int | None]) -> None:
+def guard_sizes(*arguments: tuple[Any, ...], **ranges: tuple[int, int | None]) -> None:
     """Raise GuardError unless the arguments have the sizes that were declared.
 
     Each tensor comes with its name and its axes. The keywords give the least and the greatest value of each symbol, as
-    in `guard_sizes((x, "x", ("batch", 3)), batch=(1, None))`.
+    in `guard_sizes((x, "x", ("batch", 3)), batch=(1, None))`. An int has one axis for its value, and then "int".
     """
-    found: dict[str, int] = {}
-    for tensor, name, axes in tensors:
-        if not isinstance(tensor, torch.Tensor) or len(shape := tensor.shape) != len(axes):
-            given = f"has {tensor.dim()}" if isinstance(tensor, torch.Tensor) else f"is a {type_name(tensor)}"
-            raise GuardError(f"argument {name} was declared as a tensor with {len(axes)} axes, but it {given}")
-        for position, axis in enumerate(axes):
+    found: dict[str, tuple[int, tuple[Any, ...], int]] = {}  # each symbol's value, and where it was met first
+    for row in arguments:
+        sizes = _sizes_of(*row)
+        for position, axis in enumerate(row[2]):
             if isinstance(axis, int):
-                holds = shape[position] == axis
-            else:
-                symbol, scale, offset = parts_of(axis)
-                value = found.setdefault(symbol, (shape[position] - offset) // scale)
-                low, high = ranges[symbol]
-                holds = shape[position] == value * scale + offset and low <= value and (high is None or value <= high)
-            if not holds:
-                raise GuardError(
-                    f"axis {position} of argument {name} has size {shape[position]}, but dynamic_shapes "
-                    f"{_declaration(axis, name, position, tensors, ranges)}; trace again for this case"
-                )
+                if sizes[position] != axis:
+                    _wrong_size(row, position, f"leaves it fixed at {axis}")
+                continue
+            symbol, scale, offset = parts_of(axis)
+            value, first, at = found.setdefault(symbol, ((sizes[position] - offset) // scale, row, position))
+            low, high = ranges[symbol]
+            if value < low or (high is not None and value > high):
+                bounds = f"{symbol} >= {low}" if high is None else f"{low} <= {symbol} <= {high}"
+                _wrong_size(row, position, f"declares it as {axis_text(axis)}, with {bounds}")
+            if sizes[position] != value * scale + offset:
+                other = "" if first is row and at == position else f", and {_size_text(first, at)}"
+                _wrong_size(row, position, f"declares it as {axis_text(axis)}{other}")
+
+
+def _sizes_of(argument: Value, name: str, axes: tuple[Axis, ...], kind: str = "Tensor") -> tuple[int, ...]:
+    if kind == "int" and type(argument) is int:
+        return (argument,)
+    is_tensor = isinstance(argument, torch.Tensor)
+    if kind == "Tensor" and is_tensor and len(shape := argument.shape) == len(axes):
+        return shape
+    declared = "an int" if kind == "int" else f"a tensor of rank {len(axes)}"
+    given = f"a tensor of rank {argument.dim()}" if is_tensor else f"of type {type_name(argument)}"
+    raise GuardError(f"argument {name} is {given}, but was traced as {declared}; trace again for this case")
+
+
+def _size_text(row: tuple[Any, ...], position: int) -> str:
+    if row[3:]:
+        return f"argument {row[1]} is {row[0]}"
+    return f"axis {position} of argument {row[1]} has size {row[0].shape[position]}"
+
+
+def _wrong_size(row: tuple[Any, ...], position: int, declared: str) -> NoReturn:
+    raise GuardError(f"{_size_text(row, position)}, but dynamic_shapes {declared}; trace again for this case")
 
 
 def parts_of(axis: str | tuple[str, int, int]) -> tuple[str, int, int]:
@@ -202,24 +222,12 @@ def parts_of(axis: str | tuple[str, int, int]) -> tuple[str, int, int]:
     return (axis, 1, 0) if isinstance(axis, str) else axis
 
 
-def _declaration(axis: Axis, name: str, position: int, tensors: Any, ranges: Any) -> str:
-    """What `guard_sizes` says was declared for an axis."""
+def axis_text(axis: Axis) -> str:
+    """How messages spell an axis, as in `2*n+1`."""
     if isinstance(axis, int):
-        return f"leaves it fixed at {axis}"
+        return str(axis)
     symbol, scale, offset = parts_of(axis)
-    spelled = (f"{scale}*" if scale != 1 else "") + symbol + (f"{offset:+}" if offset else "")
-    first = next(
-        (other, at, tensor.shape[at])
-        for tensor, other, axes in tensors
-        for at, each in enumerate(axes)
-        if not isinstance(each, int) and parts_of(each)[0] == symbol
-    )
-    if first[:2] != (name, position):
-        return f"declares it as {spelled}, and axis {first[1]} of argument {first[0]} has size {first[2]}"
-    low, high = ranges[symbol]
-    return f"declares it as {spelled}, with " + (
-        f"{symbol} >= {low}" if high is None else f"{low} <= {symbol} <= {high}"
-    )
+    return (f"{scale}*" if scale != 1 else "") + symbol + (f"{offset:+}" if offset else "")
 
 
 @has_side_effect

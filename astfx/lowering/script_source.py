@@ -151,12 +151,13 @@ class ScriptWriter(SourceWriter):
             differs = self._aspect_differs(node, argument, name, aspect, expected)
             self._guard(differs, f"the {aspect} of argument {name}")
 
-    def _sizes_guard(self, node: fx.Node, /, *tensors: Value, **ranges: tuple[int, int | None]) -> None:
+    def _sizes_guard(self, node: fx.Node, /, *arguments: Value, **ranges: tuple[int, int | None]) -> None:
         found: dict[str, str] = {}
-        for tensor, name, axes in tensors:
-            self._argument_guard(node, tensor, name, type="Tensor", rank=len(axes))
+        for argument, name, axes, *is_int in arguments:
+            if not is_int:
+                self._argument_guard(node, argument, name, type="Tensor", rank=len(axes))
             for position, axis in enumerate(axes):
-                size = f"{self._as(tensor, Tensor)}.size({position})"
+                size = self._as(argument, int) if is_int else f"{self._as(argument, Tensor)}.size({position})"
                 if isinstance(axis, int):
                     differs = f"{size} != {axis}"
                 else:

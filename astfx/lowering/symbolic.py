@@ -184,11 +184,11 @@ def _guard_size(holds: Value, message: str) -> None:
         require(holds, message)
 
 
-def _guard_sizes(*tensors: tuple[Value, str, tuple[checks.Axis, ...]], **ranges: tuple[int, int | None]) -> None:
+def _guard_sizes(*arguments: tuple[Value, ...], **ranges: tuple[int, int | None]) -> None:
     found: dict[str, Integer] = {}
-    for tensor, name, axes in tensors:
-        checks.guard_argument(tensor, name, type="Tensor", rank=len(axes))
-        for position, (size, axis) in enumerate(zip(tensor.shape, axes)):
+    for argument, name, axes, *is_int in arguments:
+        _guard_argument(argument, name, **({"type": "int"} if is_int else {"type": "Tensor", "rank": len(axes)}))
+        for position, (size, axis) in enumerate(zip((argument,) if is_int else argument.shape, axes)):
             message = f"axis {position} of argument {name} is not what dynamic_shapes declared while tracing"
             if isinstance(axis, int):
                 _guard_size(size == axis, message)

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from astfx.analysis.abstract import NOT_NONE
 from astfx.analysis.operators import forms, kernels, result_types
 from astfx.analysis.operators.row import Device, Does, Form, Metadata, Operator
-from astfx.ir import checks, modes, ops, root
+from astfx.ir import checks, guards, modes, ops, root
 from astfx.ir.nodes import PURE_FORMS
 from astfx.torch_private import operators as private
 
@@ -264,7 +264,7 @@ _functions(ops.write_state, does=Does.WRITE_FIRST, raises=())
 _functions(ops.delete_state, ops.refill, does=Does.WRITE_FIRST, raises=None)
 _functions(modes.enter_mode, modes.exit_mode, does=Does.SWITCH_MODE, raises=())
 _functions(checks.type_name, result=str)
-_functions(*_of(checks, "guard guard_argument guard_distinct"), does=Does.KEEP_ORDER, raises=())  # no handler sees it
+_functions(*guards.FUNCTIONS, does=Does.KEEP_ORDER, raises=())  # no handler sees it
 _functions(*_of(checks, "fail check check_not throw"), does=Does.KEEP_ORDER, raises=None)
 _functions(checks.check_length, does=Does.KEEP_ORDER, raises=(ValueError, TypeError))
 _functions(checks.check_index, result=int, meta=kernels.position, does=Does.KEEP_ORDER, raises=(IndexError, TypeError))

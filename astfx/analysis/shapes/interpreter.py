@@ -213,7 +213,7 @@ class Interpreter:
 
     def _guard_sizes(self, subject: Argument, state: State, /, *tensors: Abstract, **ranges: Abstract) -> Abstract:
         first: dict[str, Abstract] = {}
-        for tensor, _, axes in tensors:
+        for tensor, _, axes, *_ in tensors:
             if type(tensor) is not TensorValue:
                 continue
             if tensor.rank != len(axes):

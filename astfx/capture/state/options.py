@@ -31,6 +31,7 @@ class Options:
     leaf_functions: Sequence[Callable[..., Any]] = ()
     max_nodes: int = MAX_NODES
     library_path: str = "traceable"
+    dynamic_shapes: Any = None
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -41,6 +42,8 @@ class Options:
             raise TypeError(f"example_args must be a tuple of arguments, not a {kind}; for one argument write (x,)")
         if self.example_kwargs is not None and not isinstance(self.example_kwargs, Mapping):
             raise TypeError(f"example_kwargs must be a dict, not a {type(self.example_kwargs).__name__}")
+        if self.dynamic_shapes is not None and not self.has_example:
+            raise ValueError("dynamic_shapes describes the sizes of an example; give example_args or example_kwargs")
         if type(self.max_nodes) is not int or self.max_nodes < 1:
             raise ValueError(f"max_nodes must be a positive integer, not {self.max_nodes!r}")
         self._freeze("leaf_modules", _names_modules, "module classes, modules or qualified names")

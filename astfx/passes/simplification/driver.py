@@ -16,6 +16,7 @@ from astfx.passes.dead_code import remove_unused
 from astfx.passes.simplification import guards, regions, rules
 from astfx.passes.simplification.editing import Editor, draft_of
 from astfx.passes.simplification.facts import IMMUTABLE, Facts
+from astfx.value import Value
 
 
 def simplify(gm: fx.GraphModule) -> bool:
@@ -57,7 +58,7 @@ class Simplifier:
         while node.op != "root":
             before = node.prev
             node = node.next if self.visit(node, editor) else before.next
-        editor.has_changed |= guards.merge_guards(editor.module, self.facts.effects, self.removable)
+        editor.has_changed |= guards.merge_guards(editor.module, self.lets_guards_pass, self.removable)
 
     def visit(self, node: fx.Node, editor: Editor) -> bool:
         """Returns whether the node is still there."""
@@ -74,9 +75,9 @@ class Simplifier:
         if node.op == "output":
             return True
         if region := region_of(node, editor.module):
-            return self._region(node, region, editor)
+            return self.visit_region(node, region, editor)
         if is_guard(node):
-            return self._guard(node, editor)
+            return self.visit_guard(node, editor)
         if node.target is ops.call_module:
             editor.call_layer_by_name(node)
         elif (pure := row_for(node, PURE_FORMS)) and all(facts.type_of(each) in NUMBERS for each in node.args):
@@ -93,11 +94,7 @@ class Simplifier:
     def _operation(self, node: fx.Node, editor: Editor) -> bool:
         facts = self.facts
         is_repeat = facts.add(node)
-        if (value := facts.constant(node)) is MISSING and row_of(node) is not NO_ROW:
-            value = rules.replacement(node, facts)
-        if value is MISSING:
-            value = facts.equal_node(node)
-        if value is not MISSING:
+        if (value := self.value_of(node, editor)) is not MISSING:
             if editor.replace(node, value):
                 return False
             editor.define(node, value)
@@ -110,7 +107,17 @@ class Simplifier:
         facts.offer(node)
         return True
 
-    def _guard(self, node: fx.Node, editor: Editor) -> bool:
+    def value_of(self, node: fx.Node, editor: Editor) -> Value:
+        """What can take the node's place, or MISSING."""
+        if (value := self.facts.constant(node)) is MISSING and row_of(node) is not NO_ROW:
+            value = rules.replacement(node, self.facts)
+        return self.facts.equal_node(node) if value is MISSING else value
+
+    def lets_guards_pass(self, node: fx.Node) -> bool:
+        """Whether a guard that comes after this node may run before it."""
+        return not self.facts.effects.of(node)
+
+    def visit_guard(self, node: fx.Node, editor: Editor) -> bool:
         before = guards_in(node)
         left = [needed for guard in before if (needed := guards.still_needed(guard, self.facts))]
         if not left:
@@ -120,7 +127,7 @@ class Simplifier:
             editor.has_changed = True
         return True
 
-    def _region(self, call: fx.Node, region: Region, editor: Editor) -> bool:
+    def visit_region(self, call: fx.Node, region: Region, editor: Editor) -> bool:
         facts = self.facts
         if regions.flatten(call, region, facts, editor):
             return False

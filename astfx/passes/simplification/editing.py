@@ -106,6 +106,13 @@ class Editor:
         else:
             self.rewrite(node, ops.pick, (value,), 0)
 
+    def spell_size(self, node: fx.Node, sizes: tuple[Argument, ...]) -> None:
+        """The node gives a `torch.Size` of these. Users that take a tuple just as well get that."""
+        for user in list(node.users):
+            if _takes(user, node, torch.Size()):
+                self.substitute(user, node, sizes)
+        self.rewrite(node, torch.Size, sizes)
+
     def call_before(self, anchor: fx.Node, target: Any, *args: Argument, name: str | None = None) -> fx.Node:
         """A new node, which counts as coming from the same line and module as the anchor."""
         with self.graph.inserting_before(anchor):

@@ -18,7 +18,7 @@ import contextlib
 import itertools
 import math
 import operator
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -42,6 +42,20 @@ IMMUTABLE = PLAIN - {slice} | {type(None), torch.layout}
 COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
 _MOST_TERMS = 8  # a longer sum counts as one unknown, which keeps the pass linear
 _SIZE = row_of_method("size")
+
+
+def constant_of(argument: Any, of_node: Callable[[fx.Node], Value]) -> Value:
+    """The argument as an immutable value, or MISSING. `of_node` answers for the nodes in it."""
+    if isinstance(argument, fx.Node):
+        return of_node(argument)
+    if type(argument) not in (tuple, slice):
+        return argument if type(argument) in LITERALS or type(argument) in (torch.Size, range) else MISSING
+    items = []
+    for part in argument if type(argument) is tuple else (argument.start, argument.stop, argument.step):
+        if (item := constant_of(part, of_node)) is MISSING:
+            return MISSING
+        items.append(item)
+    return tuple(items) if type(argument) is tuple else slice(*items)
 
 
 class _Test(NamedTuple):
@@ -133,15 +147,10 @@ class Facts:
 
     def constant(self, argument: Argument) -> Value:
         """The immutable value that the argument has here, or MISSING."""
-        if isinstance(argument, fx.Node):
-            return self.get("value", self.number(argument))
-        if type(argument) in (tuple, slice):
-            given: Any = argument
-            items = [*map(self.constant, given if type(given) is tuple else (given.start, given.stop, given.step))]
-            if any(item is MISSING for item in items):
-                return MISSING
-            return tuple(items) if type(argument) is tuple else slice(*items)
-        return argument if type(argument) in LITERALS or type(argument) in (torch.Size, range) else MISSING
+        return constant_of(argument, self._constant_node)
+
+    def _constant_node(self, node: fx.Node) -> Value:
+        return self._known.get(("value", self._numbers.get(node, node)), MISSING)
 
     def learn_constant(self, node: fx.Node, value: Value) -> None:
         self.put(value, "value", self.number(node))

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from astfx.analysis.effects import Effects
 from astfx.analysis.operators import row_of
 from astfx.ir import checks
 from astfx.ir.guards import Guard, guards_in, is_guard, set_guards
@@ -31,6 +30,13 @@ def still_needed(guard: Guard, facts: Facts) -> Guard | None:
         subject = guard.args[0]
         left = {name: each for name, each in guard.kwargs.items() if not _shown_before(subject, name, each, facts)}
         return guard._replace(kwargs=left) if left else None
+    if guard.function is checks.guard_sizes:
+        for subject, _, axes, *kind in guard.args:
+            _shown_before(subject, "type", kind[0] if kind else "Tensor", facts)
+            if not kind:
+                _shown_before(subject, "rank", len(axes), facts)
+    elif guard.function is checks.guard_shape:
+        _shown_before(guard.args[0], "rank", len(guard.args[1]), facts)
     return guard
 
 
@@ -77,8 +83,8 @@ def _are_equal(found: Value, expected: Value) -> bool:
     return found is not MISSING and are_same(found, expected)
 
 
-def merge_guards(module: fx.GraphModule, effects: Effects, removable: Container[fx.Node]) -> bool:
-    """Move each guard up into the one before it, where no effect lies between. Returns whether any moved.
+def merge_guards(module: fx.GraphModule, may_pass: Callable[[fx.Node], bool], removable: Container[fx.Node]) -> bool:
+    """Move each guard up into the one before it, if it may pass all nodes between. Returns whether any moved.
 
     The reads that it tests move with it, if they are bookkeeping that needs no protection by the earlier guard.
     """
@@ -92,7 +98,7 @@ def merge_guards(module: fx.GraphModule, effects: Effects, removable: Container[
             if group is not None:
                 group.close()
             group = _Group(node, removable)
-        elif group is not None and (effects.of(node) or (is_caught and node not in removable)):
+        elif group is not None and (not may_pass(node) or (is_caught and node not in removable)):
             group.close()  # inside a `try`, a node that raises first keeps the call from ever reaching the guard
             group = None
         elif group is not None:
@@ -116,7 +122,7 @@ class _Group:
     def _add(self, node: fx.Node) -> None:
         for guard in guards_in(node):
             self._guards.append(guard)
-            self._protected.update(nodes_in(guard.args) if guard.function is checks.guard_argument else ())
+            self._protected.update(nodes_in(guard.args) if guard.function is not checks.guard else ())
 
     def take(self, node: fx.Node) -> bool:
         needed, pending = set(), [each for each in node.all_input_nodes if each in self.later]

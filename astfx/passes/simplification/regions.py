@@ -50,6 +50,9 @@ def _as_choices(call: fx.Node, arms: list[Sequence[Argument]], editor: Editor) -
             results.append(editor.call_before(call, bool if if_true else operator.not_, call.args[0]))
         else:
             results.append(editor.call_before(call, ops.choose, call.args[0], if_true, if_false))
+    for user in call.users:
+        if (position := result_position(user)) is not None:
+            results[position].meta.update(user.meta)
     editor.finish_call(call, results)
     return True
 

@@ -20,7 +20,7 @@ from astfx.analysis.operators import Metadata, row_of
 from astfx.ir import checks, ops
 from astfx.ir.nodes import calls
 from astfx.ir.tree import MISSING
-from astfx.passes.simplification.facts import COMPARISONS, IMMUTABLE, LITERALS, Facts
+from astfx.passes.simplification.facts import COMPARISONS, IMMUTABLE, LITERALS, Facts, constant_of
 from astfx.value import Value
 
 Rule = Callable[[Any, Facts], Value]
@@ -50,10 +50,15 @@ def replacement(node: fx.Node, facts: Facts) -> Value:
 @rule()
 def _constant_operands(node: fx.Node, facts: Facts) -> Value:
     """`8 // 2` is 4."""
-    is_of_size = node.op == "call_method" and facts.type_of(node.args[0]) is torch.Size
-    if node.kwargs or not (row_of(node).is_foldable or is_of_size or calls(node, range, torch.Size)):
+    return evaluate(node, facts.constant(node.args))
+
+
+def evaluate(node: fx.Node, operands: Value) -> Value:
+    """The node's immutable result for these constant arguments, or MISSING."""
+    if operands is MISSING or node.kwargs:
         return MISSING
-    if (operands := facts.constant(node.args)) is MISSING:
+    is_of_size = node.op == "call_method" and type(operands[0]) is torch.Size
+    if not (row_of(node).is_foldable or is_of_size or calls(node, range, torch.Size)):
         return MISSING
     if calls(node, operator.pow, operator.lshift, operator.mul) and not _stays_small(node, operands):
         return MISSING
@@ -62,7 +67,7 @@ def _constant_operands(node: fx.Node, facts: Facts) -> Value:
     if node.target is torch.device and type(operands[0]) is not str:
         return MISSING  # a bare index names whichever accelerator the machine has
     try:
-        return facts.constant(run_node(node, operands, {}))
+        return constant_of(run_node(node, operands, {}), lambda _: MISSING)
     except Exception:  # the graph raises it, when it gets there
         return MISSING
 
