@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from astfx.capture.state.signals import TraceError
     from astfx.capture.state.wrapping import wrap
     from astfx.decorator import graph_of, trace
+    from astfx.deployment.program import export
     from astfx.errors import GuardError, TraceWarning
     from astfx.explanation import explain
     from astfx.integrations import fallback, trace_with_fallback
@@ -32,6 +33,7 @@ _HOMES = {
     "capture.state.signals": "TraceError",
     "capture.state.wrapping": "wrap",
     "decorator": "graph_of trace",
+    "deployment.program": "export",
     "errors": "GuardError TraceWarning",
     "explanation": "explain",
     "integrations": "fallback trace_with_fallback",
@@ -49,6 +51,7 @@ __all__ = [
     "apply_pass",
     "eliminate_dead_code",
     "explain",
+    "export",
     "fallback",
     "graph_of",
     "mark_pure",

@@ -63,7 +63,7 @@ class Layout:
     def plain(self, leaves: Iterable[Value]) -> Value:
         """The plain form with these leaves."""
         return self.fold(
-            iter(leaves), lambda constant: constant if type(constant) in _PLAIN_CONSTANTS else None, _plain
+            iter(leaves), lambda constant: constant if type(constant) in _PLAIN_CONSTANTS else None, plain_from
         )
 
     def fold(
@@ -125,6 +125,15 @@ class Nested(Layout):
     def has_objects(self) -> bool:
         return self.cls not in (tuple, list, dict) or any(part.has_objects() for part in self.parts.values())
 
+    def plain_keys(self) -> dict[Step, int | str]:
+        """Where the plain form has each part. It lacks the attributes without leaves, which are only settings."""
+        keys: dict[Step, int | str] = {}
+        for step, part in self.parts.items():
+            if isinstance(step, Item) or next(part.paths(), None) is not None:
+                key = key_of(step) if type(key_of(step)) in (int, str) else str(key_of(step))
+                keys[step] = f"{key}_{len(keys)}" if key in keys.values() else key
+        return keys
+
     def state(self, parts: dict[Step, T]) -> tuple[list[Value] | None, dict[str, T]]:
         """The contents and the attributes, as `ops.rebuild` takes them."""
         items = {step.key: part for step, part in parts.items() if isinstance(step, Item)}
@@ -145,16 +154,11 @@ def rebuilt(layout: Nested, parts: dict[Step, Value]) -> Value:
     return ops.rebuild(layout.cls, *layout.state(parts))
 
 
-def _plain(layout: Nested, parts: dict[Step, Value]) -> Value:
-    """An object's attributes that hold no leaf are left out, since they are only its settings."""
-    kept = {
-        step: part
-        for step, part in parts.items()
-        if isinstance(step, Item) or any(True for _ in layout.parts[step].paths())
-    }
-    if issubclass(layout.cls, (tuple, list, collections.deque)) and all(isinstance(step, Item) for step in kept):
-        return (tuple if issubclass(layout.cls, tuple) else list)(kept.values())
-    return {key if type(key := key_of(step)) in (int, str) else str(key): part for step, part in kept.items()}
+def plain_from(layout: Nested, parts: dict[Step, Value]) -> Value:
+    keys = layout.plain_keys()
+    if issubclass(layout.cls, (tuple, list, collections.deque)) and all(isinstance(step, Item) for step in keys):
+        return (tuple if issubclass(layout.cls, tuple) else list)(parts[step] for step in keys)
+    return {key: parts[step] for step, key in keys.items()}
 
 
 def parts_of(value: Value) -> dict[Step, Value] | None:

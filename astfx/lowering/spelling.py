@@ -14,20 +14,54 @@ import torch
 from torch import Tensor, fx
 from torch.fx.node import Target
 
+from astfx import structures
 from astfx.analysis.execution import run_node
-from astfx.ir.nodes import row_for
+from astfx.ir import ops
+from astfx.ir.nodes import calls, calls_operator, describe, row_for
+from astfx.ir.regions import LoweringError
+from astfx.ir.tree import fetch
 from astfx.torch_private.exporting import assert_scalar, has_hint
+from astfx.torch_private.shape_env import GuardOnDataDependentSymNode
 from astfx.value import Value
 
 SYMBOLS = (torch.SymBool, torch.SymInt, torch.SymFloat)
 _KINDS = {torch.bool: (bool, torch.SymBool), torch.int64: (int, torch.SymInt), torch.float64: (float, torch.SymFloat)}
 
 
-def run(node: fx.Node, args: Sequence[Value], kwargs: Mapping[str, Value], fetch: Callable[[str], Value]) -> Value:
-    """The node's result. `fetch` finds the target of a `get_attr` or `call_module` node."""
+def run(node: fx.Node, args: Sequence[Value], kwargs: Mapping[str, Value], attribute: Callable[[str], Value]) -> Value:
+    """The node's result. `attribute` finds the target of a `get_attr` or `call_module` node."""
     if node.op in ("call_function", "call_method") and (replacement := row_for(node, _REPLACEMENTS)):
         return replacement(*args, **kwargs)
-    return run_node(node, args, kwargs, fetch)
+    return run_node(node, args, kwargs, attribute)
+
+
+def is_torchs(module: fx.GraphModule, node: fx.Node, args: Sequence[Value]) -> bool:
+    """Whether the node is an operation of torch's on tensors. The model's own Python may act on any answer it gets."""
+    if node.op == "call_method":
+        return isinstance(args[0], Tensor) and hasattr(Tensor, str(node.target))
+    if calls_operator(node):
+        return any(isinstance(each, Tensor) for each in structures.leaves(args))
+    if node.op == "call_module" or calls(node, ops.call_module):
+        layer = fetch(module, str(node.target)) if node.op == "call_module" else args[0]
+        return all(type(each).__module__.startswith("torch.") for each in layer.modules())
+    home = getattr(node.target, "__module__", None) or ""
+    return node.op == "call_function" and home.partition(".")[0] in ("torch", "torchvision")
+
+
+def explained(error: Exception, node: fx.Node, target: str) -> LoweringError:
+    """The refusal for a node that raised this error on fake tensors."""
+    if isinstance(error, GuardOnDataDependentSymNode):
+        return LoweringError(
+            f"{target} cannot express a decision that depends on the data inside one call: node {describe(node)}\n"
+            "Fix: if the call is one that astfx keeps opaque, see why with astfx.explain; if it needs a fixed number, "
+            "such as a count of pieces, compute with masks or indices instead"
+        )
+    cause = str(error).strip().partition("\n")[0]
+    return LoweringError(
+        f"{target} cannot record node {describe(node)}\nCause: {type(error).__name__}: {cause}\n"
+        "Fix: write this line with other tensor operations, or make it a custom operator with a fake kernel "
+        "(torch.library.custom_op)"
+    )
 
 
 def number_dtype(value: object) -> torch.dtype | None:

@@ -12,6 +12,7 @@ from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn.utils.stateless import _reparametrize_module
+from torch.utils import _pytree as pytree
 
 __all__ = ["cond_op", "statically_known_true", "symbolic_indexing", "unrecorded", "using_tensors", "while_loop_op"]
 
@@ -46,3 +47,8 @@ def assert_scalar(holds: bool | torch.SymBool, message: str) -> None:
 def has_hint(size: torch.SymInt) -> bool:
     """Whether the example gives the size a value, which it does not for a size that depends on data."""
     return size.node.has_hint()
+
+
+def leaves_of(value: object) -> list[Any]:
+    """The leaves in the order in which export takes them."""
+    return pytree.tree_leaves(value)

@@ -1,0 +1,11 @@
+"""The back end for torch.export: a graph in normal form becomes ATen operators, `cond` and `while_loop`.
+
+| Module | Job |
+| --- | --- |
+| `program` | calls torch.export on a graph in normal form |
+| `entry` | the other way round: torch.export has called a traced graph |
+| `recording` | runs the nodes on export's fake tensors, with the model's lines and modules |
+| `assuming` | which of torch's assumptions about sizes become assertions |
+| `control_flow`, `bodies` | branches and loops, and the graphs inside them |
+| `own_sizes` | keeps an arm's needs in that arm |
+"""

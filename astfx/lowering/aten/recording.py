@@ -1,0 +1,100 @@
+"""Runs a graph in normal form on torch.export's fake tensors, so that export records its operators."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import sympy
+import torch
+from torch import Tensor, fx, nn
+
+from astfx.analysis.execution import with_values
+from astfx.ir import checks, modes
+from astfx.ir.nodes import calls
+from astfx.ir.regions import LoweringError, While, region_of
+from astfx.ir.tree import fetch
+from astfx.lowering import spelling
+from astfx.lowering.aten import assuming
+from astfx.lowering.aten.control_flow import ControlFlow
+from astfx.torch_private import exporting, operators, proxies
+from astfx.torch_private.shape_env import Assumptions
+from astfx.torch_private.symbolic import failures_unlogged
+from astfx.value import Value
+
+
+def record(module: fx.GraphModule, arguments: Sequence[Value], place: nn.Module) -> Value:
+    """The module's result for one value per placeholder. `place` stands for it in the module that is exported."""
+    recorder, depth = Recorder(place), modes.depth()
+    try:
+        with failures_unlogged():
+            result = recorder.run(module, arguments)
+    finally:
+        modes.unwind(depth)
+    recorder.assumptions.assert_guards(recorder.checked)
+    return result
+
+
+class Recorder:
+    def __init__(self, place: nn.Module) -> None:
+        self.assumptions = Assumptions()
+        self.checked: list[sympy.Basic] = []  # what the root graph's own checks assert
+        self._control_flow = ControlFlow(self.assumptions)
+        self._callers, path = proxies.place_of(place)
+        self._prefix = f"{path}." if path else ""
+
+    def run(self, module: fx.GraphModule, arguments: Sequence[Value]) -> Value:
+        values = dict(zip(module.graph.find_nodes(op="placeholder"), arguments))
+        for node in module.graph.nodes:
+            if node.op == "placeholder":
+                continue
+            args, kwargs = with_values((node.args, node.kwargs), values.__getitem__)
+            if node.op == "output":
+                return args[0]
+            last = proxies.last_recorded()
+            try:
+                values[node] = self._node(module, node, args, kwargs)
+            except LoweringError:
+                raise
+            except Exception as error:
+                raise spelling.explained(error, node, "torch.export") from error
+            self._note_origin(node, proxies.recorded_after(last))
+
+    def _node(self, module: fx.GraphModule, node: fx.Node, args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:
+        if region := region_of(node, module):
+            bodies = [functools.partial(self.run, graph) for graph in region.graphs().values()]
+            if isinstance(region, While):
+                return self._control_flow.loop(args[0], bodies[0], region.carried, args[1:])
+            return self._control_flow.branch(args[0], bodies[0], bodies[1], args[1:])
+        if calls(node, checks.check):
+            return self._check(*args)
+        run = functools.partial(spelling.run, node, args, kwargs, functools.partial(fetch, module))
+        return assuming.run_kernel(run, self.assumptions) if spelling.is_torchs(module, node, args) else run()
+
+    def _check(self, holds: Value, error: str | type[BaseException], *texts: str) -> None:
+        message = ": ".join([getattr(error, "__name__", error), *texts[:1]])
+        if isinstance(holds, torch.SymBool):
+            mark = self.assumptions.mark()
+            exporting.assert_scalar(holds, message)
+            self.checked += [] if self._control_flow.depth else mark.new_facts()
+        elif isinstance(holds, Tensor) or not holds:
+            operators.assert_async(spelling.flag(holds), message)
+
+    def _note_origin(self, node: fx.Node, recorded: list[fx.Node]) -> None:
+        """Give export's nodes the model's modules and lines, in place of this interpreter's."""
+        if not recorded:
+            return
+        stack = self._callers | {
+            self._prefix + key: (self._prefix + path, proxies.class_name(cls))
+            for key, (path, cls) in node.meta.get("nn_module_stack", {}).items()
+        }
+        innermost = next(reversed(stack.values()), ("", ""))[0]
+        for each in recorded:
+            # A layer of torch's may call layers of its own, which only export has seen.
+            seen = proxies.own_stack(each.meta.get("nn_module_stack", {})).items()
+            inside = {
+                key: entry for key, entry in seen if entry[0] and entry[0].startswith(innermost and f"{innermost}.")
+            }
+            each.meta["nn_module_stack"] = stack | inside
+            if trace := node.meta.get("stack_trace"):
+                each.meta["stack_trace"] = trace

@@ -1,0 +1,180 @@
+"""Private parts of the `ShapeEnv` that torch.export traces with: what it has assumed, and making it forget."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import sympy
+import torch
+from torch.fx.experimental import _config
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, RuntimeAssert, ShapeEnv
+from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+from torch.utils._traceback import CapturedTraceback
+
+__all__ = ["GuardOnDataDependentSymNode"]
+
+# The results of `get_implications` depend on its argument alone.
+_CACHES = [each for name, each in vars(ShapeEnv).items() if hasattr(each, "cache_clear") and name != "get_implications"]
+_ASSUMPTIONS = ("guards", "axioms", "replacements", "divisible", "size_like")
+_GENERIC_SIZE = sympy.Integer(64)
+_NO_LIMIT = 2**62
+
+
+def small_sizes_are_symbolic() -> contextlib.AbstractContextManager[object]:
+    """Without this, torch takes every symbolic size to be at least 2, and tells nobody."""
+    return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+
+
+def expression_of(number: object) -> sympy.Basic:
+    return (
+        number.node.expr if isinstance(number, (torch.SymInt, torch.SymBool, torch.SymFloat)) else sympy.sympify(number)
+    )
+
+
+def settled(value: Any) -> Any:
+    """The plain int or bool for a symbol that has turned out to have only one value, and any other value as it is."""
+    if not isinstance(value, (torch.SymInt, torch.SymBool)) or value.node.expr.free_symbols:
+        return value
+    return int(value.node.expr) if isinstance(value, torch.SymInt) else bool(value.node.expr)
+
+
+def computed(expression: sympy.Basic, values: Mapping[sympy.Basic, Any]) -> Any:
+    """The expression's value, where its symbols have these, which may be symbolic ints."""
+    return sympy_interp(PythonReferenceAnalysis, values, expression)  # type: ignore[arg-type]
+
+
+def _hints(env: Any) -> dict[sympy.Symbol, sympy.Integer]:
+    """The example's value for each symbol that has one."""
+    return env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val
+
+
+class Assumptions:
+    """What the running export takes to be true of its symbols."""
+
+    def __init__(self) -> None:
+        self._env: Any = torch._guards.detect_fake_mode().shape_env  # type: ignore[union-attr]
+        self._typical: dict[sympy.Basic, sympy.Basic] = {}
+
+    def mark(self) -> Mark:
+        return Mark(self._env)
+
+    def assume(self, fact: sympy.Basic) -> None:
+        """From now on the fact holds. If it is about sizes that depend on data, torch will assert it."""
+        if not self._env.guard_or_defer_runtime_assert(fact, str(fact)):
+            raise RuntimeError(f"the sizes cannot satisfy {fact}")
+
+    def decide(self, fact: sympy.Basic) -> bool | None:
+        """Whether the fact holds, or None if that is open. Asking assumes nothing."""
+        if not fact.free_symbols <= self._env.var_to_range.keys():
+            return None
+        found = self._env._maybe_evaluate_static(fact) if fact.free_symbols else fact
+        return None if found is None else bool(found)
+
+    def value_of(self, symbol: sympy.Symbol) -> torch.SymInt:
+        hint = _hints(self._env).get(symbol)
+        return self._env.create_symintnode(symbol, hint=None if hint is None else int(hint))
+
+    def liken(self, symbol: sympy.Basic, original: sympy.Basic) -> None:
+        """Give a new symbol the range and the typical value of the one whose value it has."""
+        self._typical[symbol] = self.typical(original)
+        bounds = self._env.var_to_range[original]
+        for limit, fact in ((bounds.lower, sympy.Ge), (bounds.upper, sympy.Le)):
+            if limit.is_Integer and abs(limit) < _NO_LIMIT:
+                self.assume(fact(symbol, limit))
+
+    def typical(self, expression: sympy.Basic) -> sympy.Basic:
+        """The value for the example, where sizes that depend on data are taken not to be tiny."""
+        hints, values = _hints(self._env), {}
+        for symbol in expression.free_symbols:
+            if symbol in hints:
+                values[symbol] = hints[symbol]
+            elif symbol.is_integer:
+                bounds = self._env.var_to_range[symbol]
+                values[symbol] = sorted([bounds.lower, self._typical.get(symbol, _GENERIC_SIZE), bounds.upper])[1]
+        return expression.xreplace(values)
+
+    def assert_guards(self, asserted: Iterable[sympy.Basic]) -> None:
+        """Have export put its guards into the graph. It would leave them to `module()`, which other runtimes lack.
+
+        Those in `asserted` are there already, with the model's own message. Fixed and equal sizes need no assertion,
+        since the program's inputs show them.
+        """
+        env, asserted = self._env, set(asserted)
+        env.guards[:] = [guard for guard in env.guards if guard.expr not in asserted]
+        facts = [fact for guard in env.guards if (fact := env.replace(guard.expr)).free_symbols]
+        waiting = env.deferred_runtime_asserts.setdefault(None, [])
+        waiting += [RuntimeAssert(fact, str(fact), CapturedTraceback.extract()) for fact in dict.fromkeys(facts)]
+
+    def insert_assertions(self, body: torch.fx.GraphModule) -> None:
+        """Assert in a body what was assumed of the symbols that it makes. Export does so only for the root graph."""
+        table = self._env.deferred_runtime_asserts
+        of_the_root = table.pop(None, [])
+        try:
+            with disable_proxy_modes_tracing():
+                insert_deferred_runtime_asserts(body, self._env, "body", export=True)
+        finally:
+            table[None] = of_the_root
+        body.recompile()
+
+
+class Mark:
+    """A point in time to compare with, or to go back to."""
+
+    def __init__(self, env: Any) -> None:
+        self._env = env
+        self._saved = {name: copy.copy(getattr(env, name)) for name in _ASSUMPTIONS}
+        self._ranges = dict(env.var_to_range)
+        self._asserted = {key: len(facts) for key, facts in env.deferred_runtime_asserts.items()}
+
+    @property
+    def symbols(self) -> Iterable[sympy.Symbol]:
+        """Those that existed then."""
+        return self._ranges.keys()
+
+    def new_facts(self) -> list[sympy.Basic]:
+        """What has been assumed since."""
+        env = self._env
+        facts = [guard.expr for guard in env.guards[len(self._saved["guards"]) :]]
+        for key, asserted in env.deferred_runtime_asserts.items():
+            facts += [each.expr for each in asserted[self._asserted.get(key, 0) :]]
+        return facts
+
+    def constrained(self) -> dict[sympy.Symbol, int | None]:
+        """The old symbols about which more is known now, each with its value if only one is left."""
+        env, old = self._env, self._ranges
+        found = {symbol for fact in self.new_facts() if fact.free_symbols <= old.keys() for symbol in fact.free_symbols}
+        found |= {symbol for symbol, bounds in old.items() if env.var_to_range[symbol] != bounds}
+        found |= (env.replacements.keys() - self._saved["replacements"].keys()) & old.keys()
+        return {symbol: int(value) if (value := env.replace(symbol)).is_Integer else None for symbol in found}
+
+    def has_narrowed(self) -> bool:
+        """Whether more is known of an old symbol than that a size of the inputs is fixed, or equal to another."""
+        hints = _hints(self._env)
+        tied = {each for key, value in self._env.replacements.items() for each in (key, *value.free_symbols)}
+        return any(symbol not in hints or symbol not in tied for symbol in self.constrained())
+
+    def forget(self, results_too: bool = False) -> None:
+        """Undo what has been assumed since. With `results_too`, nothing that was computed since will be used."""
+        env = self._env
+        for name, saved in self._saved.items():
+            kept = copy.copy(saved)
+            if name == "size_like":
+                kept |= env.size_like - self._ranges.keys()
+            setattr(env, name, kept)
+        env.var_to_range.update(self._ranges)
+        for key, asserted in env.deferred_runtime_asserts.items():
+            del asserted[self._asserted.get(key, 0) :]
+        if results_too:
+            env.fake_tensor_cache.clear()
+            env.pending_fresh_unbacked_symbols.clear()
+        env._version_counter += 1
+        if hasattr(env, "_replacements_version_counter"):
+            env._replacements_version_counter += 1
+        for cache in _CACHES:
+            cache.cache_clear()
