@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from astfx.capture.state.signals import TraceError
     from astfx.capture.state.wrapping import wrap
     from astfx.decorator import graph_of, trace
+    from astfx.deployment.onnx import export_onnx
     from astfx.deployment.program import export
     from astfx.errors import GuardError, TraceWarning
     from astfx.explanation import explain
@@ -33,6 +34,7 @@ _HOMES = {
     "capture.state.signals": "TraceError",
     "capture.state.wrapping": "wrap",
     "decorator": "graph_of trace",
+    "deployment.onnx": "export_onnx",
     "deployment.program": "export",
     "errors": "GuardError TraceWarning",
     "explanation": "explain",
@@ -52,6 +54,7 @@ __all__ = [
     "eliminate_dead_code",
     "explain",
     "export",
+    "export_onnx",
     "fallback",
     "graph_of",
     "mark_pure",

@@ -6,7 +6,7 @@ hooks that take the arguments apart and put the result together.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import fx, nn
@@ -58,6 +58,12 @@ def with_objects(program: ExportedProgram, arguments: Nested, result: Layout) ->
         program.__class__ = ProgramWithObjects
         program.conversions = _Conversions(arguments, result)  # type: ignore[attr-defined]
     return program
+
+
+def inputs_for(arguments: Nested, args: Sequence[Value], kwargs: Mapping[str, Value]) -> list[Value]:
+    """The leaves of a call. Raises GuardError if it differs from the example in more than those."""
+    parts = zip(arguments.parts.values(), (tuple(args), dict(kwargs)), ("args", "kwargs"))
+    return [leaf for layout, value, name in parts for leaf in _leaves_of_plain(layout, _to_plain(layout, value, name))]
 
 
 def _to_plain(layout: Layout, value: Value, name: str) -> Value:

@@ -1,0 +1,19 @@
+"""The back end for ONNX: a graph in normal form becomes ONNX operators, `If` and `Loop`.
+
+The graph runs once, on fake tensors, and torch.onnx translates each ATen operator as it is called. It does not pass
+through torch.export, whose loops cannot carry a tensor that grows, and which would trace it three more times.
+
+| Module | Job |
+| --- | --- |
+| `model` | the inputs, the outputs and the state; the finished model |
+| `interpreter` | runs the nodes of a graph, and makes `If` and `Loop` of its regions |
+| `operators` | takes each ATen operator apart until torch.onnx has a translation |
+| `decompositions` | the few operators that astfx takes apart itself |
+| `kernels` | the sizes of an operator's results |
+| `memory` | views and in-place writes, neither of which ONNX has |
+| `sizes` | the symbols, and what is assumed of them |
+| `writer`, `numbers` | the ONNX graphs under construction, with their checks; arithmetic on sizes |
+| `optimizing` | what makes the finished model smaller and faster |
+
+Importing any of them needs the `onnx` extra.
+"""

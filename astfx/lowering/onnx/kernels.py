@@ -1,0 +1,164 @@
+"""The fake results of an operator that is about to be translated.
+
+torch's fake kernels give most of them. But for sizes that it cannot compare, one assumes that neither is broadcast,
+or that no view is possible. ONNX needs neither assumption, so the operators here have rules of their own.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+
+from astfx import structures
+from astfx.lowering.onnx.sizes import NeedsOne, Size, Sizes
+from astfx.lowering.onnx.writer import Writer
+from astfx.torch_private import translation
+from astfx.torch_private.shape_env import expression_of
+from astfx.torch_private.translation import Operator
+from astfx.value import Value
+
+aten = torch.ops.aten
+
+
+class Kernels:
+    def __init__(self, writer: Writer, sizes: Sizes) -> None:
+        self._writer, self._sizes = writer, sizes
+        self._parts: dict[sympy.Basic, frozenset[sympy.Basic]] = {}  # the sizes that a symbol is the broadcast of
+        self._rules: dict[Operator, Callable[..., Any]] = {
+            aten.view.default: self._view,
+            aten.slice.Tensor: self._slice,
+            aten.matmul.default: self._matmul,
+            aten.linear.default: self._linear,
+            aten.lstm.input: self._recurrent,
+            aten.gru.input: self._recurrent,
+        }
+
+    def results(self, op: Operator, args: Sequence[Value], kwargs: Mapping[str, Value]) -> Value:
+        if op in self._rules:
+            found = self._rules[op](op, *args, **kwargs)
+        else:
+            found = op(*(self._broadcast_operands(args) if torch.Tag.pointwise in op.tags else args), **kwargs)
+        for position, tensor in enumerate(tensors_in(found)):
+            for axis, size in enumerate(tensor.shape):
+                if self._sizes.hint(size) is None and not self._writer.is_bound(symbol := expression_of(size)):
+                    self._find_hint(symbol, op, args, kwargs, position, axis)
+        return found
+
+    def _find_hint(self, symbol: sympy.Basic, op: Operator, args: Value, kwargs: Value, *place: int) -> None:
+        """A new symbol need not depend on data. If it does not, the meta kernel gives its value for the example."""
+
+        def example(leaf: Value) -> Value:
+            if isinstance(leaf, Tensor):
+                return torch.empty(list(map(self._sizes.hint, leaf.shape)), dtype=leaf.dtype, device="meta")  # type: ignore[arg-type]
+            return int(self._sizes.hint(leaf)) if isinstance(leaf, torch.SymInt) else leaf  # type: ignore[arg-type]
+
+        with contextlib.suppress(Exception), translation.without_modes():
+            args, kwargs = structures.map_leaves((args, kwargs), example)
+            if symbol.is_Symbol:
+                self._sizes.hints[symbol] = sympy.Integer(tensors_in(op(*args, **kwargs))[place[0]].shape[place[1]])
+
+    def _broadcast_size(self, sizes: Sequence[Size]) -> Size:
+        """Of two symbols either may be 1, so their broadcast is a third."""
+        distinct = {each: size for size in sizes if (each := expression_of(size)) != 1}
+        if len(distinct) < 2:
+            return next(iter(distinct.values()), 1)
+        if fixed := [int(each) for each in distinct if each.is_Integer]:
+            self._sizes.assume(len(fixed) == 1)
+            return fixed[0]
+        env = self._sizes.env
+        parts = {each: frozenset(map(env.replace, self._parts.get(each, [each]))) for each in distinct}
+        every = frozenset().union(*parts.values())
+        for each, size in distinct.items():
+            if parts[each] == every:
+                return size
+        known = self._writer.scope.known
+        if every not in known:
+            hints = list(map(self._sizes.hint, distinct.values()))
+            known[every] = self._sizes.fresh(next((hint for hint in hints if hint != 1), 1))
+            self._parts[expression_of(known[every])] = every
+        return known[every]
+
+    def _broadcast_shape(self, shapes: Sequence[Sequence[Size]]) -> list[Size]:
+        axes = range(-max(map(len, shapes), default=0), 0)
+        return [self._broadcast_size([shape[axis] for shape in shapes if len(shape) >= -axis]) for axis in axes]
+
+    def _broadcast_operands(self, args: Sequence[Value]) -> Sequence[Value]:
+        """Stand-ins that have the result's size wherever the operands' may differ from it."""
+        shape = self._broadcast_shape([each.shape for each in args if isinstance(each, Tensor)])
+
+        def stand_in(operand: Tensor) -> Tensor:
+            own = list(map(expression_of, operand.shape))
+            sizes = [1 if size == 1 else shape[axis - len(own)] for axis, size in enumerate(own)]
+            if own == list(map(expression_of, sizes)):
+                return operand
+            return torch.empty_strided(sizes, operand.stride(), dtype=operand.dtype, device=operand.device)
+
+        return [stand_in(each) if isinstance(each, Tensor) else each for each in args]
+
+    def _view(self, op: Operator, tensor: Tensor, shape: Sequence[Size]) -> Tensor:
+        """The model takes this view, so the strides allow it. `Reshape` checks the number of elements."""
+        given = [size for size in shape if expression_of(size) != -1]
+        for size in given:
+            self._sizes.assume(size >= 0)
+        sizes = [tensor.numel() // math.prod(given) if expression_of(size) == -1 else size for size in shape]
+        if not translation.is_contiguous(tensor):
+            with contextlib.suppress(RuntimeError, ValueError, NeedsOne):
+                return op(tensor, sizes)
+        return self._sizes.tensor(sizes, tensor)
+
+    def _slice(
+        self, op: Operator, tensor: Tensor, dim: int = 0, start: Value = None, end: Value = None, step: Size = 1
+    ) -> Tensor:
+        """A formula for the size shows that equal slices are equally long, which torch's new symbol would not."""
+        length, holds = tensor.shape[dim], self._sizes.holds
+
+        def position(bound: Value, default: Size) -> Size | None:
+            if bound is None or holds(bound >= 2**62) or holds(bound >= length):
+                return default if bound is None else length
+            if holds(bound >= 0):
+                return bound if holds(bound <= length) else torch.sym_min(bound, length)
+            if holds(bound < 0):
+                return length + bound if holds(length + bound >= 0) else torch.sym_max(length + bound, 0)
+            return None
+
+        first, last = position(start, 0), position(end, length)
+        if first is None or last is None:
+            size: Size = self._sizes.fresh(None)
+        elif end is None and isinstance(start, int) and start < 0:
+            size = -start if holds(length >= -start) else torch.sym_min(-start, length)
+        else:
+            size = last - first if last is length or holds(last >= first) else torch.sym_max(last - first, 0)
+        self._sizes.assume(step > 0)
+        shape, strides = list(tensor.shape), list(tensor.stride())
+        shape[dim], strides[dim] = (size + step - 1) // step, strides[dim] * step
+        self._sizes.know(expression_of(shape[dim] >= 0))
+        return torch.empty_strided(shape, strides, dtype=tensor.dtype, device=tensor.device)
+
+    def _matmul(self, op: Operator, a: Tensor, b: Tensor) -> Tensor:
+        if min(a.dim(), b.dim()) < 2 or a.dtype != b.dtype:
+            return op(a, b)
+        self._sizes.assume(a.shape[-1] == b.shape[-2])
+        return self._sizes.tensor([*self._broadcast_shape([a.shape[:-2], b.shape[:-2]]), a.shape[-2], b.shape[-1]], a)
+
+    def _linear(self, op: Operator, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if weight.dim() != 2 or input.dtype != weight.dtype:
+            return op(input, weight, bias)
+        self._sizes.assume(input.shape[-1] == weight.shape[1])
+        return self._sizes.tensor([*input.shape[:-1], weight.shape[0]], input)
+
+    def _recurrent(self, op: Operator, input: Tensor, *rest: Value) -> tuple[Tensor, ...]:
+        """torch's kernel loops over the steps, and so would fix their number."""
+        shape, axis = list(input.shape), int(rest[-1])  # the last argument is `batch_first`
+        self._sizes.assume(shape[axis] > 0)
+        output, *states = op(self._sizes.tensor([*shape[:axis], 1, *shape[axis + 1 :]], input), *rest)
+        return self._sizes.tensor([*shape[:2], output.shape[2]], output), *states
+
+
+def tensors_in(value: Value) -> list[Tensor]:
+    return [each for each in structures.leaves(value) if isinstance(each, Tensor)]
