@@ -19,6 +19,7 @@ from astfx.analysis.execution import run_node
 from astfx.analysis.operators import Metadata, row_of
 from astfx.capture.state import objects
 from astfx.capture.state.trace import Trace
+from astfx.ir.nodes import VARIABLE
 from astfx.value import Value
 
 _MOST_NODES = 64  # a larger expression is left to the graph
@@ -36,6 +37,8 @@ class ConstantEvaluator:
         self._visited = 0
         self.unguarded: list[str] = []
         """Descriptions of the modes, dtypes and the like that the value rests on."""
+        self.findings: list[str] = []
+        """What each of those is now, as a sentence."""
         self.arguments: list[fx.Node] = []
         """The `bool` and `str` arguments that it rests on."""
 
@@ -66,6 +69,9 @@ class ConstantEvaluator:
                 self.arguments.append(node)
             else:
                 self.unguarded.append(described)
+                found = trace.values.peek_object(node)
+                answer = f": {'yes' if found else 'no'}" if described.startswith("whether ") else f" is {found!r}"
+                self.findings.append(described + answer)
             return trace.values.peek_object(node), node
         if node.op == "get_attr" and node.target in trace.model.additions:
             constant = trace.model.additions[node.target]
@@ -106,6 +112,7 @@ class ConstantEvaluator:
         else:
             return None
         self.unguarded.append(what)
+        self.findings.append(f"{_spelled(node)} is {value!r}")
         trace.tensors.are_guarded = True
         return value, (node.target, tensor, repr(node.args[1:]), repr(node.kwargs))
 
@@ -121,3 +128,14 @@ class ConstantEvaluator:
         if known is None:
             raise NotConstant
         return known.sample
+
+
+def _spelled(read: fx.Node) -> str:
+    """A read of a tensor's property as the model might write it, such as `x.dtype` or `proj.weight.size(0)`."""
+    owner, rest = read.all_input_nodes[0], read.args[1:]
+    name = str(owner.target if owner.op in ("get_attr", "placeholder") else owner.meta.get(VARIABLE, "tensor"))
+    if read.target is getattr:
+        return f"`{name}.{rest[0]}`"
+    if read.op == "call_method":
+        return f"`{name}.{read.target}({', '.join(map(repr, rest))})`"
+    return f"`{getattr(read.target, '__name__', read.target)}({', '.join([name, *map(repr, rest)])})`"

@@ -51,6 +51,10 @@ def fold(trace: Trace, value: Value) -> Value:
     node, evaluation = value.node, ConstantEvaluator(trace)
     if trace.values.peek_type(node) is Tensor:
         return value
+    if node.target is operator.not_ and isinstance(flag := node.args[0], fx.Node) and trace.foldable.get(flag):
+        # The guard of `not self.training` goes on the flag itself, so that its message has the flag's own value.
+        if not isinstance(found := fold(trace, trace.value_of(flag)), GraphValue):
+            return not found
     try:
         plain, key = evaluation.run(node)
     except NotConstant:
@@ -62,7 +66,9 @@ def fold(trace: Trace, value: Value) -> Value:
     if evaluation.unguarded and (Known.GUARDED, key) not in trace.path_facts:
         subject = " and ".join(dict.fromkeys(evaluation.unguarded))
         what = subject if node in trace.foldable else f"a value that depends on {subject}"
-        guards.add(trace, node, plain, what, "guarded", f"{what} is {plain!r}")
+        found = " and ".join(dict.fromkeys(evaluation.findings))
+        is_direct = node in trace.foldable or row_of(node).reads is not None
+        guards.add(trace, node, plain, what, "guarded", found if is_direct else f"{found}, or the result is the same")
         trace.learn((Known.GUARDED, key), True)
         trace.learn(node, plain)
     return plain

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 
 from torch.fx.node import Argument
 
@@ -22,3 +23,17 @@ def add(trace: Trace, node: Argument, expected: Value, what: str, kind: NoteKind
     where = f" at {os.path.basename(site.file)}:{site.line}" if site else ""
     guard = trace.keep(trace.compute(checks.guard, node, lifting.operand(trace, expected), what + where))
     trace.note(kind, detail, guard.node)  # no handler of the model's sees its error
+
+
+def describe_argument(name: str, expected: Mapping[str, Value]) -> str:
+    """What a `guard_argument` with these keywords holds to, as in "x is a Tensor and has rank 2"."""
+    parts = []
+    for aspect, value in expected.items():
+        if aspect in ("value", "type"):
+            parts.append(f"is {value!r}" if aspect == "value" else f"is a {value}")
+        elif aspect in ("keys", "key_set", "attributes"):
+            noun = "attributes" if aspect == "attributes" else "keys"
+            parts.append(f"has the {noun} {', '.join(map(repr, value))}" if value else f"has no {noun}")
+        else:
+            parts.append(f"has {aspect} {value!r}")
+    return f"{name} {' and '.join(parts)}"

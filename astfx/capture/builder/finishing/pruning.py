@@ -13,7 +13,7 @@ from torch import fx
 from torch.fx.node import Argument
 
 from astfx.analysis.abstract import PLAIN
-from astfx.capture.builder import node_effects
+from astfx.capture.builder import guards, node_effects
 from astfx.capture.state.blocks import Block, Output, StagedRegion, as_argument, inputs_of
 from astfx.capture.state.notes import Note
 from astfx.capture.state.trace import Trace
@@ -112,9 +112,7 @@ class Pruner:
                 self.block_of[self._guards[node]] = self.block_of[node]
             guard = self._guards[node]
             guard.kwargs = {"value": wanted["value"]} if "value" in wanted else wanted
-            trace.notes[guard] = Note(
-                "guarded", None, f"{name} has " + ", ".join(f"{key} {value!r}" for key, value in guard.kwargs.items())
-            )
+            trace.notes[guard] = Note("guarded", None, guards.describe_argument(name, guard.kwargs))
             self._mark([guard])
 
     def _flatten(self, block: Block) -> None:
