@@ -12,11 +12,12 @@ import astfx
 from astfx.ir.regions import If, While
 from benchmarks.recipes import Subject, build, call
 from benchmarks.speed.rows import Effort, Measure, Row, at_most, duration
-from benchmarks.speed.timing import sprint
+from benchmarks.speed.timing import race, sprint
 from benchmarks.speed.tracing import LANGUAGE_MODELS
 from benchmarks.tracers import with_astfx
 
 _LOOP_ROUNDS = 100
+_LONG_INPUT = 4096
 
 
 def _graph(name: str, effort: Effort) -> Iterator[Row]:
@@ -66,8 +67,28 @@ def _decorated(name: str, effort: Effort) -> Iterator[Row]:
     yield at_most(1.1, ours, "eager", eager)
 
 
+def _long_input(name: str, effort: Effort) -> Iterator[Row]:
+    """Here attention takes most of the time, so what counts is whether the graph builds a mask that eager does not."""
+    model, (example, *_) = build(f"transformers/{name}")
+    ids = example.kwargs["input_ids"][:1].repeat(1, _LONG_INPUT)[:, :_LONG_INPUT]
+    long = call(input_ids=ids, attention_mask=torch.ones_like(ids))
+    contenders = {
+        "`@astfx.trace`": astfx.trace(build(f"transformers/{name}").model),
+        **{
+            f'`"{path}"` path': astfx.symbolic_trace(model, example_kwargs=example.kwargs, library_path=path)
+            for path in ("eager", "traceable")
+        },
+    }
+    eager, *times = race(effort.rounds, *(partial(long.on, each) for each in (model, *contenders.values())))
+    *fast, traceable = (
+        at_most(1.05, ours, "eager", eager)._replace(detail=detail) for detail, ours in zip(contenders, times)
+    )
+    yield from (*fast, traceable._replace(target="", met=None))
+
+
 MEASURES = {
     "run": Measure("run the graph", (*LANGUAGE_MODELS, "mlp"), _graph),
     "region": Measure("run a region", ("one If", "one loop round"), _region),
     "decorator": Measure("call through `@astfx.trace`", ("llama",), _decorated),
+    "long": Measure(f"run on {_LONG_INPUT:,} tokens", ("llama",), _long_input),
 }
