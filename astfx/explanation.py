@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import itertools
 import os
+import re
 import textwrap
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import fx, nn
 
+from astfx.analysis.shape_text import shape_text
+from astfx.capture.state.notes import Note as TraceNote
 from astfx.capture.state.options import Options
 from astfx.capture.state.signals import TraceError
-from astfx.errors import TraceWarning
+from astfx.errors import Location, TraceWarning
 from astfx.integrations import checking, proxy
+from astfx.ir.codegen import parameter_name
+from astfx.ir.nodes import VARIABLE, last_frame
 from astfx.ir.regions import all_graphs, region_of
+from astfx.passes.shapes import clear_shapes, propagate_shapes
 from astfx.quiet import warnings_ignored
 from astfx.verification.report import Report
 
@@ -40,6 +46,8 @@ class Explanation:
     fx_reason: str
     verification: Report | None = None
     """With `check=True`, what `verify` says of the graph. The text and the dict show it unless the graph passed."""
+    shapes: list[Note] = field(default_factory=list)
+    """With `shapes=True`, a note for each argument and each of the model's variables whose shape is known."""
 
     def to_dict(self) -> dict[str, Any]:
         """The report as plain data."""
@@ -53,6 +61,7 @@ class Explanation:
             "notes": [dict(note) for note in self.notes if note["kind"] != "guarded"],
             "guards": [dict(note) for note in self.notes if note["kind"] == "guarded"],
             "torch_fx": {"status": self.fx_status, "reason": self.fx_reason},
+            **({"shapes": [dict(note) for note in self.shapes]} if self.shapes else {}),
             **({} if self._failed_check is None else {"verification": self._failed_check.to_dict()}),
         }
 
@@ -66,7 +75,8 @@ class Explanation:
         if (failed := self._failed_check) is not None:
             verdict = paint("error", "wrong") if failed.difference else paint("warning", "unchecked")
             parts.append(f"{verdict}: {str(failed).removeprefix(f'{failed.name}: ')}")
-        for (file, line), group in itertools.groupby(self.notes, lambda note: (note["file"], note["line"])):
+        everything = _by_line([*self.notes, *self.shapes])
+        for (file, line), group in itertools.groupby(everything, lambda note: (note["file"], note["line"])):
             notes = list(group)
             lines = [paint("place", "arguments and modes")]
             if file:
@@ -95,14 +105,22 @@ class Explanation:
 
 
 def explain(
-    root: Callable[..., Any], concrete_args: dict[str, Any] | None = None, *, check: bool = False, **options: Any
+    root: Callable[..., Any],
+    concrete_args: dict[str, Any] | None = None,
+    *,
+    check: bool = False,
+    shapes: bool = False,
+    **options: Any,
 ) -> Explanation:
     """Trace as `symbolic_trace` would, and report by source line what became of the model, and why.
 
     A refusal is part of the report, and is not raised. With an example, torch.fx's graph is checked against eager.
     With `check`, so is astfx's, and a difference is part of the report too.
+    With `shapes`, each line also shows the shapes that it assigns: those under `dynamic_shapes`, or else the example's.
     """
     settings = Options(**options)
+    if shapes and not settings.has_example:
+        raise ValueError("shapes=True needs an example; give example_args or example_kwargs")
     module = refusal = verification = None
     with warnings_ignored(TraceWarning):  # the report says the same
         try:
@@ -112,7 +130,31 @@ def explain(
         attempt = proxy.attempt(root, concrete_args, settings)
     name = type(root).__name__ if isinstance(root, nn.Module) else getattr(root, "__name__", type(root).__name__)
     notes = [] if module is None else _by_line(module.meta["notes"])
-    return Explanation(name, module, refusal, notes, attempt.status, attempt.reason, verification)
+    shape_notes = _shapes_of(module, options) if shapes and module is not None else []
+    return Explanation(name, module, refusal, notes, attempt.status, attempt.reason, verification, shape_notes)
+
+
+def _shapes_of(module: fx.GraphModule, options: dict[str, Any]) -> list[Note]:
+    if options.get("dynamic_shapes") is not None:
+        return _by_line(list(_shape_notes(module)))
+    propagate_shapes(module, options.get("example_args") or (), options.get("example_kwargs"), dynamic_shapes={})
+    notes = _by_line(list(_shape_notes(module)))
+    clear_shapes(module)  # the graph takes other sizes too, for which these would be false
+    return notes
+
+
+def _shape_notes(module: fx.GraphModule) -> Iterator[Note]:
+    for node in module.graph.find_nodes(op="placeholder"):
+        if shape := shape_text(node):
+            yield TraceNote("shape", None, f"{parameter_name(node)} is {shape}").to_dict()
+    for node in (node for part in all_graphs(module) for node in part.graph.nodes):
+        if VARIABLE in node.meta and (frame := last_frame(node)) and (shape := shape_text(node)):
+            place = Location(frame["file"], int(frame["line"]), frame["function"])
+            is_assigned_here = node.meta[VARIABLE] in re.findall(r"\w+", frame["text"].partition("=")[0])
+            subject = node.meta[VARIABLE] if is_assigned_here else "the result"  # which a caller assigns
+            yield TraceNote("shape", place, f"{subject} is {shape}").to_dict()
+    if shape := shape_text(module.graph.output_node()):
+        yield TraceNote("shape", None, f"the result is {shape}").to_dict()
 
 
 def _by_line(notes: list[Note]) -> list[Note]:

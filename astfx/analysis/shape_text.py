@@ -18,7 +18,7 @@ def has_shapes(module: fx.GraphModule) -> bool:
 
 def shape_text(node: fx.Node) -> str:
     """Such as `float32[batch, 8]` for a tensor and `2*length` for a size, or "" if nothing is known."""
-    return _text(node.meta.get("val"))
+    return _text(fx.node.map_arg(node.args[0] if node.op == "output" else node, lambda each: each.meta.get("val")))
 
 
 def _text(value: object) -> str:

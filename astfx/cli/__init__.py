@@ -14,7 +14,7 @@ from astfx.cli.terminal import CommandError, painter
 _COMMANDS = {
     "trace": "print or save the graph of a model",
     "explain": "show what became of each line of a model, and why",
-    "draw": "draw the graph of a model as SVG or DOT",
+    "draw": "draw the graph of a model as SVG, PNG or DOT",
     "rewrite": "rewrite source files so that stock torch.fx can trace them",
 }
 _INTERRUPTED, _BROKEN_PIPE = 130, 141  # as a shell reports them: 128 plus the number of the signal

@@ -78,6 +78,14 @@ def apply(function: Callable[..., Any], args: argparse.Namespace) -> Any:
             raise CommandError(f"{one_line(error)} (--traceback shows more)", status=1) from error
 
 
+def trace_with_shapes(root: Any, **options: Any) -> Any:
+    """The graph, with the shapes of the declared sizes, or else with those of the example."""
+    traced = astfx.symbolic_trace(root, **options)
+    if "dynamic_shapes" not in options:
+        astfx.propagate_shapes(traced, options["example_args"], options["example_kwargs"], dynamic_shapes={})
+    return traced
+
+
 def _prepare(args: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
     import torch  # `--help` does without it
 
@@ -87,6 +95,8 @@ def _prepare(args: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
         raise CommandError("--control-flow specialize follows an example; give one with --input")
     if args.static and not args.input:
         raise CommandError("--static fixes the sizes of an example; give one with --input")
+    if getattr(args, "shapes", False) and not args.input:
+        raise CommandError("--shapes needs an example; give one with --input")
     torch.manual_seed(0)
     example = values.Example(args.input, args.range)
     root = targets.build(args.target, *values.parse_call(args.arg, values.constant))

@@ -18,6 +18,7 @@ _COLOURS = {
     "staged": "32",
     "checked": "36",
     "guarded": "36",
+    "shape": "34",
     "place": "1",
 }
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep

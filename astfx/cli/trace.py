@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import io
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ _EXAMPLES = """\
 examples:
   astfx trace model.py:Net
   astfx trace model.py:Net --arg 16 --arg bias=False --input 2x16 --input mask=2x16:bool
+  astfx trace model.py:Net --input batch:2x16 --shapes
   astfx trace torchvision.models:resnet18 --mode eval --format table
   astfx trace model.py:Net -o net.pt           load it with torch.load("net.pt", weights_only=False)
   astfx trace model.py:Net -o net_graph.py
@@ -30,35 +30,40 @@ def _table(traced: Any) -> str:
     return printed.getvalue()
 
 
-_FORMATS: dict[str, Callable[[Any], str]] = {
-    "source": lambda traced: astfx.to_source(traced),
-    "readable": lambda traced: traced.print_readable(print_output=False),
-    "table": _table,
-}
+def _text(traced: Any, args: argparse.Namespace) -> str:
+    if args.format == "source":
+        return astfx.to_source(traced, shapes=args.shapes, source_lines=args.source_lines)
+    return traced.print_readable(print_output=False) if args.format == "readable" else _table(traced)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.description = "Trace a model, and print or save its graph."
     parser.epilog = _EXAMPLES + model.EPILOG
     model.add_arguments(parser, checks=True)
-    output = parser.add_argument_group("output").add_mutually_exclusive_group()
+    group = parser.add_argument_group("output")
+    output = group.add_mutually_exclusive_group()
     output.add_argument(
         "--format",
-        choices=_FORMATS,
+        choices=["source", "readable", "table"],
         default="source",
         help="Python with native control flow (default), fx's annotated code with regions, or the root's nodes",
     )
     output.add_argument("-o", "--output", type=Path, metavar="FILE", help="save the graph (.pt) or its source (.py)")
+    group.add_argument("--shapes", action="store_true", help="note each value's shape in the source; needs --input")
+    group.add_argument("--source-lines", action="store_true", help="note the model's own lines in the source")
 
 
 def run(args: argparse.Namespace) -> int:
     model.check_output(args.output, (".py", ".pt", ".pth"))
-    traced = model.apply(astfx.symbolic_trace, args)
+    saves_graph = args.output and args.output.suffix.lower() != ".py"
+    if (args.shapes or args.source_lines) and (saves_graph or args.format != "source"):
+        raise CommandError("--shapes and --source-lines are notes in the source, so they go with no other format")
+    traced = model.apply(model.trace_with_shapes if args.shapes else astfx.symbolic_trace, args)
     try:
-        if args.output and args.output.suffix.lower() != ".py":
+        if saves_graph:
             model.write(args.output, _saved(traced), args.target)
             return 0
-        text = _FORMATS[args.format](traced).strip("\n")
+        text = _text(traced, args).strip("\n")
     except CommandError:
         raise
     except Exception as error:

@@ -30,7 +30,9 @@ PARAMETER = "parameter"
 UNPACKED = "unpacked"
 """The key in `meta` of a `getitem` that comes from `a, b = pair`. It has the number of targets."""
 
-_LAST_FRAME = re.compile(r'File "(?P<file>[^\n]*)", line (?P<line>\d+), in [^\n]*\n(?P<text>[^\n]*)[\s~^]*\Z')
+_LAST_FRAME = re.compile(
+    r'File "(?P<file>[^\n]*)", line (?P<line>\d+), in (?P<function>[^\n]*)\n(?P<text>[^\n]*)[\s~^]*\Z'
+)
 
 
 def calls(node: fx.Node, *functions: object) -> bool:

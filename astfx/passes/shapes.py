@@ -11,7 +11,7 @@ from torch import fx
 from astfx.ir import tree
 from astfx.ir.graph import copy_graph, with_graph
 from astfx.ir.nodes import leaves_in
-from astfx.ir.regions import region_of
+from astfx.ir.regions import all_graphs, region_of
 from astfx.value import Value
 
 
@@ -43,6 +43,14 @@ def propagate_shapes(
         text = ", ".join(part for part in leaves_in(guard.args) if isinstance(part, str))
         raise ValueError(f"the graph was traced for other calls than this example: a guard on {text} would fail")
     found.note()
+
+
+def clear_shapes(gm: fx.GraphModule) -> None:
+    """Take away all that `propagate_shapes` has noted."""
+    from astfx.analysis.shapes.notes import KEYS
+
+    for node in (node for part in all_graphs(gm) for node in part.graph.nodes):
+        node.meta = {key: value for key, value in node.meta.items() if key not in KEYS}
 
 
 def _own_regions(module: fx.GraphModule) -> None:

@@ -4,6 +4,7 @@ import ast
 import functools
 import importlib
 import inspect
+import re
 import textwrap
 import types
 import weakref
@@ -227,6 +228,26 @@ def test_source_lines():
     node = traced.graph.find_nodes(op="call_module")[0]
     node.meta["stack_trace"] = '  File "a\rraise SystemExit\x0c.py", line 1, in f\n    text\rraise SystemExit\n'
     assert torch.equal(running(traced, source_lines=True)(X), branches(X))
+
+
+def test_shapes():
+    traced = astfx.symbolic_trace(Stack(), example_args=(X,))
+    with pytest.raises(ValueError, match="call astfx.propagate_shapes first"):
+        astfx.to_source(traced, shapes=True)
+    astfx.propagate_shapes(traced, (X,), dynamic_shapes=({0: torch.export.Dim("batch")},))
+    notes = re.findall(r"^(\S+).*  # (.*)", body_of(traced, shapes=True), re.MULTILINE)
+    assert notes[:3] == [("rows,", "batch, 2"), *[("residual", "float32[batch, 2]")] * 2]
+    assert notes[-1] == ("return", "float32[2]")
+    assert torch.equal(running(traced, shapes=True)(X), traced(X))
+
+
+def test_merged_guards_are_one_to_a_line():
+    traced = astfx.symbolic_trace(lambda x, a=None, b=None: x if a is b is None else -x, example_args=(X,))
+    astfx.simplify(traced)
+    assert "guard_all" in traced.code
+    assert "    checks.guard_argument(b, 'b', value=None)\n" in astfx.to_source(traced)
+    with pytest.raises(astfx.GuardError, match="argument b"):
+        running(traced)(X, b=1)
 
 
 def test_a_sequence_in_another_order_is_not_indexed():

@@ -108,6 +108,22 @@ def test_explain(astfx):
     assert [note["line"] for note in report["notes"]] == [16]
 
 
+def test_shapes_are_the_declared_ones_or_the_examples(astfx):
+    source = astfx("trace cli_models.py:Net -i batch:2x3 --range batch=1..9 --shapes --source-lines --no-check")[1]
+    assert "# float32[batch, 3]" in source and "batch=(1, 9)" in source and "# cli_models.py:17: " in source
+    assert "# float32[2, 3]" in (source := astfx("trace cli_models.py:Net -i 2x3 --shapes --no-check")[1])
+    assert "guard_sizes" not in source
+    assert "guard_sizes" in astfx("trace cli_models.py:Net -i 2x3 --static --no-check")[1]
+    assert "shape: x is float32[n, 3]" in astfx("explain cli_models.py:Net -i n:2x3 --shapes --no-check")[1]
+    assert 'label=" float32[2, 3]"' in astfx("draw cli_models.py:Net -i 2x3")[1]
+
+
+def test_a_list_of_images(astfx):
+    Path("cli_images.py").write_text("def f(images, extra):\n    return images[1].sum(0) + extra['shift']\n")
+    status, out, _ = astfx("trace cli_images.py:f -i [3x4x4,3xh:5xw:6] -i {shift=w:6:float32} --shapes")
+    assert status == 0 and out.endswith("# float32[h, w]\n")
+
+
 def test_colour_only_on_a_terminal(astfx, monkeypatch):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     monkeypatch.setenv("TERM", "xterm")
@@ -155,6 +171,8 @@ def test_a_refusal_exits_with_1(astfx, command):
         ("trace cli_models.py:Net -i n:2x3 --range n=2..2", "must end above"),
         ("trace cli_models.py:Net -i n:2x3 --range n=2", "not a range"),
         ("trace cli_models.py:Net -i n:2x3 --range m=1..", "no --input has such an axis"),
+        ("explain cli_models.py:Net --shapes", "give one with --input"),
+        ("trace cli_models.py:Net --source-lines -o graph.pt", "no other format"),
         ("trace cli_models.py:Net --static", "give one with --input"),
         ("trace cli_models.py:Net -i [2x3,,2x3]", "empty item"),
         ("trace cli_models.py:Net -i [2x3],[2x3]", "do not match"),

@@ -63,11 +63,52 @@ def test_arrows_follow_the_values():
     assert arrows == {("x", ".sin"), (".sin", "add"), ("x", "add"), ("add", "return")}
 
 
+def arrows_of(traced, **options):
+    """The label of each arrow, by those of its ends."""
+    dot = draw(traced, format="dot", **options)
+    labels = dict(re.findall(r'^ *(n\d+) \[label="(.*?)"', dot, re.MULTILINE))
+    found = re.findall(r'(n\d+) -> (n\d+)(?: \[label=" (.*?)")?', dot)
+    return {(labels[source], labels[target]): shape for source, target, shape in found}
+
+
+class Folding(nn.Module):
+    def forward(self, x, mask=None):
+        rows, columns = x.shape
+        assert columns % 2 == 0
+        if not self.training and mask is None and x.sum() > 0:
+            x = x[:, : columns // 2]
+        return x.reshape(rows * 2, -1).to(x.dtype)
+
+
+def test_bookkeeping_is_drawn_only_on_request():
+    traced = astfx.symbolic_trace(Folding().eval(), example_args=(torch.ones(3, 4),))
+    boxes = ["x", ".sum", "_ > 0", "if", "_[:, :…]", "pass", "end if", ".reshape\\n…, -1", ".to\\ndtype", "return"]
+    assert {label for ends in arrows_of(traced) for label in ends} == set(boxes)
+    assert {("x", ".shape"), ("_ * 2", ".reshape\\n_, -1")} < {
+        (source.partition("\\n")[0], target) for source, target in arrows_of(traced, bookkeeping=True)
+    }
+    astfx.simplify(traced)
+    assert " guards" in draw(traced, format="dot", bookkeeping=True) and "guard" not in draw(traced, format="dot")
+
+
+def test_arrows_have_shapes():
+    x = torch.ones(3, 4)
+    traced = astfx.symbolic_trace(Folding().eval(), example_args=(x,))
+    assert not any(arrows_of(traced).values())
+    astfx.propagate_shapes(traced, (x,), dynamic_shapes=({0: torch.export.Dim("batch", min=1)},))
+    arrows = arrows_of(traced)
+    assert arrows["x", ".sum"] == "float32[batch, 4]" and arrows["_ > 0", "if"] == "bool[]"
+    assert arrows["_[:, :2]", "end if"] == "float32[batch, 2]"
+    assert re.fullmatch(r"float32\[batch, u\d+\]", arrows["end if", ".reshape\\n2*batch, -1"])
+
+
 @needs_graphviz
 def test_the_suffix_chooses_the_format(traced, tmp_path):
     assert draw(traced, tmp_path / "a.dot") == (tmp_path / "a.dot").read_text(encoding="utf-8")
     draw(traced, tmp_path / "a.svg")
     assert "0.0.linear" in texts((tmp_path / "a.svg").read_bytes())
+    png = draw(traced, tmp_path / "a.png")
+    assert png.startswith(b"\x89PNG") and png == (tmp_path / "a.png").read_bytes()
 
 
 @needs_graphviz
@@ -95,7 +136,7 @@ def test_without_graphviz(traced, monkeypatch):
 def test_mistakes_are_named(traced):
     with pytest.raises(TypeError, match="trace the model first"):
         draw(nn.ReLU())
-    with pytest.raises(ValueError, match="not 'png'"):
-        draw(traced, "graph.png")
+    with pytest.raises(ValueError, match="not 'gif'"):
+        draw(traced, "graph.gif")
     with pytest.raises(ValueError, match="depth"):
         draw(traced, depth=-1)

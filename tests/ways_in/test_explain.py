@@ -1,5 +1,6 @@
 import json
 
+import pytest
 import torch
 from torch import nn
 
@@ -37,6 +38,34 @@ def test_repeated_layers_are_cut_short_in_the_text_only():
 
     report = astfx.explain(nn.Sequential(*(Noisy() for _ in range(10))))
     assert "and 6 more guarded" in str(report) and len(report.to_dict()["guards"]) == 10
+
+
+class Modes(nn.Module):
+    def forward(self, x, mask=None):
+        if not self.training and mask is None and x.dtype != torch.half:
+            x = x.flatten()
+        return x[None]
+
+
+def test_guards_say_what_holds():
+    report = astfx.explain(Modes().eval(), example_args=(torch.ones(2, 3),))
+    assert {guard["detail"] for guard in report.to_dict()["guards"]} >= {
+        "`self.training` is False",
+        "`x.dtype` is torch.float32, or the result is the same",
+        "mask is None",
+    }
+    with pytest.raises(astfx.GuardError, match=r"`self.training` at \S+ was False while tracing and is True now"):
+        report.module.train()(torch.ones(2, 3))
+
+
+def test_shapes_are_those_of_the_example():
+    report = astfx.explain(Modes().eval(), example_args=(torch.ones(2, 3),), shapes=True)
+    assert "    x = x.flatten()\n  shape: x is float32[6]\n" in str(report)
+    details = [note["detail"] for note in report.to_dict()["shapes"]]
+    assert details == ["x is float32[6]", "x is float32[2, 3]", "the result is float32[1, 6]"]
+    assert not any("val" in node.meta for node in report.module.graph.nodes)  # it takes other sizes too
+    with pytest.raises(ValueError, match="needs an example"):
+        astfx.explain(Modes(), shapes=True)
 
 
 def test_what_fx_would_do():

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from astfx.errors import Location
 
-NoteKind = Literal["staged", "checked", "raises", "guarded", "specialized", "opaque", "proxied", "differs"]
+NoteKind = Literal["staged", "checked", "raises", "guarded", "specialized", "opaque", "proxied", "differs", "shape"]
 
 
 class Note(NamedTuple):

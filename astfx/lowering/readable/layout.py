@@ -14,6 +14,7 @@ from astfx.ir.codegen import parameter_name
 from astfx.ir.guards import is_guard
 from astfx.ir.nodes import last_frame, module_calls
 from astfx.lowering.readable.draft import Draft
+from astfx.lowering.readable.syntax import assigned_name
 from astfx.lowering.readable.wrapping import INDENT, wrapped
 
 
@@ -91,7 +92,7 @@ class Layout:
             case _:
                 return lines
         shapes = [shape_text(node) if node else "" for node in nodes]
-        if not any(shapes):
+        if not any(shapes) or shapes == [assigned_name(statement)]:  # as in `batch = x.size(0)`
             return lines
         are_alike = len(shapes) > 1 and len(set(shapes)) == 1
         comment = _comment(f"each {shapes[0]}" if are_alike else ", ".join(shape or "_" for shape in shapes))

@@ -1,4 +1,4 @@
-"""A picture of a graph as DOT text, and as the SVG that Graphviz makes of it."""
+"""A picture of a graph as DOT text, and as the SVG or PNG that Graphviz makes of it."""
 
 from __future__ import annotations
 
@@ -28,9 +28,9 @@ GROUP_STYLES = {
     "arm": 'style="rounded,filled"; color="#d9c27a"; fillcolor="#fffdf6"; fontcolor="#7f6000"',
 }
 ARROW_STYLES = {
-    "data": "",
-    "control": ' [style=dashed, color="#bf9000"]',
-    "back": ' [style=dashed, color="#bf9000", constraint=false, tailport=e, headport=e]',
+    "data": [],
+    "control": ["style=dashed", 'color="#bf9000"'],
+    "back": ["style=dashed", 'color="#bf9000"', "constraint=false", "tailport=e", "headport=e"],
 }
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
 _MOST_READABLE_BOXES = 150
@@ -47,11 +47,14 @@ def to_dot(picture: Picture) -> str:
         f"digraph {_quoted(picture.top.title)} {{",
         '  graph [fontname="Helvetica", fontsize=10, labeljust=l, nodesep=0.25, ranksep=0.3, newrank=true];',
         '  node [fontname="Helvetica", fontsize=10, shape=box, style="rounded,filled", height=0.28, width=0.4];',
-        '  edge [color="#595959", arrowsize=0.6];',
+        '  edge [color="#595959", arrowsize=0.6, fontname="Helvetica", fontsize=8, fontcolor="#595959"];',
         *_members(picture.top, numbers, "  "),
     ]
-    for (source, target), kind in picture.arrows.items():
-        lines.append(f"  n{numbers[source]} -> n{numbers[target]}{ARROW_STYLES[kind]};")
+    for (source, target), arrow in picture.arrows.items():
+        # A label pushes its arrow aside, unless the arrow has the weight to stay straight.
+        label = [f"label={_quoted(*(f' {shape}' for shape in arrow.shapes))}", "weight=4"] if arrow.shapes else []
+        style = ", ".join([*label, *ARROW_STYLES[arrow.kind]])
+        lines.append(f"  n{numbers[source]} -> n{numbers[target]}{f' [{style}]' if style else ''};")
     return "\n".join([*lines, "}", ""])
 
 
@@ -74,13 +77,22 @@ def _quoted(*lines: str) -> str:
 
 
 def to_svg(picture: Picture) -> str:
+    return _laid_out(picture, "-Tsvg").decode()
+
+
+def to_png(picture: Picture) -> bytes:
+    return _laid_out(picture, "-Tpng", "-Gdpi=120")  # at Graphviz's own 96, the shapes are hard to read
+
+
+def _laid_out(picture: Picture, *options: str) -> bytes:
     """Runs the `dot` program, and raises GraphvizError if it is missing or fails."""
     program = shutil.which("dot")
     if program is None:
-        raise GraphvizError("SVG needs the `dot` program, which is not in PATH; install Graphviz, or ask for DOT")
-    done = subprocess.run([program, "-Tsvg"], input=to_dot(picture), capture_output=True, encoding="utf-8")
+        raise GraphvizError("a picture needs the `dot` program, which is not in PATH; install Graphviz, or ask for DOT")
+    done = subprocess.run([program, *options], input=to_dot(picture).encode(), capture_output=True)
     if done.returncode:
-        raise GraphvizError(f"Graphviz failed: {' '.join(done.stderr.split())}; try a smaller depth")
+        message = " ".join(done.stderr.decode(errors="replace").split())
+        raise GraphvizError(f"Graphviz failed: {message}; try a smaller depth")
     return done.stdout
 
 
