@@ -10,7 +10,6 @@ import sympy
 import torch
 from torch import Tensor, fx, nn
 from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler
-from torch._higher_order_ops.cond import _merge_output
 from torch._higher_order_ops.utils import reenter_make_fx
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_mode, track_tensor_tree
 from torch.utils import _pytree as pytree
@@ -78,11 +77,6 @@ def record_body(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tens
 def is_tracked(symbol: sympy.Symbol) -> bool:
     """Whether the graph that is being recorded can compute the symbol."""
     return symbol in _tracer().sympy_expr_tracker
-
-
-def merged(first: Tensor, second: Tensor) -> Tensor:
-    """What `cond` gives for arms with these results. A size in which they may differ is a new symbol."""
-    return _merge_output(first, second, torch._guards.detect_fake_mode())  # type: ignore[arg-type]
 
 
 def record_cond(

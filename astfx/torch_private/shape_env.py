@@ -57,8 +57,9 @@ def _hints(env: Any) -> dict[sympy.Symbol, sympy.Integer]:
 class Assumptions:
     """What the running export takes to be true of its symbols."""
 
-    def __init__(self) -> None:
-        self._env: Any = torch._guards.detect_fake_mode().shape_env  # type: ignore[union-attr]
+    def __init__(self, examples: Iterable[object] = ()) -> None:
+        """Outside an export, fake tensors among the examples say which one is meant."""
+        self._env: Any = torch._guards.detect_fake_mode(list(examples)).shape_env  # type: ignore[union-attr]
         self._typical: dict[sympy.Basic, sympy.Basic] = {}
 
     def mark(self) -> Mark:
@@ -79,6 +80,16 @@ class Assumptions:
     def value_of(self, symbol: sympy.Symbol) -> torch.SymInt:
         hint = _hints(self._env).get(symbol)
         return self._env.create_symintnode(symbol, hint=None if hint is None else int(hint))
+
+    def either(self, first: int | torch.SymInt, second: int | torch.SymInt) -> int | torch.SymInt:
+        """The size of a result of `cond`, from those in its arms. As in torch, it is new unless they are surely equal."""
+        one, other = expression_of(first), expression_of(second)
+        if one == other and one.free_symbols <= _hints(self._env).keys():
+            return first
+        size, bounds = self._env.create_unbacked_symint(), self._env.bound_sympy(one) | self._env.bound_sympy(other)
+        self._env.constrain_symbol_range(size.node.expr, sympy.Max(0, bounds.lower), bounds.upper)
+        self._typical[size.node.expr] = sympy.Max(self.typical(one), self.typical(other), 2)
+        return size
 
     def liken(self, symbol: sympy.Basic, original: sympy.Basic) -> None:
         """Give a new symbol the range and the typical value of the one whose value it has."""

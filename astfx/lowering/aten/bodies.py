@@ -15,7 +15,7 @@ from torch import Tensor, fx
 
 from astfx.ir.tree import fetch
 from astfx.lowering import spelling
-from astfx.torch_private import proxies
+from astfx.torch_private import operators, proxies
 from astfx.torch_private.shape_env import Assumptions, expression_of, settled
 from astfx.value import Value
 
@@ -36,7 +36,8 @@ class Operands:
         self._values = [settled(each) for each in values]
         dynamic = {_key(each): each for each in self._values if isinstance(each, (Tensor, *spelling.SYMBOLS))}
         self.passed: list[Operand] = [
-            each if isinstance(each, (Tensor, torch.SymInt)) else spelling.as_tensor(each) for each in dynamic.values()
+            each if isinstance(each, (Tensor, torch.SymInt)) else spelling.as_tensor(each)
+            for each in _apart(list(dynamic.values()))
         ]
         self._keys = list(dynamic)
         self.symbols = {symbol for size in sizes_in([*self.passed, *also_sizes_of]) for symbol in size.free_symbols}
@@ -94,6 +95,12 @@ def blank_like(tensor: Tensor) -> Tensor:
         return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
 
 
+def merged(first: Tensor, second: Tensor, assumptions: Assumptions) -> Tensor:
+    """What `cond` gives for arms with these results."""
+    with proxies.unrecorded():
+        return first.new_empty(list(map(assumptions.either, first.shape, second.shape)))
+
+
 def unshared(tensors: Sequence[Tensor], is_foreign: Callable[[Tensor], bool]) -> list[Tensor]:
     """The tensors, each contiguous and with memory of its own. Only those that are not so already are copied."""
     results, seen = [], set()
@@ -128,24 +135,27 @@ def record(
     return recorded
 
 
-def lift_tensors(bodies: Sequence[fx.GraphModule]) -> list[Tensor]:
-    """Make the weights and constants that any of the bodies holds further inputs of them all, and return those."""
+def complete_inputs(bodies: Sequence[fx.GraphModule], passed: Sequence[Operand]) -> list[Operand]:
+    """Make the weights and constants that any of the bodies holds further inputs of them all, and return all operands.
+
+    `passed` are those for the last inputs that the bodies have so far.
+    """
     held = {
         node: tensor
         for body in bodies
         for node in body.graph.find_nodes(op="get_attr")
         if isinstance(tensor := fetch(body, str(node.target)), Tensor)
     }
-    tensors = {id(tensor): tensor for tensor in held.values()}
+    known = list(map(id, passed))
+    added = {id(tensor): tensor for tensor in held.values() if id(tensor) not in known}
     for body in bodies:
-        graph, inputs = body.graph, {}
-        with (
-            graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")),
-            proxies.unrecorded(),
-        ):
-            for number, (key, tensor) in enumerate(tensors.items()):
+        graph = body.graph
+        inputs = dict(zip(reversed(known), reversed(graph.find_nodes(op="placeholder"))))
+        with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+            for number, (key, tensor) in enumerate(added.items()):
                 inputs[key] = graph.placeholder(f"held_{number}")
-                inputs[key].meta["val"] = tensor.detach()
+                with proxies.unrecorded():
+                    inputs[key].meta["val"] = tensor.detach()
         own = [node for node in held if node.graph is graph]
         for node in own:
             node.replace_all_uses_with(inputs[id(held[node])])
@@ -153,4 +163,16 @@ def lift_tensors(bodies: Sequence[fx.GraphModule]) -> list[Tensor]:
         for name in {str(node.target) for node in own}:
             delattr(body, name)
         body.recompile()
-    return list(tensors.values())
+    return [*passed, *_apart(list(added.values()), passed)]
+
+
+def _apart(values: Sequence[Value], others: Sequence[Value] = ()) -> list[Value]:
+    """The values, with a copy in place of each tensor that shares memory with another. torch refuses such operands."""
+    seen = {proxies.storage_of(each) for each in others if isinstance(each, Tensor)}
+    found = list(values)
+    tensors = [position for position, each in enumerate(values) if isinstance(each, Tensor)]
+    for position in sorted(tensors, key=lambda at: operators.base_of(values[at]) is not values[at]):  # views last
+        if proxies.storage_of(values[position]) in seen:
+            found[position] = values[position].clone()
+        seen.add(proxies.storage_of(values[position]))
+    return found

@@ -59,10 +59,9 @@ class ControlFlow:
             first = self._arm(then, operands, condition, None)
             second = self._arm(orelse, operands, sympy.Not(condition), first.packings)
         graphs, flag = (first.graph, second.graph), spelling.flag(test)
-        held = bodies.lift_tensors(graphs)
-        with proxies.unrecorded():
-            merged = list(map(proxies.merged, first.results, second.results))
-        results = proxies.record_cond(flag, graphs, [*operands.passed, *held], merged)
+        passed = bodies.complete_inputs(graphs, operands.passed)
+        merged = [bodies.merged(*pair, self._assumptions) for pair in zip(first.results, second.results)]
+        results = proxies.record_cond(flag, graphs, passed, merged)
         # `cond` gives a new symbol for any size that depends on data, even if both arms only pass it on.
         for size, one, other in zip(*map(sizes_in, (results, first.results, second.results))):
             if (same := first.own.outer(one)) == second.own.outer(other) != size and same.free_symbols <= outer:
@@ -141,7 +140,7 @@ class ControlFlow:
         inputs = [*map(bodies.blank_like, start), *operands.passed]
         with self._inside():
             graphs = [bodies.record(each, inputs, self._assumptions) for each in (lambda again, *_: [again], iteration)]
-        passed = [*operands.passed, *bodies.lift_tensors(graphs)]
+        passed = bodies.complete_inputs(graphs, operands.passed)
         results = proxies.record_while_loop(graphs, start, passed, list(map(bodies.blank_like, start)))
         return [packing.unpack(result) for packing, result in zip(packings, results[1:])]
 
