@@ -59,12 +59,17 @@ def prepare(
     """Trace the model, unless it is a graph of astfx's already, and flatten the graph's inputs."""
     example = example_of(model, args, kwargs)
     with for_inference():
-        # A copy has no object in two places, so the graph does not rest on two arguments being one.
-        layout, leaves = split(example)
-        args, kwargs = layout.build(leaf.detach() for leaf in leaves)
-        is_traced = isinstance(model, GraphModule)
-        traced: Any = model if is_traced else symbolic_trace(model, example_args=args, example_kwargs=kwargs)
+        traced = trace(model, example)
         return Prepared(model, *example, traced, widened(flatten(traced, *example, dynamic_shapes)))
+
+
+def trace(model: Model, example: Call) -> fx.GraphModule:
+    if isinstance(model, GraphModule):
+        return model
+    # A copy has no object in two places, so the graph does not rest on two arguments being one.
+    layout, leaves = split(example)
+    args, kwargs = layout.build(leaf.detach() for leaf in leaves)
+    return symbolic_trace(model, example_args=args, example_kwargs=kwargs)
 
 
 def widened(flat: Flat) -> Flat:

@@ -1,62 +1,69 @@
 """Lets a program take and give the model's own objects, without registering their classes with torch.
 
-The program itself knows only their plain forms, so a saved one loads anywhere. In this process, its `module()` has two
-hooks that take the arguments apart and put the result together.
+The program itself knows only their plain forms, so a saved one loads anywhere. In this process, its `module()` takes
+the arguments apart and puts the result together.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from torch import fx, nn
+from torch import fx
 from torch.export import ExportedProgram
 
+from astfx import structures
 from astfx.analysis.shapes.declaration import Attribute, name_of
 from astfx.errors import GuardError
 from astfx.ir import checks
-from astfx.lowering.layouts import Constant, Layout, Nested, parts_of, plain_from
+from astfx.lowering.aten.program import Exported
+from astfx.lowering.layouts import Constant, Layout, Nested, parts_of, plain_from, update
+from astfx.torch_private import shape_env
 from astfx.value import Value
 
 
-class ProgramWithObjects(ExportedProgram):
+class Program(ExportedProgram):
     """An ExportedProgram whose `module()` takes and gives objects, such as dataclasses and caches."""
 
-    conversions: _Conversions
+    conversions: _Conversions | None
 
     def module(self, *args: Any, **kwargs: Any) -> fx.GraphModule:
-        return self.conversions.attach(super().module(*args, **kwargs))
+        module = super().module(*args, **kwargs)
+        return module if self.conversions is None else self.conversions.attach(module)
+
+    def run_decompositions(self, *args: Any, **kwargs: Any) -> ExportedProgram:
+        with shape_env.small_sizes_are_symbolic():  # or else the new program would refuse a size of 1
+            return _as_program(super().run_decompositions(*args, **kwargs), self.conversions)
 
 
 class _Conversions:
-    def __init__(self, arguments: Nested, result: Layout) -> None:
-        self._arguments, self._result = arguments, result
+    def __init__(self, exported: Exported) -> None:
+        self._arguments, self._result = exported.arguments, exported.result
+        self._returned = {key: place for key, place in exported.changed.values() if place is not None}
 
     def attach(self, module: fx.GraphModule) -> fx.GraphModule:
-        module.register_forward_pre_hook(self.take_apart, prepend=True, with_kwargs=True)
-        module.register_forward_hook(self.put_together)
-        # A GraphModule's copy would lack the hooks. Each GraphModule has a class of its own, so no other is affected.
+        # Each GraphModule has a class of its own, so no other is affected.
         cls: Any = type(module)
-        copy_plainly = cls.__deepcopy__
-        cls.__deepcopy__ = lambda original, memo: self.attach(copy_plainly(original, memo))
+        call, copy_plainly = cls.__call__, cls.__deepcopy__
+        cls.__call__ = lambda module, /, *args, **kwargs: self._call(functools.partial(call, module), args, kwargs)
+        cls.__deepcopy__ = lambda module, memo: self.attach(copy_plainly(module, memo))
         return module
 
-    def take_apart(self, module: nn.Module, args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:
+    def _call(self, run: Callable[..., Value], args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:
         positional, named = self._arguments.parts.values()
-        return _to_plain(positional, args, "args"), _to_plain(named, kwargs, "kwargs")
-
-    def put_together(self, module: nn.Module, args: tuple[Value, ...], result: Value) -> Value:
-        return self._result.build(_leaves_of_plain(self._result, result))
+        plain = run(*_to_plain(positional, args, "args"), **_to_plain(named, kwargs, "kwargs"))
+        result = self._result.build(_leaves_of_plain(self._result, plain))
+        for key, place in self._returned.items():
+            update({**dict(enumerate(args)), **kwargs}[key], list(structures.walk(result))[place])
+        return result
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _Conversions:
         return self
 
 
-def with_objects(program: ExportedProgram, arguments: Nested, result: Layout) -> ExportedProgram:
-    """The program, for calls with the layout `arguments`, which is that of `(args, kwargs)`."""
-    if arguments.has_objects() or result.has_objects():
-        program.__class__ = ProgramWithObjects
-        program.conversions = _Conversions(arguments, result)  # type: ignore[attr-defined]
+def _as_program(program: Any, conversions: _Conversions | None) -> ExportedProgram:
+    program.__class__, program.conversions = Program, conversions
     return program
 
 
@@ -64,6 +71,20 @@ def inputs_for(arguments: Nested, args: Sequence[Value], kwargs: Mapping[str, Va
     """The leaves of a call. Raises GuardError if it differs from the example in more than those."""
     parts = zip(arguments.parts.values(), (tuple(args), dict(kwargs)), ("args", "kwargs"))
     return [leaf for layout, value, name in parts for leaf in _leaves_of_plain(layout, _to_plain(layout, value, name))]
+
+
+def program_of(exported: Exported) -> ExportedProgram:
+    has_objects = exported.arguments.has_objects() or exported.result.has_objects() or exported.changed
+    return _as_program(exported.program, _Conversions(exported) if has_objects else None)
+
+
+def lost_changes(exported: Exported) -> list[str]:
+    """What the user has to be told about arguments that the model changes and the program does not."""
+    return [
+        f"the model changes its argument {name}, and the program does not; return it from the model to get the change"
+        for name, (_, place) in exported.changed.items()
+        if place is None
+    ]
 
 
 def _to_plain(layout: Layout, value: Value, name: str) -> Value:

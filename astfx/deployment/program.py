@@ -11,12 +11,16 @@ from torch import fx, nn
 from torch.export import ExportedProgram
 
 from astfx.capture.state.call_stack import level_of_caller
-from astfx.deployment import checking, front
-from astfx.deployment.objects import with_objects
+from astfx.capture.state.signals import TraceError
+from astfx.deployment import checking, direct, front, objects
 from astfx.errors import TraceWarning
-from astfx.lowering.aten.program import export_graph
+from astfx.ir.regions import LoweringError
+from astfx.lowering.aten.program import Exported, Interface, describe_reset, export_graph
+from astfx.lowering.inputs import flatten
 from astfx.lowering.normalizing import normalize
 from astfx.value import Value
+from astfx.verification.calls import Call
+from astfx.verification.sandbox import module_of
 
 _TARGET = "torch.export"
 
@@ -41,33 +45,33 @@ def export(
         max_rounds: the most iterations of a loop that makes a list or a tensor grow, and has no bound of its own.
         check: hold the program against eager, also on other sizes and arms, and raise if they differ.
     """
-    prepared = front.prepare(model, args, kwargs, dynamic_shapes)
-    flat = prepared.flat
+    if max_rounds is not None and (type(max_rounds) is not int or max_rounds < 1):
+        raise ValueError(f"max_rounds must be a positive int, not {max_rounds!r}")
+    example, traced = front.example_of(model, args, kwargs), None
     with front.for_inference():
-        normal = normalize(flat.module, flat.args, {}, flat.declaration, max_rounds=max_rounds, target=_TARGET)
-        names = _names(inspect.signature(prepared.traced.forward), len(prepared.args))
-        exported = export_graph(normal.module, flat.inputs, flat.layout, names, _class_of(model))
-    program = with_objects(exported.program, flat.layout, exported.result)
-    if normal.reset:
-        message = f"each call of the program starts from the present value of {', '.join(normal.reset)}"
-        warnings.warn(message, TraceWarning, stacklevel=level_of_caller())
-    if check:
-        with front.for_inference():
-            run, fresh = program.module(), bool(normal.reset)
-            checking.check(
-                run, model, prepared.args, prepared.kwargs, graph=prepared.traced, target=_TARGET, fresh=fresh
-            )
+        try:
+            traced = front.trace(model, example)
+            exported, reset = _export_graph(model, traced, example, dynamic_shapes, max_rounds)
+            remarks = [reset] if reset else []
+        except (TraceError, LoweringError) as refusal:
+            if not (found := direct.export(model, traced, example, dynamic_shapes)):
+                raise
+            exported, reset, check = found, "", True
+            remarks = [f"torch.export alone made this program, so it may hold only for the example's path: {refusal}"]
+        program = objects.program_of(exported)
+        if check:
+            run = program.module()
+            checking.check(run, model, *example, graph=traced or model, target=_TARGET, fresh=bool(reset))
+    for remark in (*remarks, *objects.lost_changes(exported)):
+        warnings.warn(remark, TraceWarning, stacklevel=level_of_caller())
     return program
 
 
-def _names(signature: inspect.Signature, count: int) -> list[str]:
-    """The names of the first positional arguments. Those that go to `*args` are `args_0`, `args_1` and so on."""
-    names: list[str] = []
-    for name, parameter in signature.parameters.items():
-        names += [f"{name}_{each}" for each in range(count)] if parameter.kind is parameter.VAR_POSITIONAL else [name]
-    return names[:count]
-
-
-def _class_of(model: object) -> type:
-    owner = getattr(model, "__self__", model)
-    return type(owner) if isinstance(owner, nn.Module) else fx.GraphModule
+def _export_graph(
+    model: front.Model, traced: fx.GraphModule, example: Call, dynamic_shapes: Any, max_rounds: int | None
+) -> tuple[Exported, str]:
+    """The program, and what the user has to be told about state that it does not keep."""
+    flat = front.widened(flatten(traced, *example, dynamic_shapes, with_arguments=True))
+    normal = normalize(flat.module, flat.args, {}, flat.declaration, max_rounds=max_rounds, target=_TARGET)
+    interface = Interface(inspect.signature(traced.forward), flat.inputs, flat.layout, type(module_of(model) or traced))
+    return export_graph(normal, interface), describe_reset(normal)

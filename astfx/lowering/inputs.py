@@ -24,7 +24,7 @@ from torch.fx.node import Argument
 
 from astfx import structures
 from astfx.analysis.execution import run_node, with_values
-from astfx.analysis.shapes.declaration import Axis, Declaration, DeclaredInput, Item, Path, declare, name_of
+from astfx.analysis.shapes.declaration import Axis, Declaration, DeclaredInput, Item, Path, declare, name_of, steps_into
 from astfx.ir import checks, ops, tree
 from astfx.ir.codegen import parameter_name
 from astfx.ir.graph import Graph, GraphModule, adopt, holder_of
@@ -59,21 +59,34 @@ class Flat:
 
     @property
     def declaration(self) -> Declaration:
-        inputs = (DeclaredInput(each.name, (), each.axes, isinstance(each.example, Tensor)) for each in self.inputs)
-        return Declaration(tuple(inputs))
+        return declaration_of(self.inputs)
+
+
+def declaration_of(inputs: Sequence[Input]) -> Declaration:
+    return Declaration(
+        tuple(DeclaredInput(each.name, (), each.axes, isinstance(each.example, Tensor)) for each in inputs)
+    )
 
 
 def flatten(
-    module: fx.GraphModule, args: Sequence[Value], kwargs: Mapping[str, Value], dynamic_shapes: Any = None
+    module: fx.GraphModule,
+    args: Sequence[Value],
+    kwargs: Mapping[str, Value],
+    dynamic_shapes: Any = None,
+    with_arguments: bool = False,
 ) -> Flat:
-    """The graph for calls that are like this one. Raises GuardError if it was traced for another kind of call."""
+    """The graph for calls that are like this one. Raises GuardError if it was traced for another kind of call.
+
+    With `with_arguments` it returns the pair of its result and all its arguments, as they are after the call.
+    """
     signature = inspect.signature(module.forward)
     inputs, layout = inputs_of(signature, args, kwargs, dynamic_shapes)
     marked_args, marked_kwargs = layout.build(inputs)
     bound = signature.bind(*marked_args, **marked_kwargs)
     bound.apply_defaults()
     values = [bound.arguments[parameter_name(node)] for node in module.graph.find_nodes(op="placeholder")]
-    return Flat(with_flat_inputs(module, values, inputs), inputs, layout)
+    watched = [*marked_args, *marked_kwargs.values()] if with_arguments else None
+    return Flat(with_flat_inputs(module, values, inputs, watched), inputs, layout)
 
 
 def inputs_of(
@@ -125,8 +138,14 @@ def _check_constants(argument: Value, name: str) -> None:
         raise LoweringError(f"the argument {name} holds a NumPy array, which cannot be an input; pass a tensor")
 
 
-def with_flat_inputs(module: fx.GraphModule, values: Sequence[Value], inputs: Sequence[Input]) -> GraphModule:
-    """The module with these inputs. `values` has one for each of its own placeholders, with `Input`s as leaves."""
+def with_flat_inputs(
+    module: fx.GraphModule, values: Sequence[Value], inputs: Sequence[Input], watched: Sequence[Value] | None = None
+) -> GraphModule:
+    """The module with these inputs. `values` has one for each of its own placeholders, with `Input`s as leaves.
+
+    The caller cannot see what the new module does to the lists, dicts and objects among its arguments. If some of the
+    values, or of the items of `*args` and `**kwargs`, are `watched`, it returns the pair of its result and those.
+    """
     holder, graph = private_holder(module), Graph()
     placeholders = {each: graph.placeholder(each.name) for each in inputs}
 
@@ -148,10 +167,18 @@ def with_flat_inputs(module: fx.GraphModule, values: Sequence[Value], inputs: Se
             contents = [(constant(key), part) for key, part in contents or ()]
         return graph.call_function(ops.rebuild, (layout.cls, contents, attributes))
 
-    layouts = [split(value)[0] for value in values]
-    own = module.graph.find_nodes(op="placeholder")
-    copies: dict[fx.Node, Any] = {node: each.fold(iter(()), constant, nested) for node, each in zip(own, layouts)}
-    known = {node: each.fold(iter(()), _example_of, rebuilt) for node, each in zip(own, layouts)}
+    made: dict[int, Argument] = {}
+
+    def argument(value: Value, is_starred: bool = False) -> Argument:
+        if is_starred:
+            return nested(Nested(type(value), {}), {step: argument(part) for step, part in steps_into(value)})
+        if id(value) not in made:
+            made[id(value)] = split(value)[0].fold(iter(()), constant, nested)
+        return made[id(value)]
+
+    own = dict(zip(module.graph.find_nodes(op="placeholder"), values))
+    copies: dict[fx.Node, Any] = {node: argument(each, str(node.target)[0] == "*") for node, each in own.items()}
+    known = {node: split(each)[0].fold(iter(()), _example_of, rebuilt) for node, each in own.items()}
     for node in module.graph.nodes:
         if node in copies:
             continue
@@ -159,6 +186,9 @@ def with_flat_inputs(module: fx.GraphModule, values: Sequence[Value], inputs: Se
             run_node(node, *with_values((node.args, node.kwargs), known.__getitem__))
         else:
             copies[node] = graph.node_copy(node, copies.__getitem__)
+    if watched is not None:
+        output = graph.output_node()
+        output.args, output.type = ((output.args[0], tuple(made.get(id(each)) for each in watched)),), None
     flat = adopt(holder, graph, type(module).__name__)
     flat.meta = dict(module.meta)
     if (root := vars(flat).get(ROOT_ATTRIBUTE)) and root.module is holder:

@@ -199,6 +199,26 @@ def split(value: Value, dynamic_numbers: Sequence[Path] = ()) -> tuple[Layout, l
     return visit(value, (), ()), leaves
 
 
+def update(original: Value, final: Value) -> Value:
+    """Give a container the parts of its twin, at any depth, and return it. Any other value gives way to `final`."""
+    old, new = parts_of(original), parts_of(final)
+    if old is None or new is None or type(original) is not type(final):
+        return final
+    parts = {step: update(old[step], part) if step in old else part for step, part in new.items()}
+    if list(parts) == list(old) and all(parts[step] is old[step] for step in old):
+        return original
+    if isinstance(original, tuple):
+        return final
+    contents, attributes = Nested(type(original), {}).state(parts)
+    if contents is not None:
+        ops.refill(original, contents)
+    for name in structures.attributes(original).keys() - attributes.keys():
+        ops.delete_state(original, name)
+    for name, value in attributes.items():
+        structures.store_attribute(original, name, value)
+    return original
+
+
 _THAWED: dict[type, type] = {
     torch.fx.immutable_collections.immutable_list: list,
     torch.fx.immutable_collections.immutable_dict: dict,

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import builtins
+import contextlib
 import functools
 import linecache
+import math
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -150,6 +153,22 @@ def _forget_source(key: str) -> None:
 def is_exporting() -> bool:
     """In torch 2.9, Dynamo takes `torch.compiler.is_exporting()` for True under `torch.compile` as well."""
     return torch.compiler._is_exporting_flag
+
+
+_UNPATCHED = [(home, name, getattr(home, name)) for home, name in ((builtins, "min"), (builtins, "max"), (math, "pow"))]
+
+
+@contextlib.contextmanager
+def builtins_unpatched() -> Iterator[None]:
+    """torch.export replaces a few of Python's functions while it runs, so a node's target would not match them."""
+    patched = [(home, name, getattr(home, name)) for home, name, _ in _UNPATCHED]
+    try:
+        for each in _UNPATCHED:
+            setattr(*each)
+        yield
+    finally:
+        for each in patched:
+            setattr(*each)
 
 
 def share_tensor_tables(source: nn.Module, destination: nn.Module) -> None:

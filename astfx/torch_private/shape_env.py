@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import sympy
 import torch
+from torch.export import ExportedProgram
 from torch.fx.experimental import _config
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, RuntimeAssert, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, RuntimeAssert, ShapeEnv, free_symbols
 from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
+from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 from torch.utils._traceback import CapturedTraceback
@@ -49,6 +51,18 @@ def computed(expression: sympy.Basic, values: Mapping[sympy.Basic, Any]) -> Any:
     return sympy_interp(PythonReferenceAnalysis, values, expression)  # type: ignore[arg-type]
 
 
+def drop_unused_ranges(program: ExportedProgram) -> None:
+    """Loading a program logs a warning for the range of each symbol that its graphs do not name."""
+    parts = (each for each in program.graph_module.modules() if isinstance(each, torch.fx.GraphModule))
+    named: set[sympy.Basic] = set()
+    for value in tree_leaves([node.meta.get("val") for part in parts for node in part.graph.nodes]):
+        if isinstance(value, (torch.Tensor, torch.SymInt, torch.SymBool, torch.SymFloat)):
+            named.update(free_symbols(value))
+    for key in list(program.range_constraints):
+        if not key.free_symbols <= named:
+            del program.range_constraints[key]
+
+
 def _hints(env: Any) -> dict[sympy.Symbol, sympy.Integer]:
     """The example's value for each symbol that has one."""
     return env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val
@@ -57,9 +71,9 @@ def _hints(env: Any) -> dict[sympy.Symbol, sympy.Integer]:
 class Assumptions:
     """What the running export takes to be true of its symbols."""
 
-    def __init__(self, examples: Iterable[object] = ()) -> None:
-        """Outside an export, fake tensors among the examples say which one is meant."""
-        self._env: Any = torch._guards.detect_fake_mode(list(examples)).shape_env  # type: ignore[union-attr]
+    def __init__(self) -> None:
+        self._env: Any = torch._guards.detect_fake_mode().shape_env  # type: ignore[union-attr]
+        self.tested: set[sympy.Basic] = set()  # the symbols that the model compares with something
         self._typical: dict[sympy.Basic, sympy.Basic] = {}
 
     def mark(self) -> Mark:
@@ -77,14 +91,38 @@ class Assumptions:
         found = self._env._maybe_evaluate_static(fact) if fact.free_symbols else fact
         return None if found is None else bool(found)
 
+    def has_examples(self, expression: sympy.Basic) -> bool:
+        """Whether it depends only on the sizes of the inputs, and on no data."""
+        return expression.free_symbols <= _hints(self._env).keys()
+
+    def bounds(self, size: sympy.Basic) -> tuple[int | None, int | None]:
+        """The least and the greatest value, where there is one."""
+        found = self._env.bound_sympy(size)
+        low, high = (
+            int(each) if each.is_Integer and abs(each) < _NO_LIMIT else None for each in (found.lower, found.upper)
+        )
+        return low, high
+
+    @contextlib.contextmanager
+    def small_sizes_allowed(self) -> Iterator[None]:
+        """For an export that has begun with sizes of at least 2. Its program takes smaller ones all the same.
+
+        The assumption returns afterwards for sizes that are not `tested`, or later passes of torch's would guard it.
+        """
+        env = self._env
+        raised = [symbol for symbol in _hints(env) if symbol.is_integer and env.var_to_range[symbol].lower == 2]
+        _set_lower_bounds(env, raised, 0)
+        yield
+        _set_lower_bounds(env, [each for each in raised if each not in self.tested], 2)
+
     def value_of(self, symbol: sympy.Symbol) -> torch.SymInt:
         hint = _hints(self._env).get(symbol)
         return self._env.create_symintnode(symbol, hint=None if hint is None else int(hint))
 
     def either(self, first: int | torch.SymInt, second: int | torch.SymInt) -> int | torch.SymInt:
-        """The size of a result of `cond`, from those in its arms. As in torch, it is new unless they are surely equal."""
+        """The size of a result of `cond`, from those in its arms. As in torch, it is new unless both are one."""
         one, other = expression_of(first), expression_of(second)
-        if one == other and one.free_symbols <= _hints(self._env).keys():
+        if one == other and self.has_examples(one):
             return first
         size, bounds = self._env.create_unbacked_symint(), self._env.bound_sympy(one) | self._env.bound_sympy(other)
         self._env.constrain_symbol_range(size.node.expr, sympy.Max(0, bounds.lower), bounds.upper)
@@ -94,9 +132,8 @@ class Assumptions:
     def liken(self, symbol: sympy.Basic, original: sympy.Basic) -> None:
         """Give a new symbol the range and the typical value of the one whose value it has."""
         self._typical[symbol] = self.typical(original)
-        bounds = self._env.var_to_range[original]
-        for limit, fact in ((bounds.lower, sympy.Ge), (bounds.upper, sympy.Le)):
-            if limit.is_Integer and abs(limit) < _NO_LIMIT:
+        for limit, fact in zip(self.bounds(original), (sympy.Ge, sympy.Le)):
+            if limit is not None:
                 self.assume(fact(symbol, limit))
 
     def typical(self, expression: sympy.Basic) -> sympy.Basic:
@@ -110,14 +147,12 @@ class Assumptions:
                 values[symbol] = sorted([bounds.lower, self._typical.get(symbol, _GENERIC_SIZE), bounds.upper])[1]
         return expression.xreplace(values)
 
-    def assert_guards(self, asserted: Iterable[sympy.Basic]) -> None:
+    def assert_guards(self) -> None:
         """Have export put its guards into the graph. It would leave them to `module()`, which other runtimes lack.
 
-        Those in `asserted` are there already, with the model's own message. Fixed and equal sizes need no assertion,
-        since the program's inputs show them.
+        Fixed and equal sizes need no assertion, since the program's inputs show them.
         """
-        env, asserted = self._env, set(asserted)
-        env.guards[:] = [guard for guard in env.guards if guard.expr not in asserted]
+        env = self._env
         facts = [fact for guard in env.guards if (fact := env.replace(guard.expr)).free_symbols]
         waiting = env.deferred_runtime_asserts.setdefault(None, [])
         waiting += [RuntimeAssert(fact, str(fact), CapturedTraceback.extract()) for fact in dict.fromkeys(facts)]
@@ -184,8 +219,19 @@ class Mark:
         if results_too:
             env.fake_tensor_cache.clear()
             env.pending_fresh_unbacked_symbols.clear()
-        env._version_counter += 1
-        if hasattr(env, "_replacements_version_counter"):
-            env._replacements_version_counter += 1
-        for cache in _CACHES:
-            cache.cache_clear()
+        _clear_caches(env)
+
+
+def _set_lower_bounds(env: Any, symbols: Iterable[sympy.Symbol], lower: int) -> None:
+    for symbol in symbols:
+        if (bounds := env.var_to_range[symbol]).lower <= 2 <= bounds.upper:
+            env.var_to_range[symbol] = type(bounds)(lower, bounds.upper)
+    _clear_caches(env)
+
+
+def _clear_caches(env: Any) -> None:
+    env._version_counter += 1
+    if hasattr(env, "_replacements_version_counter"):
+        env._replacements_version_counter += 1
+    for cache in _CACHES:
+        cache.cache_clear()

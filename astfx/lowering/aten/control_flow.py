@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import sympy
@@ -35,29 +34,17 @@ class _Arm(NamedTuple):
 
 
 class ControlFlow:
-    """`depth` is how many bodies surround the running node."""
-
     def __init__(self, assumptions: Assumptions) -> None:
-        self.depth = 0
         self._assumptions = assumptions
         self._hopeless: LoweringError | None = None
-
-    @contextlib.contextmanager
-    def _inside(self) -> Iterator[None]:
-        self.depth += 1
-        try:
-            yield
-        finally:
-            self.depth -= 1
 
     def branch(self, test: Value, then: Body, orelse: Body, given: Sequence[Value]) -> Sequence[Value]:
         condition = _condition(test)
         if (known := self._assumptions.decide(condition)) is not None:
             return (then if known else orelse)(given)
         operands, outer = Operands(given, self._assumptions), set(self._assumptions.mark().symbols)
-        with self._inside():
-            first = self._arm(then, operands, condition, None)
-            second = self._arm(orelse, operands, sympy.Not(condition), first.packings)
+        first = self._arm(then, operands, condition, None)
+        second = self._arm(orelse, operands, sympy.Not(condition), first.packings)
         graphs, flag = (first.graph, second.graph), spelling.flag(test)
         passed = bodies.complete_inputs(graphs, operands.passed)
         merged = [bodies.merged(*pair, self._assumptions) for pair in zip(first.results, second.results)]
@@ -138,8 +125,7 @@ class ControlFlow:
             return [spelling.flag(again), *map(functools.partial(_with_sizes_of, self._assumptions), before, after)]
 
         inputs = [*map(bodies.blank_like, start), *operands.passed]
-        with self._inside():
-            graphs = [bodies.record(each, inputs, self._assumptions) for each in (lambda again, *_: [again], iteration)]
+        graphs = [bodies.record(each, inputs, self._assumptions) for each in (lambda again, *_: [again], iteration)]
         passed = bodies.complete_inputs(graphs, operands.passed)
         results = proxies.record_while_loop(graphs, start, passed, list(map(bodies.blank_like, start)))
         return [packing.unpack(result) for packing, result in zip(packings, results[1:])]

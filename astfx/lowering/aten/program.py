@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
 from astfx import structures
@@ -15,61 +15,108 @@ from astfx.ir.graph import holder_of
 from astfx.ir.regions import Region
 from astfx.lowering.aten.recording import record
 from astfx.lowering.inputs import Input
-from astfx.lowering.layouts import Layout, Nested, split, unique_names
+from astfx.lowering.layouts import Layout, Nested, parts_of, split, unique_names
+from astfx.lowering.normalizing import Normalized
 from astfx.torch_private import exporting, graphs, modules, shape_env
+from astfx.torch_private.shape_env import Assumptions
 from astfx.value import Value
+
+
+class Interface(NamedTuple):
+    """How the model is called."""
+
+    signature: inspect.Signature
+    inputs: Sequence[Input]
+    layout: Nested
+    """That of the pair `(args, kwargs)`."""
+    model_class: type
 
 
 class Exported(NamedTuple):
     program: ExportedProgram
     """It takes and gives the plain forms of the arguments and the result."""
+    arguments: Nested
     result: Layout
+    changed: dict[str, tuple[int | str, int | None]]
+    """The lists, dicts and objects that the model changes, by parameter. Each has its position or keyword in the call,
+    and its place in `structures.walk` of the result if the model also returns it."""
 
 
-def export_graph(
-    module: fx.GraphModule, inputs: Sequence[Input], layout: Nested, names: Sequence[str], like: type
-) -> Exported:
-    """`layout` is that of `(args, kwargs)`, `names` are those of `args`, and `like` is the model's class."""
+def describe_reset(normal: Normalized) -> str:
+    """What the user has to be told about state that the program does not keep, if there is any."""
+    names = ", ".join(normal.reset)
+    return names and f"the program does not keep {names} from call to call; each call starts from the present value"
+
+
+def export_graph(normal: Normalized, interface: Interface) -> Exported:
+    """The graph returns the pair of the model's result and its arguments, as they are after the call."""
+    module = normal.module
+    for state in normal.state:  # or else running the program would change the model
+        path, _, name = state.target.rpartition(".")
+        modules.buffers(module.get_submodule(path))[name] = state.value.clone()
     holder = holder_of(module)
     graphs.share_tensor_tables(module, holder)  # export puts its fake tensors into these
     for name, child in list(holder.named_children()):
         if isinstance(child, Region):
             del modules.children(holder)[name]
-    return export_function(lambda *leaves: record(module, leaves, holder), holder, inputs, layout, names, like)
+    return export_function(lambda *leaves: record(module, leaves, holder, Assumptions()), holder, interface)
 
 
-def export_function(
-    function: Callable[..., Value],
-    holder: nn.Module,
-    inputs: Sequence[Input],
-    layout: Nested,
-    names: Sequence[str],
-    like: type,
-) -> Exported:
-    """Export a function of the inputs, which uses the holder's tensors. The holder becomes the exported module."""
+def export_function(function: Callable[..., Value], holder: nn.Module, interface: Interface) -> Exported:
+    """Export a function of the inputs that returns such a pair. The holder of its tensors is what torch exports."""
+    inputs, layout = interface.inputs, interface.layout
     args, kwargs = layout.plain(each.example for each in inputs)
     marked = layout.plain(inputs)
     is_input = [isinstance(each, Input) for each in exporting.leaves_of(marked)]
-    results: list[Layout] = []
+    parameters = unique_names([[name] for name in _names(interface.signature, len(args))], taken=kwargs)
+    places = dict(zip([*parameters, *kwargs], [*range(len(args)), *kwargs]))
+    found: list[Any] = []
 
     def forward(self: nn.Module, /, *args: Value, **kwargs: Value) -> Value:
         leaves = [leaf for leaf, wanted in zip(exporting.leaves_of((args, kwargs)), is_input) if wanted]
         _impose(inputs, leaves)
-        result, outputs = split(function(*leaves))
-        results.append(result)
+        given, named = layout.build(leaves)
+        result, finals = function(*leaves)
+        result, outputs = split(result)
+        changed = {
+            name: (place, _place_in(result.build(outputs), final))
+            for (name, place), first, final in zip(places.items(), (*given, *named.values()), finals)
+            if parts_of(first) is not None and not _is_alike(first, final)
+        }
+        found[:] = result, changed
         return result.plain(outputs)
 
-    parameters = unique_names([[name] for name in names], taken=kwargs)
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    signature = inspect.Signature([inspect.Parameter(name, kind) for name in ("self", *parameters, *kwargs)])
+    signature = inspect.Signature([inspect.Parameter(name, kind) for name in ("self", *places)])
     forward.__signature__ = signature  # type: ignore[attr-defined]
     # Quantizers select nodes by the name of a module's class, and export takes the root's from this one.
+    like = interface.model_class
     members = {"forward": forward, "__module__": like.__module__, "__qualname__": like.__qualname__}
     holder.__class__ = type(like.__name__, (nn.Module,), members)
     sizes = structures.map_leaves(marked, _dims)
     with shape_env.small_sizes_are_symbolic():
         program = torch.export.export(holder, args, kwargs, dynamic_shapes=dict(zip(parameters, sizes[0])) | sizes[1])
-    return Exported(program, results[-1])
+    shape_env.drop_unused_ranges(program)
+    return Exported(program, layout, *found)
+
+
+def _names(signature: inspect.Signature, count: int) -> list[str]:
+    """The names of the first positional arguments. Those that go to `*args` are `args_0`, `args_1` and so on."""
+    names: list[str] = []
+    for name, parameter in signature.parameters.items():
+        names += [f"{name}_{each}" for each in range(count)] if parameter.kind is parameter.VAR_POSITIONAL else [name]
+    return names[:count]
+
+
+def _is_alike(one: Value, other: Value) -> bool:
+    """Whether the two have the same layout, and the very same tensors."""
+    (layout, leaves), (other_layout, other_leaves) = split(one), split(other)
+    return list(map(id, leaves)) == list(map(id, other_leaves)) and layout == other_layout
+
+
+def _place_in(result: Value, part: Value) -> int | None:
+    found = enumerate(structures.walk(result))
+    return next((place for place, each in found if type(each) is type(part) and _is_alike(each, part)), None)
 
 
 def _dims(leaf: Value) -> Any:

@@ -5,9 +5,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-import sympy
 import torch
-from torch import Tensor, fx, nn
+from torch import fx, nn
 
 from astfx.analysis.execution import with_values
 from astfx.ir import checks, modes
@@ -18,28 +17,26 @@ from astfx.lowering import spelling
 from astfx.lowering.aten import assuming
 from astfx.lowering.aten.control_flow import ControlFlow
 from astfx.torch_private import exporting, operators, proxies
-from astfx.torch_private.shape_env import Assumptions
-from astfx.torch_private.symbolic import failures_unlogged
+from astfx.torch_private.shape_env import Assumptions, expression_of
+from astfx.torch_private.symbolic import Max, Min, failures_unlogged
 from astfx.value import Value
 
 
-def record(module: fx.GraphModule, arguments: Sequence[Value], place: nn.Module) -> Value:
+def record(module: fx.GraphModule, arguments: Sequence[Value], place: nn.Module, assumptions: Assumptions) -> Value:
     """The module's result for one value per placeholder. `place` stands for it in the module that is exported."""
-    recorder, depth = Recorder(place), modes.depth()
+    depth = modes.depth()
     try:
         with failures_unlogged():
-            result = recorder.run(module, arguments)
+            result = _Recorder(place, assumptions).run(module, arguments)
     finally:
         modes.unwind(depth)
-    recorder.assumptions.assert_guards(recorder.checked)
+    assumptions.assert_guards()
     return result
 
 
-class Recorder:
-    def __init__(self, place: nn.Module) -> None:
-        self.assumptions = Assumptions()
-        self.checked: list[sympy.Basic] = []  # what the root graph's own checks assert
-        self._control_flow = ControlFlow(self.assumptions)
+class _Recorder:
+    def __init__(self, place: nn.Module, assumptions: Assumptions) -> None:
+        self._assumptions, self._control_flow = assumptions, ControlFlow(assumptions)
         self._callers, path = proxies.place_of(place)
         self._prefix = f"{path}." if path else ""
 
@@ -69,15 +66,27 @@ class Recorder:
         if calls(node, checks.check):
             return self._check(*args)
         run = functools.partial(spelling.run, node, args, kwargs, functools.partial(fetch, module))
-        return assuming.run_kernel(run, self.assumptions) if spelling.is_torchs(module, node, args) else run()
+        if spelling.is_torchs(module, node, args):
+            return assuming.run_kernel(run, self._assumptions)
+        result = run()
+        if isinstance(result, (torch.SymBool, torch.SymInt)) and not all(
+            calls(each, checks.check) for each in node.users
+        ):
+            for part in expression_of(result).find(lambda each: each.is_Relational or isinstance(each, (Min, Max))):
+                self._assumptions.tested |= part.free_symbols
+        return result
 
     def _check(self, holds: Value, error: str | type[BaseException], *texts: str) -> None:
+        """torch learns from an assertion on a symbol. It needs that only for a size that depends on data.
+
+        For any other it would narrow the range that the user has asked for, and that for all paths.
+        """
         message = ": ".join([getattr(error, "__name__", error), *texts[:1]])
-        if isinstance(holds, torch.SymBool):
-            mark = self.assumptions.mark()
+        fact = expression_of(holds) if isinstance(holds, (bool, torch.SymBool)) else None
+        known = None if fact is None else self._assumptions.decide(fact)
+        if known is None and fact is not None and not self._assumptions.has_examples(fact):
             exporting.assert_scalar(holds, message)
-            self.checked += [] if self._control_flow.depth else mark.new_facts()
-        elif isinstance(holds, Tensor) or not holds:
+        elif not known:
             operators.assert_async(spelling.flag(holds), message)
 
     def _note_origin(self, node: fx.Node, recorded: list[fx.Node]) -> None:
