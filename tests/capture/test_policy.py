@@ -41,7 +41,7 @@ class Callable:
         (random.random, Decision.RECORD_DRAW),
         (random.randint, Decision.RECORD_DRAW),
         (len, Decision.BY_RULE),
-        (super, Decision.AS_IS),
+        (locals, Decision.AS_IS),
         (np.sqrt, Decision.BY_ARGUMENTS),
         (textwrap.indent, Decision.ENTER_IF_NEEDED),
         (logging.getLogger().info, Decision.REPORT),

@@ -20,6 +20,12 @@ def rank_of_reshape(call: MetaCall) -> Form:
     return Form.FIXED if sizes and all(type(size) is int for size in sizes) else Form.STATIC
 
 
+def rank_of_concatenation(call: MetaCall) -> Form:
+    """All operands have one rank, except for empty vectors. So one that is known to be no vector settles it."""
+    steady = [each.sample for each in call.inputs if not each.rank_varies and not each.is_guess]
+    return Form.FIXED if any(isinstance(each, Tensor) and each.dim() > 1 for each in steady) else Form.STATIC
+
+
 def rank_of_reduction(call: MetaCall) -> Form:
     return Form.VARIABLE if _has_plain_input(call, bool) else Form.STATIC  # the bool may be `keepdim`
 

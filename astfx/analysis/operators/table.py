@@ -118,10 +118,11 @@ _torch("promote_types can_cast", is_foldable=True)
 
 # Views and rearrangements
 _torch("view reshape expand", rank=forms.rank_of_reshape, meta=kernels.reshape)
+_torch("cat concat concatenate", rank=forms.rank_of_concatenation)
 _torch("flatten", rank=forms.rank_of_flatten)
 _torch("squeeze", rank=forms.rank_of_squeeze)
 _torch("""permute transpose t swapaxes swapdims movedim moveaxis unsqueeze unflatten narrow select contiguous detach
-    flip roll repeat tile unfold broadcast_to view_as_real view_as_complex cat concat concatenate stack pad triu tril
+    flip roll repeat tile unfold broadcast_to view_as_real view_as_complex stack pad triu tril
     pixel_shuffle pixel_unshuffle""", rank=STATIC)
 _torch("split split_with_sizes", rank=STATIC, length=forms.length_of_split, meta=kernels.split)
 _torch("chunk", rank=STATIC, length=forms.length_of_chunk)

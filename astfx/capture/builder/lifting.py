@@ -29,7 +29,7 @@ from astfx import structures
 from astfx.capture.builder.side_effects import c_objects, discovery
 from astfx.capture.builder.side_effects.arguments import write_back
 from astfx.capture.state import fixes, objects
-from astfx.capture.state.entries import Entries, Place
+from astfx.capture.state.entries import Entries, key_of
 from astfx.capture.state.journal import Escaped
 from astfx.capture.state.recorder import overrides
 from astfx.capture.state.trace import Known, Trace
@@ -280,7 +280,7 @@ def _present_items(trace: Trace, entries: Entries, has_keys: bool, lift: Lift) -
     rows = []
     for key, stored in entries:
         is_there, value = split_bound(stored)
-        item = (key.key if type(key) is Place else key, value) if has_keys else value
+        item = (key_of(key), value) if has_keys else value
         rows.append((operand(trace, is_there), lift(trace, item)))
     return trace.compute(ops.present_items, rows).node
 

@@ -19,7 +19,17 @@ def _may_be_none(trace: Trace, value: GraphValue) -> bool:
 
 
 def type_of(trace: Trace, value: GraphValue) -> type | None:
+    if trace.path_facts.get((Known.IS_NONE, value.node)):
+        return type(None)
     return trace.values.type_of(value.node, _may_be_none(trace, value))
+
+
+def is_optional(trace: Trace, value: GraphValue) -> bool:
+    """Whether more would be known of the value after a test for None. It is a heuristic, and records nothing."""
+    if trace.values.peek_type(value.node) is not None or not _may_be_none(trace, value):
+        return False
+    known = trace.values.peek(value.node)
+    return known is not None and known.may_be_none
 
 
 def rank_of(trace: Trace, value: GraphValue) -> int | None:

@@ -20,7 +20,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from astfx.capture.state.values import UNBOUND, MaybeUnbound
+from astfx.capture.state.values import UNBOUND, MaybeUnbound, join_bound, split_bound
 from astfx.value import Value
 
 KEY_TYPES = frozenset({str, int, type(None)})
@@ -33,11 +33,27 @@ class Entries(tuple[tuple[Value, Value], ...]):
     """Pairs of a key and a value, in which a MaybeUnbound value marks an optional key."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Place:
-    """In place of a key: on the paths where this entry is there, the key stands here and not further on."""
+    """In place of a key: on the paths where this entry is there, the key stands here and not further on.
+
+    A key's places are numbered, so that each pass over a loop's body comes to the same ones.
+    """
 
     key: Value
+    number: int
+
+
+def next_place(key: Value, entries: Iterable[Value]) -> Place:
+    return Place(key, 1 + max((each.number for each in entries if type(each) is Place and each.key == key), default=0))
+
+
+def key_of(entry: Value) -> Value:
+    return entry.key if type(entry) is Place else entry
+
+
+def has_plain_keys(state: Pairs) -> bool:
+    return all(type(key_of(entry)) in KEY_TYPES for entry, _ in state)
 
 
 def entries_of(pairs: Iterable[tuple[Value, Value]]) -> Pairs:
@@ -48,15 +64,43 @@ def entries_of(pairs: Iterable[tuple[Value, Value]]) -> Pairs:
 
 def common_order(states: Sequence[Pairs]) -> list[Value] | None:
     """All the keys of these states of a dict, in an order that agrees with each; None if there is no such order."""
+    if not all(map(has_plain_keys, states)):
+        return None
     order: list[Value] = []
     for state in states:
         position = 0
         for key, _ in state:
-            if type(key) not in KEY_TYPES and type(key) is not Place:
-                return None
             if key not in order:
                 order.insert(position, key)
             elif order.index(key) < position:
                 return None
             position = order.index(key) + 1
     return order
+
+
+def aligned(states: Sequence[Pairs]) -> list[Pairs]:
+    """The same states, rewritten to have a common order. A key gets a Place wherever it stands earlier in one of them.
+
+    For the keys `a b` and `b a`, that order is `Place(b) a b`, and only the second state has the Place.
+    """
+    keys: list[Value] = []
+    columns: list[dict[int, Value]] = []  # for each position, what the states that have the key there store
+    for index, state in enumerate(states):
+        position = 0
+        for entry, stored in state:
+            if key_of(entry) in keys[position:]:
+                position = keys.index(key_of(entry), position)
+            else:
+                keys.insert(position, key_of(entry))
+                columns.insert(position, {})
+            columns[position][index] = stored
+            position += 1
+    rows = [dict[Value, Value]() for _ in states]
+    for position, (key, column) in enumerate(zip(keys, columns)):
+        place = next_place(key, rows[0]) if key in keys[position + 1 :] else None
+        for index, (row, state) in enumerate(zip(rows, states)):
+            if place is None:
+                row[key] = dict(state).get(key, UNBOUND)
+            else:
+                row[place] = join_bound(split_bound(column.get(index, UNBOUND))[0], None, str(key))
+    return [tuple(row.items()) for row in rows]

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from astfx import structures
+from astfx.capture.state.entries import Place
 from astfx.capture.state.values import UNBOUND, Choice, GraphValue, MaybeUnbound, Poison
 from astfx.ir.ops import rebuild
 from astfx.structures import DYNAMIC, LITERALS, contents, is_atom
@@ -37,7 +38,7 @@ def same(left: Value, right: Value) -> bool:
         return left.__self__ is right.__self__ and left.__func__ is right.__func__
     if is_instance(left, float):
         return repr(left) == repr(right)  # tells 0.0 from -0.0, and matches NaN
-    return is_atom(left) and bool(left == right)
+    return (is_atom(left) or type(left) is Place) and bool(left == right)
 
 
 def static_attribute(value: object, name: str, default: Value = None) -> Value:

@@ -125,6 +125,8 @@ class Trace(Recorder):
         """
         self.implied: dict[fx.Node, dict[Hashable, tuple[Slot, Value, Value]]] = {}
         """For a merged flag, the slots that are known better where it is true, with their merged and better values."""
+        self.option_tests: dict[fx.Node, list[tuple[fx.Node, list[bool]]]] = {}
+        """For the selector of a Choice: each test that was made of it, and how that comes out for each option."""
 
         # The model's Python
         self.journal = Journal()

@@ -14,9 +14,10 @@ from astfx.capture.builder import lifting
 from astfx.capture.interpreter.calls import construction, native_calls
 from astfx.capture.interpreter.control import forks
 from astfx.capture.interpreter.expressions import attributes, containers, prelude
-from astfx.capture.state import native
+from astfx.capture.state import native, objects
 from astfx.capture.state.trace import Trace
-from astfx.capture.state.values import UNBOUND, Choice
+from astfx.capture.state.values import UNBOUND, Choice, GraphValue
+from astfx.ir import ops
 from astfx.value import Value
 
 UNBOUND_TYPES = (types.MethodDescriptorType, types.WrapperDescriptorType)
@@ -41,6 +42,9 @@ def call(trace: Trace, method: Value, owner: Value, /, *args: Value, **kwargs: V
     owner, name = trace.resolve(owner, keeps_optional_keys=True), method.__name__
     if type(owner) is Choice:
         return forks.over_options(trace, owner, lambda option: call(trace, method, option, *args, **kwargs))
+    if type(owner) is GraphValue and (cls := attributes.python_class(trace, owner)):
+        if objects.class_attribute(cls, name) is not method:  # a call by name would run the subclass's method instead
+            return lifting.record(trace, "call_function", ops.call, (method, owner, *args), kwargs, lifting.escape)
     if isinstance(owner, structures.DYNAMIC):
         return trace.stager.torch_function(method, (owner, *args), kwargs)
     if name in _BY_NAME and _BY_NAME[name][0](trace, owner):

@@ -57,7 +57,7 @@ class Calls:
         known = self._known.get(id(function))
         if known is not None:
             return known[1]
-        function = self._trace.resolve(function)
+        function = self._trace.resolve(function, keeps_optional_keys=True)
         decision, reason, operands = policy.decide(function, self._marks)
         found = self._stand_in(decision, *(operands or (function,)))
         if self._trace.recover is not None and decision in _RESUMABLE and (code := _code_of(function)) is not None:
@@ -124,7 +124,7 @@ class Calls:
                 return varargs.call_with_optional(trace, found, args, kwargs)
             if _passes_keywords_on(trace, found, args):
                 return found(*args, **kwargs)
-            return varargs.fork_on_keyword(trace, functools.partial(self.starred(function), *given), kwargs)
+            return varargs.fork_on_keyword(trace, function, given, kwargs)
         if is_entered:
             return varargs.call(trace, found, args, kwargs)
         if type(found) is functools.partial and found.func not in _TAKE_VARARGS:

@@ -36,6 +36,7 @@ _MODULES = by_name(
     }
 )
 _COMPILED_ACCESSORS = "__getattr__ __setattr__ __delattr__ training".split()  # they lead to the module inside
+_COMPILER_HINTS = "mark_static_address mark_static mark_dynamic maybe_mark_dynamic mark_unbacked".split()
 _MODULE_READERS = "get_submodule _get_name __repr__".split()
 # The functions that differ from the rest of their module.
 _FUNCTIONS = by_name(
@@ -46,12 +47,13 @@ _FUNCTIONS = by_name(
         _D.RECORD: """torch.autograd.grad torch.autograd.backward""",
         _D.ENTER: """torch.nn.utils.rnn._packed_sequence_init_args torch.nn.utils.rnn.invert_permutation """
         + " ".join(f"torch._dynamo.eval_frame.OptimizedModule.{name}" for name in _COMPILED_ACCESSORS),
+        _D.REPORT: " ".join(f"torch._dynamo.decorators.{name}" for name in _COMPILER_HINTS),
         _D.HOLD: " ".join(f"torch.nn.modules.module.Module.{name}" for name in _MODULE_READERS),
     }
 )
 _LIBRARIES = ("torch", "numpy", "astfx", "packaging", "typing_extensions")  # these and Python's own go by the tables
 _COLLECTIVES = "torch.distributed.distributed_c10d"
-_IN_CALLERS_FRAME = frozenset({"super", "locals", "globals", "dir", "_getframe", "exc_info", "__build_class__"})
+_IN_CALLERS_FRAME = frozenset({"locals", "globals", "dir", "_getframe", "exc_info", "__build_class__"})
 
 
 def _by_module(module: str) -> Decision | None:
@@ -106,8 +108,6 @@ def _makes_tensors(cls: type) -> bool:
 
 def of_class(cls: type) -> Ruling:
     package, listed = objects.package_of(cls), _by_module(cls.__module__)
-    if cls is super:
-        return Ruling(_D.AS_IS, "it looks at its caller's frame")
     if _makes_tensors(cls) or cls is torch.Generator:
         return Ruling(_D.RECORD, "each call makes a new tensor or generator")
     if package == "torch" and issubclass(cls, (torch.Stream, torch.Event, torch.cuda.Stream, torch.cuda.Event)):

@@ -10,10 +10,10 @@ branch, with the keyword and without.
 
 from __future__ import annotations
 
+import functools
 import inspect
 import itertools
 import types
-from collections.abc import Callable
 
 from astfx.capture.interpreter.calls import recording
 from astfx.capture.interpreter.control import forks
@@ -61,8 +61,9 @@ def as_mapping(trace: Trace, kwargs: dict[str, Value]) -> Value:
     return containers.mapping(trace, tuple(entries))
 
 
-def fork_on_keyword(trace: Trace, call: Callable[..., Value], kwargs: dict[str, Value]) -> Value:
-    """`call(**kwargs)` with the first optional keyword in one arm, and without it in the other."""
+def fork_on_keyword(trace: Trace, function: Value, args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:
+    """The call with the first optional keyword in one arm, and without it in the other."""
+    call = functools.partial(trace.stager.starred(function), *args)
     optional = {marker: found for marker, item in kwargs.items() if (found := _optional(item))}
     if len({stored.is_bound.node for _, stored in optional.values()}) > _MOST_FORKED_KEYWORDS:
         return call(**keywords(trace, trace.resolve(as_mapping(trace, kwargs))))
@@ -70,7 +71,10 @@ def fork_on_keyword(trace: Trace, call: Callable[..., Value], kwargs: dict[str, 
 
     def with_it() -> Value:
         if name in kwargs:
-            native.throw(TypeError(f"got multiple values for keyword argument {name!r}"))
+            try:
+                function(**{name: None}, **{name: None})  # Python words the error, and calls nothing
+            except TypeError as error:
+                native.throw(TypeError(*error.args))
         return call(**dict((name, stored.value) if key == marker else (key, item) for key, item in kwargs.items()))
 
     rest = {key: item for key, item in kwargs.items() if key != marker}

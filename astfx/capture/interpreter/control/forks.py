@@ -17,6 +17,7 @@ has no part in the merge. If only one arm survives, the test becomes a check and
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Iterable
 from typing import TypeAlias
 
@@ -269,8 +270,17 @@ def over_options(trace: Trace, choice: Choice, use: Callable[[Value], Value]) ->
     decided = folding.decide(trace, choice)
     if type(decided) is not Choice:
         return use(decided)
-    actions = [lambda option=option: use(option) for option in decided.options]
-    return _staged_value(trace, decided.selector, actions, range(len(actions)))  # type: ignore[arg-type]
+    outcomes: list[Value] = [None] * len(decided.options)
+
+    def run(index: int) -> Value:
+        outcomes[index] = use(decided.options[index])
+        return outcomes[index]
+
+    indices = range(len(outcomes))
+    result = _staged_value(trace, decided.selector, [functools.partial(run, index) for index in indices], indices)
+    if type(result) is GraphValue and all(type(outcome) is bool for outcome in outcomes):
+        trace.option_tests.setdefault(decided.selector.node, []).append((result.node, outcomes))
+    return result
 
 
 def truth(trace: Trace, value: Value) -> Truth:

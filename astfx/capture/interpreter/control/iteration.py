@@ -11,6 +11,7 @@ from astfx.capture.builder import folding, lifting, queries
 from astfx.capture.interpreter.control import forks
 from astfx.capture.interpreter.control.generators import GeneratorIterator
 from astfx.capture.interpreter.control.iterators import (
+    CopyIterator,
     IndexIterator,
     NativeIterator,
     RangeIterator,
@@ -92,6 +93,8 @@ def _of_graph_value(trace: Trace, value: GraphValue) -> TracedIterator:
     if not trace.values.is_a(node, Tensor, torch.Size, tuple, list, range, str, presume=True):
         cls = queries.type_of(trace, value)
         if cls is None or not issubclass(cls, (Tensor, tuple, list)):
+            if cls is not None and issubclass(cls, (dict, set)):
+                return CopyIterator(trace, value)
             value = lifting.call(trace, ops.sequence, value)
     is_fixed = cls is not None and issubclass(cls, (Tensor, tuple, range, str))
     return IndexIterator(trace, value, folding.decide(trace, trace.call(len, value)) if is_fixed else None)

@@ -18,11 +18,16 @@ from astfx.capture.state.journal import Register, Slot, Variable
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import Choice, GraphValue
 from astfx.errors import Location
-from astfx.ir import ops
+from astfx.ir import checks, ops
 from astfx.value import Value
 
 _LONGEST_SHORT_RANGE = 32
 """A longer `range` whose loop may end early is staged, not unrolled."""
+_RESIZERS = (operator.setitem, operator.delitem, *"add clear discard pop popitem remove setdefault update".split())
+_RESIZED: dict[type | None, tuple[str, str]] = {
+    dict: ("RuntimeError", "dictionary changed size during iteration"),
+    set: ("RuntimeError", "Set changed size during iteration"),
+}
 
 
 class Shared(NamedTuple):
@@ -219,15 +224,45 @@ class NativeIterator(PositionedIterator):
         return self.items[index] if type(index) is int else self.trace.stager.at(tuple(self.items), False)[index]
 
 
-class ViewIterator(IndexIterator):
-    """Indexes a list of the `values()` or `items()` of a graph value, which is a copy.
+class CopyIterator(IndexIterator):
+    """Indexes a list of the items of a graph value that has no positions, such as a dict. That list is a copy.
+
+    Python raises if a dict or set changes its size meanwhile. The checks for that stay only if the loop may resize it.
+    """
+
+    def __init__(self, trace: Trace, iterable: GraphValue) -> None:
+        super().__init__(trace, lifting.call(trace, ops.sequence, iterable))
+        self._owner = iterable.node
+        if self._owner.op == "call_method" and self._owner.target in structures.DICT_VIEWS.values():
+            self._owner = self._owner.all_input_nodes[0]
+        self._block, self._start = trace.block, len(trace.block.nodes)
+        self._checks: list[GraphValue] = []
+
+    def has_next(self) -> Value:
+        trace = self.trace
+        if message := _RESIZED.get(trace.values.peek_type(self._owner)):
+            lengths = [trace.compute(len, each).node for each in (self._owner, self.sequence.node)]
+            self._checks.append(trace.compute(checks.check, trace.compute(operator.eq, *lengths).node, *message))
+        return super().has_next()
+
+    def _nodes(self) -> Iterable[fx.Node]:
+        return nested_nodes(self._block.nodes[self._start :], self.trace.regions)
+
+    def end(self, is_exhausted: bool) -> None:
+        if self._checks and any(node.target in _RESIZERS and node.args[0] is self._owner for node in self._nodes()):
+            for check in self._checks:
+                self.trace.keep(check)
+
+
+class ViewIterator(CopyIterator):
+    """For the `values()` or `items()` of a graph value.
 
     Each item also gets a removable node that makes the copy anew. It is used only if the loop assigns to a mapping.
     """
 
     def __init__(self, trace: Trace, view: GraphValue) -> None:
-        super().__init__(trace, lifting.call(trace, ops.sequence, view))
-        self._view, self._block, self._start = view, trace.block, len(trace.block.nodes)
+        super().__init__(trace, view)
+        self._view = view
         self._reads: list[tuple[fx.Node, fx.Node]] = []
 
     def take(self) -> Value:
@@ -237,7 +272,8 @@ class ViewIterator(IndexIterator):
         return item
 
     def end(self, is_exhausted: bool) -> None:
-        if any(map(self._may_assign, nested_nodes(self._block.nodes[self._start :], self.trace.regions))):
+        super().end(is_exhausted)
+        if any(map(self._may_assign, self._nodes())):
             for item, fresh in self._reads:
                 item.replace_input_with(self.sequence.node, fresh)
 
@@ -245,7 +281,7 @@ class ViewIterator(IndexIterator):
         if node.target not in (operator.setitem, operator.ior, "update", "__setitem__"):
             return False
         receiver = node.args[0]
-        if receiver is self._view.node.args[0]:
+        if receiver is self._owner:
             return True
         is_made_here = isinstance(receiver, fx.Node) and receiver.target is dict
         return not is_made_here and not self.trace.values.is_a_without_guard(receiver, Tensor, list)

@@ -22,6 +22,7 @@ from __future__ import annotations
 
 import builtins
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
@@ -31,7 +32,7 @@ from torch.fx.node import Argument
 from astfx import structures
 from astfx.analysis.abstract import NOT_NONE, Basis, join, type_of_object
 from astfx.capture.state import objects
-from astfx.capture.state.entries import Entries, Pairs, Place, common_order, entries_of
+from astfx.capture.state.entries import Entries, Pairs, Place, common_order, entries_of, has_plain_keys
 from astfx.capture.state.journal import Escaped
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import UNBOUND, UNSET, Choice, GraphValue, MaybeUnbound, Poison, join_bound, split_bound
@@ -39,6 +40,7 @@ from astfx.ir import ops
 from astfx.value import Value
 
 _DEEPEST_RECORDS = 6  # a structure that holds its own last version would otherwise grow on every pass
+_MOST_PLACES = 3  # and so would a dict in which every iteration may move a key
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,10 +104,14 @@ def _type_of(trace: Trace, value: Value) -> tuple[type | None, int]:
     if type(value) is GraphValue:
         found = trace.values.peek_inferred_type(value.node)
         return found.type, Basis.PROVEN if found.type in (None, NOT_NONE) else found.basis
+    if type(value) is Choice and len(found_types := {_type_of(trace, each) for each in value.options}) == 1:
+        return found_types.pop()
     return (None if isinstance(value, GraphValue) else type_of_object(value)), Basis.PROVEN
 
 
 def _can_carry(value: Value) -> bool:
+    if type(value) is Choice:
+        return all(map(_can_carry, value.options))
     return objects.is_data(value) or (structures.is_record(value) and not isinstance(value, BaseException))
 
 
@@ -121,7 +127,7 @@ def of_contents(trace: Trace, owner: Value, state: Value) -> Template:
     """The narrowest template for this state of a container."""
     if isinstance(state, Escaped):
         return GONE
-    if trace.may_lack_keys(owner) and common_order([state]) is not None:
+    if trace.may_lack_keys(owner) and has_plain_keys(state):
         return _keyed(state)
     return GONE if type(state) is Entries else Items((), tuple(map(Fixed, state)))
 
@@ -160,7 +166,7 @@ class Widener:
         if isinstance(template, Fixed):
             return self._first(value) if template is NOTHING else self._second(template.value, value)
         if isinstance(template, Record):
-            return self._record(template, value)
+            return self._record(template, _options(self._trace, value))
         if isinstance(template, Items):
             if type(value) is type(template.example) and len(value) == len(template.parts):
                 return _with_parts(template, list(map(self.widen, template.parts, value)))
@@ -174,7 +180,7 @@ class Widener:
             return GONE
         if isinstance(template, Keyed):
             order = common_order([tuple(zip(template.keys, template.parts)), state])
-            if order is None or any(type(key) is Place and key not in template.keys for key in order):
+            if order is None or any(type(key) is Place and key.number > _MOST_PLACES for key in order):
                 return GONE
             return self._keyed(template, order, state)
         assert isinstance(template, Items)
@@ -196,17 +202,28 @@ class Widener:
         home = self._trace.home_of(value)
         if structures.is_record(home) and (self._is_old is None or self._is_old(home)):
             return Fixed(value)
-        if self._can_take_apart(home):
-            return self._record(as_hint(self._taken_apart(home)), home)  # type: ignore[arg-type]
+        homes = _options(self._trace, value)
+        if all(map(self._can_take_apart, homes)):  # a Choice between old objects may be between new ones next time
+            widener = self if len(homes) == 1 else self._entering()
+            return widener._record(as_hint(self._taken_apart(homes[0])), homes)  # type: ignore[arg-type]
         return carried_like(self._trace, value) if _can_carry(value) and objects.holds_dynamic(value) else Fixed(value)
 
     def _second(self, first: Value, value: Value) -> Template:
         if objects.is_plain_tuple(first) and type(first) is type(value) and len(first) == len(value):
             return self.widen(Items(first, tuple(map(Fixed, first))), value)
-        home = self._trace.home_of(first)
-        if self._can_take_apart(home):
-            return self._record(self._taken_apart(home), value)
+        homes = _options(self._trace, first)
+        if all(map(self._can_take_apart, homes)):
+            # The next pass has a copy in place of these, so an iteration may as well keep the one that it was given.
+            entering = self._entering()._record(self._taken_apart(homes[0]), homes[1:])
+            others = [each for each in _options(self._trace, value) if id(each) not in map(id, homes)]
+            return self._record(entering, others) if isinstance(entering, Record) else self.widen(entering, value)
         return self.widen(carried_like(self._trace, first), value) if _can_carry(first) else GONE
+
+    def _entering(self) -> Widener:
+        """One to which the age of an object makes no difference."""
+        widener = Widener(self._trace, self._takes_apart)
+        widener._inside = self._inside
+        return widener
 
     def _can_take_apart(self, value: Value) -> bool:
         trace = self._trace
@@ -224,15 +241,14 @@ class Widener:
         contents, attributes = _fields(self._trace, value)
         return Record(type(value), (of_contents(self._trace, value, contents), _keyed(attributes)))
 
-    def _record(self, template: Record, value: Value) -> Template:
+    def _record(self, template: Record, options: list[Value]) -> Template:
         wider: Template = template
-        for option in _options(self._trace, value):
+        for option in options:
             is_new = self._is_old is None or not self._is_old(option)
-            if type(option) is not template.cls or not is_new or not self._can_take_apart(option):
-                return self._whole(template.cls, value)
-            wider = self._record_fields(wider, option)  # type: ignore[arg-type]
+            fits = type(option) is template.cls and is_new and self._can_take_apart(option)
+            wider = self._record_fields(wider, option) if fits else GONE  # type: ignore[arg-type]
             if wider is GONE:
-                return self._whole(template.cls, value)
+                return self._whole(template.cls, *options)
         return wider
 
     def _record_fields(self, template: Record, value: Value) -> Template:
@@ -244,9 +260,10 @@ class Widener:
         self._inside.pop()
         return GONE if parts[0] is GONE else _with_parts(template, parts)
 
-    def _whole(self, cls: type, value: Value) -> Template:
+    def _whole(self, cls: type, *values: Value) -> Template:
         """For a structure that has turned out to vary."""
-        return self._carried(Carried(cls, Basis.PROVEN, is_like_first=False), value)
+        whole: Template = Carried(cls, Basis.PROVEN, is_like_first=False)
+        return functools.reduce(self.widen, values, whole)
 
     def _carried(self, template: Carried, value: Value) -> Template:
         if not _can_carry(value):

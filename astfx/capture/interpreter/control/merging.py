@@ -30,11 +30,11 @@ from torch.fx.node import Argument
 from astfx import structures
 from astfx.capture.state import objects
 from astfx.capture.state.blocks import Block, Output, StagedRegion, as_argument
-from astfx.capture.state.entries import Entries, Pairs, common_order, entries_of
+from astfx.capture.state.entries import Entries, Pairs, aligned, common_order, entries_of, has_plain_keys
 from astfx.capture.state.journal import Attribute, Changes, Contents, Escaped, PathFact, Slot
 from astfx.capture.state.objects import same
 from astfx.capture.state.provenance import Past
-from astfx.capture.state.trace import Trace
+from astfx.capture.state.trace import FactKey, Known, Trace
 from astfx.capture.state.values import UNBOUND, UNSET, Choice, GraphValue, MaybeUnbound, Poison, join_bound, split_bound
 from astfx.errors import Location
 from astfx.ir import ops
@@ -116,13 +116,17 @@ class Merger:
         if same_layout(owner, states):
             return True
         is_here = not any(isinstance(state, Escaped) for state in states)
-        return is_here and self._trace.may_lack_keys(owner) and common_order(states) is not None
+        return is_here and self._trace.may_lack_keys(owner) and all(map(has_plain_keys, states))
 
     def _contents(self, owner: Value, states: list[Value], name: str) -> tuple[Value, ...]:
         given = [state for state in states if state is not UNSET]
         if same_layout(owner, given) and Entries not in map(type, given):
             return tuple(self._columns(states, name))
-        return self._entries(states, common_order(given) or [])
+        if (order := common_order(given)) is None:
+            rewritten = aligned(given)
+            order = [key for key, _ in rewritten[0]]
+            states = [state if state is UNSET else rewritten.pop(0) for state in states]
+        return self._entries(states, order)
 
     def _optional_items(self, owner: Value, states: list[Value]) -> Pairs | None:
         """For a list that the arms have added objects to: what it held before, and then each arm's own items.
@@ -148,6 +152,9 @@ class Merger:
 
     def merge(self, values: list[Value], name: str) -> Value:
         """One value for these, one from each arm. The same values give the same object, so aliases stay aliases."""
+        if all(same(value, values[0]) for value in values):
+            return values[0]
+        values = list(map(self._decided, self._arms, values))
         given = [value for value in values if value is not UNSET]
         if all(same(value, given[0]) for value in given):
             return given[0] if given else UNSET
@@ -155,6 +162,26 @@ class Merger:
         if key not in self._merged:
             self._merged[key] = (self._merge_different(values, name), values)
         return self._merged[key][0]
+
+    def _decided(self, arm: Arm, value: Value) -> Value:
+        """What the arm's tests have left of a value: `if cache is None` leaves None, and its `else` the cache."""
+
+        def fact(key: FactKey) -> Value:
+            return arm.value_in(PathFact(self._trace.path_facts, key))
+
+        if type(value) is not Choice:
+            return None if type(value) is GraphValue and fact((Known.IS_NONE, value.node)) is True else value
+        selector, options = value.selector.node, value.options
+        left = list(range(len(options))) if fact(selector) is UNBOUND else [fact(selector)]
+        for test, outcomes in self._trace.option_tests.get(selector, ()):
+            if (holds := fact(test)) is not UNBOUND and len(outcomes) == len(options):
+                left = [index for index in left if outcomes[index] is holds] or left
+        if len(left) in (1, len(options)):
+            return options[left[0]] if len(left) == 1 else value
+        kept = set(left)  # the selector keeps its meaning, so a possible option fills the place of each impossible one
+        return Choice(
+            value.selector, [options[at if at in kept else left[0]] for at in range(len(options))], value.sites
+        )
 
     def _merge_different(self, values: list[Value], name: str) -> Value:
         if any(value is UNBOUND or type(value) is MaybeUnbound for value in values):
@@ -238,18 +265,17 @@ class Merger:
             return GraphValue(self._staged.node, trace.tracer)  # a stand-in: this try is void
         if all(argument is given[0] for argument in given):
             return trace.value_of(given[0])
-        if (
-            len(arguments) == 2
-            and arguments[0] is False
-            and arguments[1] is True
-            and trace.values.is_a_without_guard(test, bool)
-        ):
+        are_opposite = len(arguments) == 2 and type(arguments[0]) is bool and arguments[1] is (not arguments[0])
+        is_test = are_opposite and trace.values.is_a_without_guard(test, bool)
+        if is_test and arguments[1]:
             return trace.value_of(test)
         if (optional := _tested_for_none(test, arguments)) is not None:
             return trace.value_of(optional)
         key = tuple((type(argument), repr(argument)) for argument in arguments)
         if key not in self._results:
-            self._results[key] = trace.add_result(self._staged, arguments)
+            # A later branch on `not test` shows how the test came out, which one on a result would not.
+            made = trace.compute(operator.not_, test) if is_test else trace.add_result(self._staged, arguments)
+            self._results[key] = made
         return self._results[key]
 
     def _choice(self, values: list[Value], name: str) -> Value:
@@ -284,7 +310,7 @@ class Merger:
             elif type(value) is Choice:
                 with self._trace.inside(arm.block):
                     selector = self._trace.compute(ops.pick, tuple(map(label, value.options)), value.selector.node)
-                self._trace.values.declare_type(selector.node, type(labels[0]))
+                self._trace.values.declare_one_of(selector.node, labels)
                 selectors.append(selector)
             else:
                 selectors.append(value if value is UNSET else label(value))

@@ -31,6 +31,7 @@ from astfx.value import Value
 
 _NATIVE_LOOKUP = (type, types.ModuleType, threading.local, *weakref.ProxyTypes, structures.Internal)
 _TABLES = frozenset({"__dict__", *modules.TABLES, *modules.HOOK_TABLES})
+_METHODS = (types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
 _C_DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 
 
@@ -69,7 +70,7 @@ def get(trace: Trace, owner: Value, name: str) -> Value:
 def find(trace: Trace, owner: Value, name: str) -> Value:
     """The attribute of a plain object, or UNBOUND. A class's own `__getattr__` may raise instead."""
     cls = type(owner)
-    if cls is super:
+    if cls is super or cls is SuperOfGraphValue:
         return _of_super(trace, owner, name)
     if issubclass(cls, _NATIVE_LOOKUP):
         return _natively(trace, owner, name)
@@ -260,13 +261,24 @@ def _training(trace: Trace, module: nn.Module) -> Value:
     return _noted(trace, module, "training", value)
 
 
+class SuperOfGraphValue(structures.Internal):
+    """What `super()` gives in a method whose object lives in the graph. Python's own would reject the stand-in."""
+
+    def __init__(self, this_class: type, instance: GraphValue, its_class: type) -> None:
+        self.__thisclass__, self.__self__, self.__self_class__ = this_class, instance, its_class
+
+
 def _of_super(trace: Trace, proxy: Value, name: str) -> Value:
     order = proxy.__self_class__.__mro__ if proxy.__self_class__ else ()
     for base in order[order.index(proxy.__thisclass__) + 1 :] if order else ():
         if name in vars(base):
             if isinstance(vars(base)[name], property) and not isinstance(proxy.__self__, type):
                 return trace.call(vars(base)[name].fget, proxy.__self__)
+            if type(proxy) is not super and type(vars(base)[name]) in _METHODS:
+                return types.MethodType(vars(base)[name], proxy.__self__)
             break
+    if type(proxy) is not super:
+        proxy = native.run(super, proxy.__thisclass__, proxy.__self_class__)
     return native.run(getattr, proxy, name, UNBOUND)
 
 

@@ -27,7 +27,7 @@ from astfx.capture.builder.side_effects import cached_results
 from astfx.capture.interpreter.control import forks
 from astfx.capture.interpreter.control.iterators import TracedIterator
 from astfx.capture.state import native, objects
-from astfx.capture.state.entries import KEY_TYPES, Entries, Place, entries_of
+from astfx.capture.state.entries import KEY_TYPES, Entries, Place, entries_of, has_plain_keys, key_of, next_place
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import UNBOUND, MaybeUnbound, join_bound, split_bound
 from astfx.value import Value
@@ -83,7 +83,7 @@ def _set_item(trace: Trace, owner: Value, key: Value, value: Value) -> None:
         if is_there is True:  # the flag is kept, so that merging with the other paths needs no new one
             value = MaybeUnbound(stored.is_bound, value, stored.variable)
         elif key != next(reversed(table)):
-            place = Place(key), MaybeUnbound(stored.is_bound, None, stored.variable)
+            place = next_place(key, table), MaybeUnbound(stored.is_bound, None, stored.variable)
             table = dict(place if each == key else (each, held) for each, held in table.items())
     table[key] = value
     _write(trace, owner, table.items())
@@ -93,7 +93,7 @@ def _pop(trace: Trace, owner: Value, key: Value, *default: Value) -> Value:
     value = _get(trace, owner, key, *default) if default else _get_item(trace, owner, key)
     table = _table(trace, owner)
     if key in table:
-        _write(trace, owner, [(each, held) for each, held in table.items() if _key_of(each) != key])
+        _write(trace, owner, [(each, held) for each, held in table.items() if key_of(each) != key])
     return value
 
 
@@ -105,10 +105,6 @@ def _set_default(trace: Trace, owner: Value, key: Value, default: Value = None) 
     value = _get(trace, owner, key, default)
     _set_item(trace, owner, key, value)
     return value
-
-
-def _key_of(key: Value) -> Value:
-    return key.key if type(key) is Place else key
 
 
 def _length(trace: Trace, owner: Value) -> Value:
@@ -170,17 +166,18 @@ def in_order(trace: Trace, entries: Entries, keeps_absent: bool = False) -> list
     """Each key with its stored value. One with several places comes once for each, and is there in one at most."""
     table, placed, found = dict(entries), dict[Value, Value](), []
     for entry, stored in entries:
-        key, (is_there, value) = _key_of(entry), split_bound(on_this_path(trace, stored))
-        is_here = is_there if key not in placed else _unless(trace, is_there, placed[key])
+        key, (is_there, value) = key_of(entry), split_bound(on_this_path(trace, stored))
+        is_here = _choose(trace, placed.get(key, False), False, is_there)
         if type(entry) is Place:
-            placed[key], value = is_there, split_bound(table.get(key, UNBOUND))[1]
+            placed[key] = _choose(trace, placed.get(key, False), True, is_there)
+            value = split_bound(table.get(key, UNBOUND))[1]
         if is_here is not False or keeps_absent:
             found.append((key, join_bound(is_here, value, str(key))))
     return found
 
 
-def _unless(trace: Trace, flag: Value, other: Value) -> Value:
-    return forks.branch(trace, other, lambda: False, lambda: flag)
+def _choose(trace: Trace, test: Value, then: Value, otherwise: Value) -> Value:
+    return forks.branch(trace, test, lambda: then, lambda: otherwise)
 
 
 def update(trace: Trace, owner: Value, pairs: Iterable[tuple[Value, Value]]) -> None:
@@ -197,8 +194,8 @@ def update(trace: Trace, owner: Value, pairs: Iterable[tuple[Value, Value]]) -> 
 def _lacks_for_sure(trace: Trace, owner: Value, key: Value) -> bool:
     if trace.home_of(owner) is not owner:
         return False
-    table = _table(trace, owner)
-    return key not in table and all(type(each) in KEY_TYPES or type(each) is Place for each in table)
+    state = trace.contents(owner).read()
+    return has_plain_keys(state) and key not in dict(state)
 
 
 def viewed(trace: Trace, value: Value) -> tuple[Value, str] | None:

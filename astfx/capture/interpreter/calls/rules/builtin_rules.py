@@ -115,7 +115,23 @@ def _is_tensor_subclass(cls: object) -> bool:
     return isinstance(cls, type) and issubclass(cls, Tensor) and cls is not Tensor
 
 
+def _none_apart(apply: Rule) -> Rule:
+    """For a question about the type of a value that is None on some paths. It has a plain answer on each."""
+
+    def ask(trace: Trace, value: Value, /, *args: Value, **kwargs: Value) -> Value:
+        def answer(about: Value) -> Value:
+            return apply(trace, about, *args, **kwargs)
+
+        if type(value) is not GraphValue or not queries.is_optional(trace, value):
+            return answer(value)
+        is_given = operators.binary(trace, "is_not", value, None)
+        return forks.branch(trace, is_given, lambda: answer(value), lambda: answer(None))
+
+    return ask
+
+
 @rule(isinstance, distribute=True, takes_optional_keys=True)
+@_none_apart
 def _isinstance(trace: Trace, value: Value, wanted: Value) -> Value:
     wanted = trace.resolve(wanted)
     if type(value) is not GraphValue and not isinstance(wanted, GraphValue):
@@ -149,6 +165,7 @@ def _is_tensor(trace: Trace, value: Value) -> Value:
 
 
 @rule(type, distribute=True, takes_optional_keys=True)
+@_none_apart
 def _type(trace: Trace, value: Value, *rest: Value, **kwargs: Value) -> Value:
     if rest or type(value) is not GraphValue:
         return native.run(type, value, *rest, **kwargs)
@@ -210,6 +227,30 @@ def _id(trace: Trace, value: Value) -> Value:
     if (origin := trace.arguments.origins.get(id(value))) is not None:
         return trace.compute(id, origin.node)
     return native_calls.by_arguments(trace, id, value)
+
+
+@rule(super)
+def _super(trace: Trace, *args: Value) -> Value:
+    args = args or _implicit_arguments(sys._getframe(1))
+    if len(args) != 2 or not isinstance(args[1], GraphValue):
+        return native.run(super, *args)
+    instance = trace.resolve(args[1], keeps_optional_keys=True)
+    if type(instance) is Choice:
+        return forks.over_options(trace, instance, lambda option: _super(trace, args[0], option))
+    if type(instance) is not GraphValue:
+        return native.run(super, args[0], instance)
+    cls = attributes.python_class(trace, instance)
+    if cls is None or not issubclass(cls, args[0]):
+        trace.unsupported("super() is given an object whose class is not known", instance)
+    return attributes.SuperOfGraphValue(args[0], instance, cls)
+
+
+def _implicit_arguments(frame: types.FrameType) -> tuple[Value, Value]:
+    """The class and the object that a bare `super()` takes from its caller."""
+    code, variables = frame.f_code, frame.f_locals
+    if not code.co_argcount or not {"__class__", code.co_varnames[0]} <= variables.keys():
+        native.throw(RuntimeError("super(): no arguments"))
+    return variables["__class__"], variables[code.co_varnames[0]]
 
 
 @rule(vars)

@@ -175,13 +175,13 @@ def _deepcopy(trace: Trace, value: Any, memo: dict[int, Any] | None = None) -> A
     return memo[key]
 
 
-@rule(dataclasses.fields, distribute=True)
+@rule(dataclasses.fields, distribute=True, takes_optional_keys=True)
 def _fields(trace: Trace, value: Any) -> Any:
     cls = folding.require(trace, trace.call(type, value), "a dataclass") if type(value) is GraphValue else value
     return native.run(dataclasses.fields, cls)
 
 
-@rule(dataclasses.is_dataclass, distribute=True)
+@rule(dataclasses.is_dataclass, distribute=True, takes_optional_keys=True)
 def _is_dataclass(trace: Trace, value: Any) -> Any:
     if type(value) is not GraphValue:
         return dataclasses.is_dataclass(value)
