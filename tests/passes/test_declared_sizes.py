@@ -265,3 +265,45 @@ def test_a_declaration_needs_an_example_that_fits():
         astfx.symbolic_trace(Attention(), dynamic_shapes={})
     with pytest.raises(ValueError, match="axis 1 of x is 1 in the example, but dynamic_shapes allows 2 to 64"):
         astfx.symbolic_trace(Attention(), example_args=(torch.rand(2, 1, 8),), dynamic_shapes=({1: LENGTH},))
+
+
+def test_sizes_that_depend_on_a_dtype_are_not_taken_for_granted():
+    picked = traced(lambda x, index: x[index].size(0), (torch.rand(3), torch.tensor([0, 1, 1])), {})
+    with pytest.raises(astfx.GuardError, match=r"has the shape \(1,\)"):
+        picked(torch.rand(3), torch.tensor([True, False, False]))
+    halves = traced(lambda x: x.view(torch.int16).size(0), (torch.rand(4),), {})
+    with pytest.raises(astfx.GuardError, match=r"has the shape \(16,\)"):
+        halves(torch.rand(4).double())
+
+
+def test_what_only_a_layer_implies_of_an_argument_is_guarded():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = nn.Conv1d(1, 1, 7)
+
+        def forward(self, x):
+            return self.conv(x).sum() / x[:, :5].size(1)
+
+    gm = traced(Model(), (torch.rand(1, 9),), ({1: LENGTH},), [(torch.rand(1, 7),)])
+    gm.conv = nn.Conv1d(1, 1, 1)
+    with pytest.raises(astfx.GuardError, match=r"has the shape \(1, 3\)"):
+        gm(torch.rand(1, 3))
+
+
+def test_guards_of_layers_share_a_node():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.left, self.right = nn.Linear(3, 4), nn.Linear(3, 2)
+
+        def forward(self, x):
+            left, right = self.left(x), self.right(x)
+            both = torch.cat([left / left.size(1), right], 1)
+            return both / both.size(1)
+
+    gm = traced(Model(), *rows(2), ({0: BATCH},), rows(5))
+    assert targets(gm)[2:] == ["left", "right", "guard_all", "truediv", "cat", "truediv"]
+    gm.right = nn.Linear(3, 3)
+    with pytest.raises(astfx.GuardError, match="the tensor `right`"):
+        gm(*rows(2)[0])

@@ -362,3 +362,36 @@ def test_a_plain_graph():
 def test_other_things_are_refused():
     with pytest.raises(TypeError, match="takes a GraphModule, not Linear"):
         astfx.simplify(nn.Linear(1, 1))
+
+
+def test_a_dtype_or_a_device_is_followed_through_views_and_conversions():
+    def model(x, y):
+        x, y = torch.clone(x), torch.clone(y)
+        dtype, device = x.dtype, x.device
+        steps = torch.arange(3, device=device)
+        same = x.t()[0].dtype, y.to(dtype).dtype, (steps[None] <= steps[:, None]).device, y.to(torch.int8).dtype
+        return dtype, same, (x + y).dtype, x.view(torch.int32).dtype, x.to(y).dtype, x.to("meta").device
+
+    gm = simplified(model, [(X, X.double()), (X.double(), X.half()), (X.to("meta"), X.long().to("meta"))])
+    assert [node.args[1] for node in nodes(gm) if node.target is getattr] == [
+        "dtype",
+        "device",
+        "dtype",
+        "dtype",
+        "device",
+    ]
+
+
+def test_items_of_an_untyped_argument_keep_their_own_dtypes():
+    gm = simplified(lambda xs: (xs[0].dtype, xs[1].dtype, xs[0][0].dtype), [(X,), ([X, X.long()],)])
+    assert gm([X, X.long()]) == (torch.float32, torch.int64, torch.float32)
+
+
+def test_a_dtype_is_not_followed_past_a_change_in_place():
+    def model(x):
+        x = torch.clone(x)
+        view = x.t()
+        x.data = x.data.double()
+        return view.dtype, x.dtype
+
+    assert simplified(model, [(X,)])(X.clone()) == (torch.float32, torch.float64)

@@ -66,6 +66,8 @@ class Interpreter:
         self.premises: dict[fx.Node, int] = {}
         self.reshaped: set[fx.Node] = set()
         """The nodes whose tensors may be given another shape in place, so that no one shape is theirs."""
+        self.teachers: set[fx.Node] = set()
+        """The nodes after which more is known of the sizes than before."""
         self.callers: dict[fx.Graph, set[fx.Node]] = {}
         self.carries: dict[fx.Node, tuple[Abstract, ...]] = {}
         """For each loop, what covers its carried values at the start of every iteration."""
@@ -96,13 +98,15 @@ class Interpreter:
             for used in node.all_input_nodes:
                 rests_on |= self.premises[used]
             self.premises[node] = rests_on
-            facts = state.facts
+            facts, required = state.facts, state.required
             value = next(given, UNKNOWN) if node.op == "placeholder" else self._value(node, module, state)
             if value is NEVER and self._stops(node):
                 self.stopped_at = node
                 return NEVER
             if state.facts is not facts or node.op == "call_method" and node.target in containers.WRITERS:
                 state.premises |= self.premises[node]
+            if state.facts is not facts or state.required is not required:
+                self.teachers.add(node)
             self._keep(node, value, state)
             if node.op == "output":
                 return self.values[node]

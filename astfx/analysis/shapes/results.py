@@ -140,6 +140,10 @@ class Shapes:
         """False if the node cannot run, or always raises, under the declaration and with the model as it is now."""
         return node in self._found.findings
 
+    def teaches(self, node: fx.Node) -> bool:
+        """Whether later answers may rest on this node's not having raised."""
+        return node in self._found.teachers
+
     def constant(self, node: fx.Node) -> Value:
         """The node's value if it is always the same plain one, and else MISSING.
 

@@ -1,7 +1,7 @@
 """What `dynamic_shapes=` does to a graph: guard the declaration, fold what follows from it, and simplify.
 
-`entry` adds the guard. `folding` is the walk of `simplify` with the answers of the shape analysis, `spelling` turns
-those answers into node arguments, and `loops` counts the iterations of a loop.
+`entry` adds the guard. `folding` is the walk of `simplify` with the answers of the shape analysis, `trust` says
+which of them need no guard, `spelling` turns them into node arguments, and `loops` counts the iterations of a loop.
 """
 
 from __future__ import annotations
@@ -29,7 +29,9 @@ def apply_declaration(
     """Narrow the graph, in place, to the calls that the declaration allows. Its nodes get their shapes."""
     entry.add_guard(module, args, kwargs, declaration)
     while True:
-        folder = Folder(module, analyse(module, args, kwargs, declaration))
+        shapes = analyse(module, args, kwargs, declaration)
+        shapes.note()
+        folder = Folder(module, shapes)
         has_changed = run_round(folder)
         folder.finish()
         if not folder.has_unrolled:  # else each iteration now has sizes of its own, which the analysis has not seen

@@ -1,18 +1,6 @@
 """The walk of `simplify`, with the answers of the shape analysis as one more rule.
 
-The analysis goes by the model's layers as they are now, and the user may swap one later. So its answer is used freely
-only for a *verified* node: one that follows by torch's own operators from tensors whose shapes a guard has tested.
-
-    guard_sizes((x, "x", ("batch", 8)), ...)     # verifies x
-    y = x.t()                                    # verified, so y.size(0) is simply 8
-    z = self.up(x)                               # not verified
-    guard_shape(z, (batch, 32), ...)             # added at the first read of z's sizes, and verifies z
-    z.view(z.size(0), z.size(1) // 4, 4)         # becomes z.view(batch, 8, 4)
-
-A guard of the tensor, and not of the layer, lets any layer pass that gives the same sizes, such as a quantized one.
-
-The analysis also learns from the tests that a path has passed. After a test of an unverified size, what it has learnt
-may rest on a layer, whichever node it is about. From there on the walk is *in doubt*, and guards each answer.
+An answer that `trust` does not vouch for gets a guard first.
 """
 
 from __future__ import annotations
@@ -27,128 +15,119 @@ from torch import fx
 from torch.fx.node import Argument
 
 from astfx.analysis.abstract import InferredType
-from astfx.analysis.operators import NO_ROW, Metadata, row_of
-from astfx.analysis.shapes import Shapes, values
+from astfx.analysis.operators import Metadata, row_of
+from astfx.analysis.shapes import Shapes
 from astfx.analysis.shapes.sizes import Size, is_size
 from astfx.analysis.shapes.values import NEVER, UNKNOWN, Abstract, Shape, TensorValue
-from astfx.ir import checks, ops
+from astfx.ir import checks
 from astfx.ir.guards import Guard, guards_in, set_guards
 from astfx.ir.nodes import calls, last_frame
 from astfx.ir.regions import Region, While, all_graphs, region_of
 from astfx.ir.tree import MISSING
 from astfx.passes.declared_sizes import loops
 from astfx.passes.declared_sizes.spelling import Spelling
+from astfx.passes.declared_sizes.trust import Trust, answer_for, attach_answers, drop_answer, set_answer
 from astfx.passes.simplification.driver import Simplifier
 from astfx.passes.simplification.editing import Editor
 from astfx.value import Value
 
-_ANSWER = "answer of the shape analysis"  # in `meta` during the walk, so that the copies of a node have it too
 _Axes = tuple[Argument, ...]  # for each axis its size, or None
-
-
-def _answer(argument: Argument) -> Abstract:
-    return argument.meta.get(_ANSWER, UNKNOWN) if isinstance(argument, fx.Node) else UNKNOWN
+_MOST_SOURCES = 3  # that are guarded in place of one tensor
 
 
 class Folder(Simplifier):
     def __init__(self, root: fx.GraphModule, shapes: Shapes) -> None:
         super().__init__(root)
-        shapes.note()
-        for part in all_graphs(root):
-            for node in part.graph.nodes:
-                node.meta[_ANSWER] = shapes.value(node) if shapes.is_reached(node) else NEVER
+        attach_answers(root, shapes)
         self.has_unrolled = False
+        self._trust = Trust(self.facts, root)
         self._spelling = Spelling(self.facts, self._adopt)
         self._axes: dict[fx.Node, _Axes] = {}  # of shapes and their slices
-        self._born: dict[fx.Node, int] = {}  # the epoch in which each tensor had the shape in its answer
-        self._is_in_doubt = False
 
     def finish(self) -> None:
         for part in all_graphs(self.root):
             for node in part.graph.nodes:
-                node.meta.pop(_ANSWER, None)
+                drop_answer(node)
 
     def lets_guards_pass(self, node: fx.Node) -> bool:
         """These guards are part of a trace, so they need not wait for a dropout's draw or a norm's statistics."""
         effect, layer = self.facts.effects.of(node), self.facts.effects.called_module(node)
         return not effect or not (layer is None or isinstance(layer, Region) or effect.unknown or effect.writes)
 
-    # What is verified
-
-    def _is_verified(self, node: fx.Node) -> bool:
-        facts = self.facts
-        if facts.type_of(node) in (torch.dtype, torch.device) or facts.constant(node) is not MISSING:
-            return True
-        return facts.get("verified", facts.number(node)) in (None, facts.forms)
-
-    def _verify(self, node: fx.Node) -> None:
-        """A tensor stays verified until something may change its sizes in place."""
-        has_tensor = any(type(part) is TensorValue for part in values.walk(_answer(node)))
-        self.facts.put(self.facts.forms if has_tensor else None, "verified", self.facts.number(node))
-
     def _adopt(self, node: fx.Node, size: Size | None) -> None:
-        self.facts.types[node], node.meta[_ANSWER] = InferredType(int), UNKNOWN if size is None else size
+        self.facts.types[node] = InferredType(int)
+        set_answer(node, UNKNOWN if size is None else size)
         self.removable.add(node)
-        self._verify(node)
-
-    def _follows_from_verified(self, node: fx.Node) -> bool:
-        if self._is_in_doubt or row_of(node) is NO_ROW or calls(node, ops.read_state, ops.given_or):
-            return False
-        return _is_immutable(_answer(node)) and all(map(self._is_verified, node.all_input_nodes))
-
-    def _note_test(self, node: fx.Node, tested: list[fx.Node]) -> None:
-        for each in tested:
-            answer, is_argument = _answer(each), each.op == "placeholder" and each.graph is self.root.graph
-            tests_sizes = type(answer) is not TensorValue or node.target is checks.check_length
-            if tests_sizes and not is_argument and not self._is_verified(each):
-                self._is_in_doubt |= any(isinstance(part, sympy.Basic) for part in values.walk(answer))
+        self._trust.verify(node)
 
     # The walk
 
     def visit(self, node: fx.Node, editor: Editor) -> bool:
-        if node.op == "output" and _answer(node) is NEVER:  # an arm that fails with today's layers may not with others
-            self._is_in_doubt = True
+        trust = self._trust
+        if node.op == "output" and answer_for(node) is NEVER:  # an arm that fails today may not with other layers
+            trust.is_in_doubt = True
         if not super().visit(node, editor):
             return False
-        if type(_answer(node)) is TensorValue:
-            self._born.setdefault(self.facts.number(node), self.facts.forms)
-        if node.op.startswith("call") and self.facts.effects.of(node).ordered and not region_of(node, editor.module):
-            if self.facts.effects.called_module(node) is None:
-                self._note_test(node, node.all_input_nodes)
-        if node.op != "output" and (self._is_verified(node) or self._follows_from_verified(node)):
-            if not self._is_verified(node):
-                self._verify(node)
-            if isinstance(_answer(node), sympy.Expr) and not self._is_in_doubt:
-                self._spelling.add(_answer(node), node)
+        if node.op != "output":
+            trust.note(node, region_of(node, editor.module) is not None)
+            if isinstance(answer_for(node), sympy.Expr) and trust.is_verified(node) and not trust.is_in_doubt:
+                self._spelling.add(answer_for(node), node)
         return True
 
     def visit_guard(self, node: fx.Node, editor: Editor) -> bool:
         guards = guards_in(node)
-        if any(map(self._tests_negation, guards)):
-            set_guards(node, [_without_negation(each) if self._tests_negation(each) else each for each in guards])
+        if (direct := [self._made_direct(each) for each in guards]) != guards:
+            set_guards(node, direct)
             editor.has_changed = True
-        for function, args, _ in guards:
+        for function, args, kwargs in direct:
             if function is checks.guard_sizes:
                 for argument, *_ in args:
-                    self._verify(argument)
-                    for axis, size in enumerate(getattr(_answer(argument), "shape", ())):
-                        self._spelling.add_source(size, node, argument, axis)
-                    if isinstance(_answer(argument), sympy.Expr):
-                        self._spelling.add(_answer(argument), argument)
+                    self._note_declared(argument, node)
             elif function is checks.guard_shape:
                 self._note_guarded(args[0], args[1])
-        return super().visit_guard(node, editor)
+            elif function is checks.guard_argument and ("rank" in kwargs or "length" in kwargs):
+                self._learn_form(args[0], editor)
+        if not super().visit_guard(node, editor):
+            return False
+        self.facts.put(node, "last guard", self.facts.forms, node.graph)
+        return True
 
-    def _tests_negation(self, guard: Guard) -> bool:
-        subject = guard.args[0] if guard.function is checks.guard and type(guard.args[1]) is bool else None
-        is_negation = isinstance(subject, fx.Node) and subject.target is operator.not_
-        return is_negation and self.facts.type_of(guard.args[0].args[0]) is bool
+    def _note_declared(self, argument: fx.Node, guard: fx.Node) -> None:
+        self._trust.verify(argument)
+        for axis, size in enumerate(getattr(answer_for(argument), "shape", ())):
+            self._spelling.add_source(size, guard, argument, axis)
+        if isinstance(answer_for(argument), sympy.Expr):
+            self._spelling.add(answer_for(argument), argument)
+
+    def _learn_form(self, node: fx.Node, editor: Editor) -> None:
+        """The tracer guards a rank or a length that it could not be sure of. The analysis may be."""
+        facts, answer = self.facts, answer_for(node)
+        if type(answer) in (TensorValue, tuple) and self._confirm(node, editor):
+            if type(answer) is TensorValue:
+                facts.put(torch.Tensor, "type", facts.number(node))
+                facts.learn_aspect(node, "rank", answer.rank)
+            elif row_of(node).name in ("chunk", "split", "unbind"):  # the analysis takes a named tuple for a tuple
+                facts.put(tuple, "type", facts.number(node))
+                facts.learn_aspect(node, "length", len(answer))
+
+    def _made_direct(self, guard: Guard) -> Guard:
+        """A guard that `not a` is True becomes one that `a` is False, and likewise for `a == "cpu"`."""
+        test, expected, what = guard.args if guard.function is checks.guard else (None,) * 3
+        if not isinstance(test, fx.Node) or type(expected) is not bool:
+            return guard
+        if test.target is operator.not_ and self.facts.type_of(test.args[0]) is bool:
+            return guard._replace(args=(test.args[0], not expected, what))
+        is_equality = test.target is (operator.eq if expected else operator.ne)
+        if is_equality and self.facts.type_of(test.args[0]) is type(test.args[1]) in (str, torch.dtype):
+            return guard._replace(args=(*test.args, what))
+        return guard
 
     def visit_region(self, call: fx.Node, region: Region, editor: Editor) -> bool:
-        if region.leading and self.facts.truth(call.args[0]) is None and isinstance(call.args[0], fx.Node):
-            self._note_test(call, [call.args[0]])
-        is_loop = isinstance(region, While) and self.facts.truth(call.args[0]) is not False
-        self._is_in_doubt |= is_loop  # its test is one of carried values, which nothing verifies
+        test = call.args[0] if region.leading else None
+        if isinstance(test, fx.Node) and self.facts.truth(test) is None and isinstance(answer_for(test), sympy.Basic):
+            self._trust.is_in_doubt |= not self._trust.is_reliable(test)
+        # A loop's test is one of carried values, which nothing verifies.
+        self._trust.is_in_doubt |= isinstance(region, While) and self.facts.truth(test) is not False
         if not super().visit_region(call, region, editor):
             return False
         loop, before = region_of(call, editor.module), call.prev
@@ -164,7 +143,7 @@ class Folder(Simplifier):
             region = region_of(node, editor.module)
             parts = [part for body in (region.graphs().values() if region else ()) for part in all_graphs(body)]
             for each in (node, *(inner for part in parts for inner in part.graph.nodes)):
-                each.meta.pop(_ANSWER, None)
+                drop_answer(each)
             node = node.next
 
     # The rule
@@ -173,20 +152,22 @@ class Folder(Simplifier):
         if (value := super().value_of(node, editor)) is not MISSING:
             return value
         if node.target is checks.check_length:
-            return None if self._has_length(*node.args, **node.kwargs) else MISSING
+            return None if self._has_length(editor, *node.args, **node.kwargs) else MISSING
         value = self._from_answer(node, editor)
         return MISSING if value is node else value
 
-    def _has_length(self, items: Any, length: Any, at_least: Any = False) -> bool:
-        if not isinstance(answer := _answer(items), (tuple, TensorValue)) or self._is_in_doubt:
-            return False
-        if type(answer) is TensorValue and self._born.get(self.facts.number(items)) != self.facts.forms:
-            return False
-        found = len(answer) if isinstance(answer, tuple) else next(iter(answer.shape), None)
-        return self._is_verified(items) and type(found) is int and (found >= length if at_least else found == length)
+    def _has_length(self, editor: Editor, items: Any, length: Any, at_least: Any = False) -> bool:
+        answer, found = answer_for(items), None
+        if isinstance(answer, tuple):
+            found = len(answer)
+        elif type(answer) is TensorValue and answer.rank and self._trust.is_unchanged(items):
+            found = answer.shape[0]
+        return (
+            type(found) is int and (found >= length if at_least else found == length) and self._confirm(items, editor)
+        )
 
     def _from_answer(self, node: fx.Node, editor: Editor) -> Value:
-        answer = _answer(node)
+        answer = answer_for(node)
         if not _is_plain(answer) or self.facts.effects.of(node) or not self._is_arithmetic(node):
             return MISSING
         self.removable.add(node)
@@ -195,7 +176,7 @@ class Folder(Simplifier):
                 return MISSING if axes[0] is None else axes[0]
             self._axes[node] = axes
             return self._as_size(node, axes, editor)
-        if self._follows_from_verified(node):
+        if self._trust.follows_from_verified(node):
             return self._spelled(node, answer, editor)
         is_only_checked = all(calls(user, checks.check, checks.check_not, checks.guard) for user in node.users)
         if type(answer) in (int, bool) and not is_only_checked:
@@ -211,9 +192,9 @@ class Folder(Simplifier):
         if not (row.is_foldable or node.target is torch.Size):
             return False
         if calls(node, operator.floordiv, operator.mod, operator.getitem) and isinstance(node.args[1], fx.Node):
-            return node.target is not operator.getitem and bool(getattr(_answer(node.args[1]), "is_positive", False))
+            return node.target is not operator.getitem and bool(getattr(answer_for(node.args[1]), "is_positive", False))
         is_test = calls(node, operator.is_, operator.is_not, isinstance)
-        return is_test or all(_is_plain(_answer(each)) for each in node.all_input_nodes)
+        return is_test or all(_is_plain(answer_for(each)) for each in node.all_input_nodes)
 
     def _spelled(self, node: fx.Node, answer: Abstract, editor: Editor) -> Value:
         if type(answer) in (int, bool):
@@ -235,7 +216,7 @@ class Folder(Simplifier):
         if not any(isinstance(size, fx.Node) for size in axes):
             return torch.Size(axes)  # type: ignore[arg-type]
         editor.spell_size(node, axes)
-        self._verify(node)
+        self._trust.verify(node)
         return MISSING
 
     def _read(self, node: Any, answer: Abstract, editor: Editor) -> _Axes | None:
@@ -247,14 +228,13 @@ class Folder(Simplifier):
             picked = self._axes[source][index]
             return picked if type(index) is slice else (picked,)
         row = row_of(node)
-        if source is None or row.reads is not Metadata.SIZE or type(tensor := _answer(source)) is not TensorValue:
+        if source is None or row.reads is not Metadata.SIZE or type(tensor := answer_for(source)) is not TensorValue:
             return None
         if type(answer) is Shape:
             shape, read = list(answer), _axes_used(node, range(len(answer)))
         else:
             axis = 0 if node.target is len else [*node.args[1:], *node.kwargs.values(), None][0]
-            is_unchanged = self._born.get(self.facts.number(source)) == self.facts.forms
-            if type(axis) is not int or not is_unchanged or not is_size(answer):
+            if type(axis) is not int or not self._trust.is_unchanged(source) or not is_size(answer):
                 return None
             shape, read = list(tensor.shape), {axis % tensor.rank}
             shape[axis] = answer
@@ -265,34 +245,48 @@ class Folder(Simplifier):
         self, tensor: fx.Node, shape: list[Size], read: set[int], before: fx.Node, editor: Editor
     ) -> _Axes | None:
         spelling, facts = self._spelling, self.facts
-        if self._is_verified(tensor) and not self._is_in_doubt:
+        if self._confirm(tensor, editor):
             return tuple(spelling.find(size, editor) if at in read else None for at, size in enumerate(shape))
         if (axes := facts.get("guarded axes", facts.number(tensor), facts.forms, editor.graph)) is not MISSING:
             return axes
         if not any(spelling.can_build(shape[axis], editor) for axis in read):
             return None
         axes = tuple(spelling.build(size, before, editor) for size in shape)
-        editor.call_before(before, checks.guard_shape, tensor, axes, f"the tensor `{tensor.name}`{_at(before)}")
-        self._note_guarded(tensor, axes)
-        facts.learn_aspect(tensor, "rank", len(axes))
+        self._guard_shape(tensor, axes, before, editor)
         return axes
+
+    def _confirm(self, node: fx.Node, editor: Editor) -> bool:
+        """Whether the node is verified, if need be by guards that can join the last one and so cost no node."""
+        trust, guard = self._trust, self.facts.get("last guard", self.facts.forms, editor.graph)
+        if trust.is_in_doubt or trust.is_verified(node):
+            return not trust.is_in_doubt
+        found = trust.sources_of(node, None if guard is MISSING else guard)
+        if found is None or len(found[0]) > _MOST_SOURCES:
+            return False
+        sources = {
+            each: tuple(self._spelling.find(size, editor) for size in answer_for(each).shape) for each in found[0]
+        }
+        sizes = [size for axes in sources.values() for size in axes]
+        if not all(type(size) is int or (isinstance(size, fx.Node) and size < guard) for size in sizes):
+            return False
+        for source, axes in sources.items():
+            guard = self._guard_shape(source, axes, guard.next, editor)
+        for each in found[1]:
+            trust.verify(each)
+        return True
+
+    def _guard_shape(self, tensor: fx.Node, axes: _Axes, before: fx.Node, editor: Editor) -> fx.Node:
+        what = f"the tensor `{tensor.name}`{_at(tensor) or _at(before)}"
+        guard = editor.call_before(before, checks.guard_shape, tensor, axes, what)
+        self._note_guarded(tensor, axes)
+        self.facts.learn_aspect(tensor, "rank", len(axes))
+        self.facts.put(guard, "last guard", self.facts.forms, editor.graph)
+        return guard
 
     def _note_guarded(self, tensor: fx.Node, axes: _Axes) -> None:
         self.facts.put(axes, "guarded axes", self.facts.number(tensor), self.facts.forms, tensor.graph)
         if None not in axes:
-            self._verify(tensor)
-
-
-def _without_negation(guard: Guard) -> Guard:
-    negation, expected, what = guard.args
-    return guard._replace(args=(negation.args[0], not expected, what))
-
-
-def _is_immutable(answer: Abstract) -> bool:
-    """A list is not, and what is appended to it does not show among the inputs of its users."""
-    if isinstance(answer, (tuple, slice)):
-        return all(map(_is_immutable, values.parts(answer)))
-    return isinstance(answer, (TensorValue, values.Real, sympy.Basic, int, float, str, range, type(None)))
+            self._trust.verify(tensor)
 
 
 def _is_plain(answer: Abstract) -> bool:

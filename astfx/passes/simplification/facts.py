@@ -33,6 +33,7 @@ from astfx.analysis.sizes import is_size
 from astfx.analysis.values.types import Types, type_of_layer
 from astfx.ir.nodes import PURE_FORMS, calls
 from astfx.ir.tree import MISSING
+from astfx.passes.simplification import placement
 from astfx.passes.simplification.linear import Linear, Range
 from astfx.value import Value
 
@@ -56,6 +57,10 @@ def constant_of(argument: Any, of_node: Callable[[fx.Node], Value]) -> Value:
             return MISSING
         items.append(item)
     return tuple(items) if type(argument) is tuple else slice(*items)
+
+
+def _reads_placement(node: fx.Node) -> bool:
+    return node.target is getattr and node.args[1:] in (("dtype",), ("device",)) and type(node.args[0]) is fx.Node
 
 
 class _Test(NamedTuple):
@@ -84,6 +89,7 @@ class Facts:
         self.types = _TypesOnPath(self)
         self._numbers: dict[fx.Node, fx.Node] = {}
         self._sums: dict[fx.Node, Linear] = {}
+        self._origins: dict[Hashable, Hashable] = {}  # of a read, and of a tensor's aspect in an epoch
         self._sizes: set[fx.Node] = set()
         self._tests: dict[fx.Node, tuple[_Test, int | None]] = {}  # with the epoch, if the result can be written to
         self._known: dict[Hashable, Any] = {}  # all that holds only on the current path
@@ -196,6 +202,7 @@ class Facts:
     def add(self, node: fx.Node) -> bool:
         """Give the node its type and number. Returns whether this path has computed the same before."""
         self._infer_type(node)
+        self._note_origins(node)
         key = self._sum(node) or self._expression(node)
         if key is None:
             return False
@@ -251,9 +258,30 @@ class Facts:
             return None
         if (tensor_and_axis := self.axis_read_by(node)) is not None:
             return "size", *tensor_and_axis
+        if _reads_placement(node):
+            return row.name, self.origin(node.args[0], row.name)
         operands = node.args[:1] if row.reads is not None and node.target is getattr else node.args
         target = row.name if row.reads is not None else node.target
         return target, self._key(operands), self._key(node.kwargs), epoch
+
+    def origin(self, source: Any, aspect: str) -> Hashable:
+        """A key that only tensors with the same "dtype" or "device" have. It is the dtype itself if that is known."""
+        if self.type_of(source) is not Tensor and (dtype := self.constant(source)) is not MISSING:
+            # `to(torch.device("cuda"))` gives a tensor on "cuda:0".
+            return dtype if type(dtype) is torch.dtype else object()
+        source = self.number(source)
+        if self.type_of(source) in (torch.dtype, torch.device):
+            return self._origins.get(source) or object()
+        return self._origins.get((source, aspect, epoch := self.epoch_of(source))) or (source, epoch)
+
+    def _note_origins(self, node: fx.Node) -> None:
+        if _reads_placement(node) and self.type_of(node.args[0]) is Tensor:
+            self._origins[node] = self.origin(node.args[0], row_of(node).name)
+        elif self.is_proven(node, Tensor) or (node.op == "call_method" and self.type_of(node) is Tensor):
+            for aspect in ("dtype", "device"):
+                origins = {self.origin(each, aspect) for each in placement.sources_of(node, aspect, self.type_of)}
+                if len(origins) == 1:
+                    self._origins[node, aspect, self.epoch_of(node)] = origins.pop()
 
     def axis_read_by(self, node: fx.Node) -> tuple[tuple[fx.Node, int | None], int] | None:
         """For `x.size(1)` and `x.shape[1]` alike: the tensor in its epoch, and the axis, from the front if possible."""

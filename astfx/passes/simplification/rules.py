@@ -84,7 +84,8 @@ def _guarded_metadata(node: fx.Node, facts: Facts) -> Value:
     if row.reads is Metadata.RANK and node.args:
         return facts.aspect(node.args[0], "rank")
     if row.name == "dtype" and node.target is getattr:
-        return facts.aspect(node.args[0], "dtype")
+        origin = facts.origin(node.args[0], "dtype")
+        return origin if type(origin) is torch.dtype else facts.aspect(node.args[0], "dtype")
     return _length(node.args[0], facts) if node.target is len else MISSING
 
 
