@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import sympy
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.export.dynamic_shapes import _DerivedDim, _DimHint
 from torch.fx.experimental.sym_node import SymNode
@@ -23,7 +24,7 @@ from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, PythonMod
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
-__all__ = ["FloorDiv", "Max", "Min", "Mod", "PythonMod"]
+__all__ = ["FloorDiv", "Max", "Min", "Mod", "PythonMod", "enable_python_dispatcher"]
 
 
 class DimSpelling(NamedTuple):

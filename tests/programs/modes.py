@@ -15,14 +15,20 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 import astfx
 from astfx import rewriting
 from astfx.ir.regions import all_graphs
+from benchmarks.shapes.watching import Watcher
 from tests.programs.observing import arguments
 
 _numbers = itertools.count()
+
+
+class FalseNote(Exception):
+    pass
 
 
 class Subject(NamedTuple):
@@ -108,6 +114,33 @@ def _after_simplify(prepared: Prepared) -> Prepared:
     return prepared
 
 
+def _with_shapes(subject: Subject) -> Prepared:
+    return _watched(subject, _example(subject).function)
+
+
+def _blind_with_shapes(subject: Subject) -> Prepared:
+    return _watched(subject, _blind(subject).function)
+
+
+def _watched(subject: Subject, traced: Any) -> Prepared:
+    """A call raises if a note is false of it. For one seed in three all sizes vary, and else only the rows do."""
+    example, rows = arguments(subject.seed, 0), {0: torch.export.Dim("rows")}
+    declared = (rows, rows, None, None, None if example[4] is None else rows, None) if subject.seed % 3 else None
+    astfx.propagate_shapes(traced, example, dynamic_shapes=declared)
+    watcher = Watcher(traced)
+
+    def call(*given: Any) -> Any:
+        if given[3] != example[3]:  # notes are for calls with the example's flags and structure
+            return traced(*given)
+        try:
+            return watcher(*given)
+        finally:
+            if watcher.false:
+                raise FalseNote(watcher.false[0])
+
+    return Prepared(call, traced)
+
+
 def _split(subject: Subject) -> Prepared:
     traced = _example(subject).function
     nodes, choices = list(traced.graph.nodes), random.Random(subject.seed)
@@ -145,9 +178,13 @@ MODES: dict[str, Callable[[Subject], Prepared]] = {
     "pruned": _pruned,
     "simplified": _simplified,
     "blind-simplified": _blind_and_simplified,
+    "shapes": _with_shapes,
+    "blind-shapes": _blind_with_shapes,
     "split": _split,
     "saved": _saved,
     "source": _source,
     "simplified-source": _simplified_source,
 }
-GUARD_THE_EXAMPLE = frozenset(["example", "specialized", "pruned", "simplified", "split", "saved", "simplified-source"])
+GUARD_THE_EXAMPLE = frozenset(
+    ["example", "specialized", "pruned", "simplified", "shapes", "split", "saved", "simplified-source"]
+)

@@ -8,6 +8,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import fx, nn
 
@@ -93,6 +94,9 @@ class Calls:
         target, first = node.target, args[0] if args else None
         if node.op == "call_module" or target is ops.call_module or target is ops.call:
             return self._of_callable(first, args[1:], kwargs, state)
+        if target is ops.call_starred or target is ops.call_method_starred:
+            if spelled := _without_stars(target, args, state):
+                return self.result(*spelled, state)
         row = row_of(node)
         if first is None and args and (node.op == "call_method" or _needs_an_object(node, args)):
             return NEVER
@@ -250,7 +254,11 @@ class Calls:
             self.premises |= SETTING
             return self._model.read(owner, name, state)
         if node.target is getattr:
-            found = stored_attribute(owner, name) if isinstance(owner, nn.Module) else ()
+            found = () if hasattr(type(owner), name) else stored_attribute(owner, name)
+            if not isinstance(owner, nn.Module):
+                self._model.rely_on_objects()
+                found = () if self._model.is_open or not containers.has_plain_attributes(type(owner)) else found
+                self.premises |= SETTING
             return self._model.abstract(found[0]) if found else UNKNOWN
         self._model.write(owner, name, args[1] if node.target is ops.write_state else UNKNOWN, state)
         return None
@@ -305,6 +313,8 @@ class Calls:
             self._reshape(node.args[0], first, args[2] if args[1] == "data" else UNKNOWN, state)
         elif row.changes_shape or kwargs.get("out") is not None:
             self._reshape(node.kwargs.get("out") or first_argument(node), UNKNOWN, UNKNOWN, state)
+        if type(first) is Held and row.does is not Does.NOTHING and row.does is not Does.KEEP_ORDER:
+            self._model.open()
         if is_store and first is UNKNOWN:
             self._model.forget(state, args[1] if type(args[1]) is str else None)
         runs_unknown_code = row.does is Does.ANYTHING and not effect_rules.is_marked_pure(node.target)
@@ -327,6 +337,23 @@ class Calls:
         if row.result is int:
             return self._symbols.fresh(ANY_SIZE if row.reads else ANY_INT)
         return unknown_test(self._symbols) if row.result is bool else Real() if row.result is float else UNKNOWN
+
+
+def _without_stars(target: Any, args: Arguments, state: State) -> tuple[fx.Node, Arguments, Keywords] | None:
+    """The ordinary call that `f(*args, **kwargs)` amounts to, if their number is known and it only computes."""
+    *called, given, named = (*args[:-2], *map(state.opened, args[-2:]))
+    if type(given) not in (list, tuple, Shape) or type(named) is not dict or "out" in named:
+        return None
+    if target is ops.call_method_starred:
+        op, function, given = "call_method", called[1], (called[0], *given)
+    elif type(called[0]) is Held and callable(called[0].value):
+        op, function = "call_function", called[0].value
+    else:
+        return None
+    node = fx.Graph().create_node(op, function, (None,) * len(given), dict.fromkeys(named), name="call")
+    row = row_of(node)
+    only_computes = row.does in (Does.NOTHING, Does.AS_SCHEMA_SAYS) and not schemas.is_in_place(row.name)
+    return (node, tuple(given), named) if only_computes else None
 
 
 def _some(index: Abstract, symbols: Symbols) -> Abstract:
@@ -355,5 +382,7 @@ def _folded(function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> 
         result = function(*real(args), **real(kwargs))
     except Exception:  # then the node raises whenever it is reached
         return NEVER
+    if type(result) is np.float64:
+        return Real(None, float(result))
     result = Shape(result) if type(result) is torch.Size else result
     return result if values.is_known(result) else UNKNOWN

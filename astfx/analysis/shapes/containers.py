@@ -6,10 +6,12 @@ import functools
 import inspect
 import operator
 import types
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.autograd.function import FunctionCtx
 
 from astfx.analysis.shapes import numbers, values
 from astfx.analysis.shapes.facts import negated
@@ -28,8 +30,11 @@ from astfx.analysis.shapes.values import (
     Ref,
     Shape,
     TensorValue,
+    no_answer,
 )
 from astfx.ir import checks, ops
+
+_VIEWS = {type(getattr({}, name)()): name for name in ("keys", "values", "items")}
 
 
 def either(state: State, options: Any) -> Abstract:
@@ -50,13 +55,25 @@ def _overrides(cls: type, name: str) -> bool:
     return isinstance(inspect.getattr_static(cls, name, None), types.FunctionType)
 
 
+def has_plain_attributes(cls: type) -> bool:
+    return not _overrides(cls, "__getattribute__")
+
+
 def _contents(state: State, value: Abstract, method: str | None) -> Abstract:
     """The tuple, list or dict that an object is, unless its class gives the method another meaning."""
     opened = state.opened(value)
     cls = opened.cls if type(opened) is Record else type(opened)
     if method and (type(opened) is Record or isinstance(opened, tuple)) and _overrides(cls, method):
         raise NoAnswer
+    if cls in _VIEWS:
+        entries = _contents(state, opened.attributes["mapping"], None)
+        return list(getattr(entries, _VIEWS[cls])()) if type(entries) is dict else no_answer()
     return opened.contents if type(opened) is Record else opened
+
+
+def _view(cls: type, state: State, value: Abstract) -> Record:
+    """It refers to its dict, since it shows later changes too."""
+    return Record(cls, None, {"mapping": value}) if type(_contents(state, value, _VIEWS[cls])) is dict else no_answer()
 
 
 def _items(state: State, value: Abstract) -> Abstract:
@@ -73,7 +90,10 @@ def _items(state: State, value: Abstract) -> Abstract:
 
 
 def length(state: State, value: Abstract) -> Size:
-    found = _contents(state, value, "__len__")
+    try:
+        found = _contents(state, value, "__len__")
+    except NoAnswer:
+        found = UNKNOWN
     if type(found) is Many or (type(found) is TensorValue and found.rank):
         return found.length if type(found) is Many else found.shape[0]
     if isinstance(found, (tuple, list, dict, range, str)):
@@ -173,11 +193,8 @@ def _range(state: State, *bounds: Abstract) -> Abstract:
 def _sequence(state: State, value: Abstract) -> Abstract:
     opened = state.opened(value)
     is_kept = isinstance(opened, (TensorValue, list, tuple, range, str, Many))
-    return value if is_kept else _converted(list, state, value) if type(opened) is dict else _no_answer()
-
-
-def _no_answer() -> Abstract:
-    raise NoAnswer
+    is_copied = type(opened) is dict or (type(opened) is Record and opened.cls in (*_VIEWS, OrderedDict))
+    return value if is_kept else _converted(list, state, value) if is_copied else no_answer()
 
 
 def _contains(state: State, value: Abstract, item: Abstract) -> Abstract:
@@ -190,7 +207,7 @@ def _contains(state: State, value: Abstract, item: Abstract) -> Abstract:
 
 def _attribute(state: State, value: Abstract, name: Abstract, *default: Abstract) -> Abstract:
     found = state.opened(value)
-    if type(found) is Record and name in found.attributes and not _overrides(found.cls, "__getattribute__"):
+    if type(found) is Record and name in found.attributes and has_plain_attributes(found.cls):
         declared = inspect.getattr_static(found.cls, name, None)
         if not hasattr(type(declared), "__set__") or isinstance(declared, types.MemberDescriptorType):
             return found.attributes[name]
@@ -210,21 +227,22 @@ def _type(state: State, value: Abstract) -> type:
         return int if is_size(found) else bool if numbers.is_test(found) else float
     if isinstance(found, (tuple, list, dict, slice)) or values.is_known(found):
         return torch.Size if type(found) is Shape else type(found)
-    return torch.Tensor if type(found) is TensorValue else _no_answer()
+    return torch.Tensor if type(found) is TensorValue else no_answer()
 
 
 def _is_instance(state: State, value: Abstract, kinds: Abstract) -> Abstract:
     cls, given = _type(state, value), kinds if type(kinds) is tuple else (kinds,)
     classes = tuple(each.value for each in given if type(each) is Held and isinstance(each.value, type))
     is_plain = len(classes) == len(given) and all(type(each) is type or each is torch.Tensor for each in classes)
-    if not is_plain or any(each is not cls and issubclass(each, cls) for each in classes if cls is torch.Tensor):
+    may_be_subclass = cls is torch.Tensor or cls is float  # NumPy's float64 is one
+    if not is_plain or (may_be_subclass and any(each is not cls and issubclass(each, cls) for each in classes)):
         raise NoAnswer
     return issubclass(cls, classes)
 
 
 def _has_attribute(state: State, value: Abstract, name: Abstract) -> Abstract:
     """One that its class lacks may have been set on the tensor itself."""
-    return type(value) is TensorValue and type(name) is str and hasattr(torch.Tensor, name) or _no_answer()
+    return type(value) is TensorValue and type(name) is str and hasattr(torch.Tensor, name) or no_answer()
 
 
 def _rebuild(state: State, cls: Abstract, contents: Abstract, attributes: Abstract) -> Abstract:
@@ -233,10 +251,10 @@ def _rebuild(state: State, cls: Abstract, contents: Abstract, attributes: Abstra
         raise NoAnswer
     if issubclass(cls.value, tuple):
         items = _items(state, contents)
-        return tuple.__new__(cls.value, items) if type(items) is list and not attributes else _no_answer()
+        return tuple.__new__(cls.value, items) if type(items) is list and not attributes else no_answer()
     if contents is not None:
         is_dict, is_list = issubclass(cls.value, dict), issubclass(cls.value, list)
-        contents = _dict(state, contents) if is_dict else _items(state, contents) if is_list else _no_answer()
+        contents = _dict(state, contents) if is_dict else _items(state, contents) if is_list else no_answer()
     return Record(cls.value, contents, attributes)
 
 
@@ -263,17 +281,17 @@ def _position(state: State, index: Abstract, count: Abstract) -> Abstract:
 
 
 def _shape_product(state: State, shape: Abstract) -> Abstract:
-    return product(shape) if type(shape) is Shape else _no_answer()
+    return product(shape) if type(shape) is Shape else no_answer()
 
 
 def _copy(state: State, value: Abstract) -> Abstract:
     found = state.opened(value)
-    return found if type(found) in (list, dict, Many) else _no_answer()
+    return found if type(found) in (list, dict, Many) else no_answer()
 
 
 def _get(state: State, value: Abstract, key: Abstract, default: Abstract = None) -> Abstract:
     found = state.opened(value)
-    return found.get(key, default) if type(found) is dict and values.is_known(key) else _no_answer()
+    return found.get(key, default) if type(found) is dict and values.is_known(key) else no_answer()
 
 
 READERS: dict[Any, Callable[..., Abstract]] = {
@@ -283,6 +301,7 @@ READERS: dict[Any, Callable[..., Abstract]] = {
     torch.Size: functools.partial(_converted, Shape),
     len: length,
     dict: _dict,
+    OrderedDict: lambda state, *given, **entries: Record(OrderedDict, _dict(state, *given, **entries), {}),
     range: _range,
     slice: lambda state, *bounds: slice(*bounds),
     getattr: _attribute,
@@ -302,6 +321,7 @@ READERS: dict[Any, Callable[..., Abstract]] = {
     "numel": _shape_product,
     "copy": _copy,
     "get": _get,
+    **{name: functools.partial(_view, cls) for cls, name in _VIEWS.items()},
 }
 """By function or by the name of a method. Each takes the state, and then the call's arguments."""
 
@@ -309,7 +329,7 @@ READERS: dict[Any, Callable[..., Abstract]] = {
 def _mutable(state: State, value: Abstract, *classes: type) -> Abstract:
     found = state.opened(value)
     cls = found.cls if type(found) is Many else type(found)
-    return found if type(value) is Ref and cls in classes else _no_answer()
+    return found if type(value) is Ref and cls in classes else no_answer()
 
 
 def _extend(state: State, target: Ref, more: Abstract) -> None:
@@ -339,7 +359,7 @@ def _pop(state: State, target: Ref, index: Abstract = -1) -> Abstract:
 def _set_item(state: State, target: Ref, index: Abstract, item: Abstract) -> None:
     found = _mutable(state, target, list, dict)
     if type(found) is dict:
-        state.write(target, {**found, index: item} if values.is_known(index) else _no_answer())
+        state.write(target, {**found, index: item} if values.is_known(index) else no_answer())
     elif type(index) is not slice and index is not UNKNOWN:
         if type(found) is Many:
             state.write(target, _many(state, list, [found.item, item], found.length))
@@ -361,6 +381,18 @@ def _write_attribute(state: State, target: Ref, name: Abstract, value: Abstract)
     state.write(target, Record(found.cls, found.contents, {**found.attributes, name: value}))
 
 
+def _set_attribute(state: State, target: Ref, name: Abstract, value: Abstract) -> None:
+    cls = _mutable(state, target, Record).cls
+    if type(name) is not str or hasattr(cls, name) or _overrides(cls, "__setattr__"):
+        raise NoAnswer
+    _write_attribute(state, target, name, value)
+
+
+def _tell_autograd(state: State, context: Ref, *arguments: Abstract) -> None:
+    if _mutable(state, context, Record).cls is not FunctionCtx:
+        raise NoAnswer
+
+
 def _add_in_place(state: State, target: Ref, more: Abstract) -> Ref:
     _extend(state, target, more)
     return target
@@ -376,10 +408,12 @@ WRITERS: dict[Any, Callable[..., Abstract]] = {
     operator.setitem: _set_item,
     ops.refill: _refill,
     ops.write_state: _write_attribute,
+    setattr: _set_attribute,
+    **dict.fromkeys(("save_for_backward", "mark_dirty", "mark_non_differentiable"), _tell_autograd),
 }
 """Like `READERS`, for what changes its first argument."""
 
-STORING = frozenset([*WRITERS, ops.rebuild, ops.given_or, dict])
+STORING = frozenset([*WRITERS, ops.rebuild, ops.given_or, dict, OrderedDict])
 """These put their arguments somewhere as they are, and compute nothing from those that are a `Setting`."""
 
 

@@ -14,6 +14,7 @@ from astfx import structures
 from astfx.analysis.effects import Effects
 from astfx.analysis.effects.rules import has_hooks
 from astfx.analysis.shapes import containers, control_flow, numbers, values
+from astfx.analysis.shapes.callees import Callees
 from astfx.analysis.shapes.calls import Calls
 from astfx.analysis.shapes.facts import Facts, negated
 from astfx.analysis.shapes.kernels import MODES_THAT_MATTER
@@ -74,6 +75,7 @@ class Interpreter:
         self.stopped_at: fx.Node | None = None
         self.failed_guard: guards.Guard | None = None
         self._calls = Calls(symbols, self.model, self._reshape)
+        self._callees, self._running = Callees(), set[fx.GraphModule]()
         self._prefix = ""  # the qualified name of the GraphModule whose graph is running
 
     def argument(self, argument: Argument) -> Abstract:
@@ -100,6 +102,7 @@ class Interpreter:
             self.premises[node] = rests_on
             facts, required = state.facts, state.required
             value = next(given, UNKNOWN) if node.op == "placeholder" else self._value(node, module, state)
+            self.model.after_node(state)
             if value is NEVER and self._stops(node):
                 self.stopped_at = node
                 return NEVER
@@ -148,6 +151,9 @@ class Interpreter:
         if (node.op == "call_module" or node.target is ops.call_module) and type(args[0]) is Held:
             if self._can_enter(args[0].value, len(args) - 1) and not kwargs:
                 return self._enter(node, args[0].value, args[1:], state)
+        if not self.model.is_open and (found := self._callees.entered(node, args, kwargs)):
+            if found[0] not in self._running:
+                return self._run_callee(node, *found, state)
         changes = len(state.changes)
         value = self._calls.result(node, args, kwargs, state)
         self.premises[node] |= self._calls.premises
@@ -164,6 +170,9 @@ class Interpreter:
         found = stored_attribute(owner, name) or (getattr(owner, name, MISSING),)
         if isinstance(found[0], (torch.Tensor, nn.Module, tuple)):
             self.premises[node] |= self.model.premise(self._prefix + str(node.target))
+        if type(found[0]) is list and not self.model.is_open:
+            self.premises[node] |= SETTING
+            return self.model.read_list(found[0], state)
         return UNKNOWN if found[0] is MISSING else self.model.abstract(found[0])
 
     @staticmethod
@@ -181,6 +190,23 @@ class Interpreter:
             return self.run_inner(node, called, args, state)
         finally:
             self._prefix = outer
+
+    def _run_callee(self, node: fx.Node, graph: fx.GraphModule, operands: list[Abstract], state: State) -> Abstract:
+        """The call stays, and runs whatever its code is by then, so nothing that it gives counts as a constant."""
+        self.model.rely_on_objects()
+        stored = [state.stored(each) for each in operands]
+        inside, changes = state.fork(), len(state.changes)
+        self._running.add(graph)
+        result = self.run_inner(node, graph, stored, inside)
+        self._running.remove(graph)
+        self.premises[node] |= SETTING
+        if result is NEVER:  # it may be a guard of its graph that fails, which the code itself does not have
+            state.forget(tuple(stored))
+            self.model.forget(state)
+            return UNKNOWN
+        state.premises |= SETTING if any(ref in state.heap for ref in state.changes[changes:]) else 0
+        state.heap, state.modes = inside.heap, inside.modes
+        return result
 
     def run_inner(self, call: fx.Node, module: fx.GraphModule, operands: Sequence[Abstract], state: State) -> Abstract:
         self.callers.setdefault(module.graph, set()).add(call)

@@ -72,19 +72,24 @@ class Kernels:
             world = symbolic.FakeWorld() if used else self._plain
             if (found := self._symbolically(world, run, arguments, modes, start)) is not None:
                 break
+            if used and (found := self._plainly(run, arguments, modes, start, 1.0)):
+                found = _without_sizes(found)  # the kernel takes no symbols, but it still tells ranks and dtypes
+                break
         else:
             return UNKNOWN
         candidate = found[0]
         points = _points(start, world.guards(), facts) if used else []
         trials = [*((point, 1.0) for point in points), *((start, real) for real in (0.37, 2.9) if has_reals)]
         for point, real in trials:
-            try:
-                plain = _at(arguments, point, real)
-            except ArithmeticError:
-                continue
-            if seen := self._attempt(self._plain, run, plain, modes, lambda size: size):
+            if seen := self._plainly(run, arguments, modes, point, real):
                 candidate = _confirmed(candidate, seen[0], point)
         return self._with_fresh_symbols(candidate)
+
+    def _plainly(self, run: Run, arguments: Abstract, modes: tuple[Mode, ...], point: Point, real: float) -> Abstract:
+        try:
+            return self._attempt(self._plain, run, _at(arguments, point, real), modes, lambda size: size)
+        except ArithmeticError:
+            return None
 
     def _starts(self, used: list[sympy.Symbol], facts: Facts) -> Iterator[Point]:
         """Sizes at which the operation may work. The hints need not, in an arm that the example does not take."""
@@ -109,7 +114,8 @@ class Kernels:
                 return holds(size, start)
             return size if type(size) is int else world.integer(size.xreplace(renamed), evaluate(size, start))
 
-        found = self._attempt(world, run, arguments, modes, to_torch)
+        with symbolic.enable_python_dispatcher():  # many kernels in C++ take no symbols
+            found = self._attempt(world, run, arguments, modes, to_torch)
         back = {other: symbol for symbol, other in renamed.items()}
         return found and values.map_symbolic(found, lambda size: size if size is VARIES else tidy(size.xreplace(back)))
 
@@ -121,7 +127,7 @@ class Kernels:
         modes: tuple[Mode, ...],
         size: Callable[..., Any],
     ) -> tuple[Abstract] | None:
-        """The result in a tuple, or None if the operation raises. A size that depends on data is `VARIES`."""
+        """The result in a tuple, or None if the operation raises. A size that depends on data is `_Unknown`."""
         on_meta = any(type(part) is TensorValue and part.device == _META for part in values.walk(arguments))
 
         def fake(value: Abstract) -> Any:
@@ -220,6 +226,10 @@ def _abstracted(result: Any, world: symbolic.FakeWorld) -> Abstract:
         return value if type(value) in structures.LITERALS else UNKNOWN
 
     return convert(result)
+
+
+def _without_sizes(result: Abstract) -> Abstract:
+    return _Unknown(max(result, 2)) if type(result) is int else values.rebuilt(result, _without_sizes)
 
 
 def _symbols_in(arguments: Abstract) -> list[sympy.Symbol]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Hashable, MappingView
 from typing import Any
 
 import sympy
@@ -84,7 +84,7 @@ class Notes:
             return torch.Size(self.of(size, facts) for size in value)
         if cls is Real:
             return self._world.real()
-        if cls is Record and not hasattr(value.cls, "__del__"):
+        if cls is Record and not hasattr(value.cls, "__del__") and not issubclass(value.cls, MappingView):
             contents, attributes = self.of((value.contents, value.attributes), facts)
             return ops.rebuild(value.cls, list(contents.items()) if type(contents) is dict else contents, attributes)
         if cls in (list, dict, slice) or isinstance(value, tuple):

@@ -8,6 +8,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import sympy
 import torch
 
@@ -15,7 +16,7 @@ from astfx.analysis.shapes import values
 from astfx.analysis.shapes.facts import RELATIONS, Facts, negated
 from astfx.analysis.shapes.sizes import ANY_INT, Size, Test, floor_divide, is_size, is_symbolic_test, tidy
 from astfx.analysis.shapes.state import unknown_test
-from astfx.analysis.shapes.values import Abstract, Held, Many, NoAnswer, Real, TensorValue
+from astfx.analysis.shapes.values import Abstract, Held, Many, NoAnswer, Real, TensorValue, no_answer
 from astfx.torch_private.symbolic import Mod, PythonMod
 
 _EXACT_UP_TO = 1024
@@ -103,7 +104,7 @@ def arithmetic(function: Callable[..., Any], facts: Facts, a: Abstract, b: Abstr
 
 
 def _bitwise(function: Callable[..., Any], facts: Facts, a: Abstract, b: Abstract) -> Abstract:
-    if is_test(a) and is_test(b):
+    if is_test(a) and is_test(b) and function not in (operator.lshift, operator.rshift):
         if function is operator.xor:
             return unknown_test(facts.symbols)
         return both(a, b) if function is operator.and_ else negated(both(negated(a), negated(b)))
@@ -197,7 +198,7 @@ def _fold(
 
 
 def _absolute(facts: Facts, value: Abstract) -> Abstract:
-    return facts.greatest(value, tidy(-value)) if is_size(value) else Real() if type(value) is Real else _no_answer()
+    return facts.greatest(value, tidy(-value)) if is_size(value) else Real() if type(value) is Real else no_answer()
 
 
 def _real_function(function: Callable[..., Any], facts: Facts, *operands: Abstract) -> Real:
@@ -207,8 +208,9 @@ def _real_function(function: Callable[..., Any], facts: Facts, *operands: Abstra
         return Real()
 
 
-def _no_answer() -> Abstract:
-    raise NoAnswer
+def _numpy_function(function: Callable[..., Any], facts: Facts, value: Abstract) -> Real:
+    """Its result is a `numpy.float64`, which is a float too."""
+    return _real_function(function, facts, value) if is_size(value) or type(value) is Real else no_answer()
 
 
 def is_same(facts: Facts, a: Abstract, b: Abstract) -> Test:
@@ -232,6 +234,7 @@ NUMBER_RULES: dict[Any, Callable[..., Abstract]] = {
     **{f: _partial(_bitwise, f) for f in (operator.and_, operator.or_, operator.xor, operator.lshift, operator.rshift)},
     **{function: _partial(_rounded, function) for function in (int, round, math.floor, math.ceil, math.trunc)},
     **{f: _partial(_real_function, f) for f in (math.sqrt, math.exp, math.log, math.log2, math.log10, math.pow)},
+    **{getattr(np, f.__name__): _partial(_numpy_function, f) for f in (math.sqrt, math.exp, math.log, math.log2)},
     **dict.fromkeys((operator.index, torch.sym_int), _partial(_rounded, int)),
     **dict.fromkeys((float, torch.sym_float), _to_float),
     **dict.fromkeys((min, torch.sym_min), _partial(_extreme, min)),

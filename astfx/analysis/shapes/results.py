@@ -46,6 +46,7 @@ def analyse(
             interpreter.findings.clear()
             interpreter.values.clear()
             result = interpreter.run(module, operands, 0, state)
+            interpreter.model.end_call(state)
             if interpreter.model.is_settled:
                 break
     return Shapes(module, interpreter, state, result is NEVER)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import sympy
 import torch
@@ -34,6 +34,10 @@ VARIES = sympy.Symbol("varies", integer=True)
 
 class NoAnswer(Exception):
     """A rule does not cover this call."""
+
+
+def no_answer() -> NoReturn:
+    raise NoAnswer
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ from astfx.analysis.shapes.sizes import Size
 from astfx.analysis.shapes.values import Abstract, NoAnswer, TensorValue
 
 
-@rule("pointwise masked_fill floor_divide polar complex multiply divide subtract true_divide isclose __and__ __or__")
+@rule("pointwise masked_fill floor_divide polar complex multiply divide subtract true_divide isclose")
 def pointwise(call: Call, *args: Abstract, **kwargs: Abstract) -> Abstract:
     shapes = [each.shape for each in (*args, *kwargs.values()) if type(each) is TensorValue]
     return call.typed(call.broadcast(*shapes))

@@ -31,7 +31,8 @@ def full(call: Call, size: Abstract, fill_value: Abstract, **options: Abstract) 
 
 @rule("new_full")
 def new_full(call: Call, x: TensorValue, size: Abstract, fill_value: Abstract, **options: Abstract) -> Abstract:
-    return new_blank(call, x, size=size, **options)
+    shape = call.integers([size])
+    return call.typed(shape, x, [1] * len(shape), 0, **options)
 
 
 def _scalar(value: Abstract) -> Abstract:

@@ -60,7 +60,7 @@ def _as_index(item: Abstract) -> Abstract:
     return 0 if is_tensor and not item.rank else item
 
 
-@rule("getitem __getitem__")
+@rule("getitem")
 def subscript(call: Call, x: TensorValue, index: Abstract) -> Abstract:
     items = [_as_index(item) for item in (index if isinstance(index, tuple) else [index])]
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from astfx.analysis.shapes.rules.call import Call, flag, rule
 from astfx.analysis.shapes.sizes import Size, floor_divide, tidy
-from astfx.analysis.shapes.values import Abstract, NoAnswer, TensorValue, of_tensor
+from astfx.analysis.shapes.values import Abstract, NoAnswer, OneOf, TensorValue, of_tensor
 
 
 def _each(call: Call, setting: Abstract, count: int) -> list[Size]:
@@ -52,6 +52,32 @@ def convolution(
     if padding != "same":
         sizes = _windows(call, sizes, weight.shape[2:], stride, 0 if padding == "valid" else padding, dilation)
     return call.like(weight, (*x.shape[: -count - 1], weight.shape[0], *sizes), weight, bias)
+
+
+@rule("conv_transpose1d conv_transpose2d conv_transpose3d")
+def transposed_convolution(
+    call: Call,
+    x: TensorValue,
+    weight: TensorValue,
+    bias: Abstract = None,
+    stride: Abstract = 1,
+    padding: Abstract = 0,
+    output_padding: Abstract = 0,
+    groups: Abstract = 1,
+    dilation: Abstract = 1,
+) -> Abstract:
+    count = weight.rank - 2
+    settings = (_each(call, each, count) for each in (stride, padding, output_padding, dilation))
+    sizes = [
+        tidy((size - 1) * step - 2 * border + spread * (kernel - 1) + extra + 1)
+        for size, kernel, step, border, extra, spread in zip(x.shape[-count:], weight.shape[2:], *settings, strict=True)
+    ]
+    return call.like(weight, (*x.shape[: -count - 1], tidy(weight.shape[1] * groups), *sizes), weight, bias)
+
+
+@rule("grid_sample")
+def grid_sample(call: Call, x: TensorValue, grid: TensorValue, *rest: Abstract, **options: Abstract) -> Abstract:
+    return call.like(x, (*x.shape[:2], *grid.shape[1:-1]))
 
 
 @rule("max_pool1d max_pool2d max_pool3d")
@@ -172,6 +198,13 @@ def convolution_layer(call: Call, layer: nn.Conv2d, x: TensorValue) -> Abstract:
     return convolution(call, x, of_tensor(layer.weight), bias, layer.stride, layer.padding, layer.dilation)
 
 
+@rule(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+def transposed_convolution_layer(call: Call, layer: nn.ConvTranspose2d, x: TensorValue) -> Abstract:
+    bias = None if layer.bias is None else of_tensor(layer.bias)
+    settings = layer.stride, layer.padding, layer.output_padding, layer.groups, layer.dilation
+    return transposed_convolution(call, x, of_tensor(layer.weight), bias, *settings)
+
+
 @rule(nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d, nn.AvgPool1d, nn.AvgPool2d, nn.AvgPool3d)
 def pooling_layer(call: Call, layer: nn.MaxPool2d, x: TensorValue) -> Abstract:
     settings = operator.attrgetter("kernel_size", "stride", "padding")(layer)
@@ -224,4 +257,7 @@ def attention_layer(
     batch = query.shape[1 - along : 2 - along] if query.rank == 3 else ()
     heads = () if flag(average_attn_weights) else (layer.num_heads,)
     keys = tidy(key.shape[along] + int(layer.bias_k is not None) + int(layer.add_zero_attn))
-    return output, output.sized((*batch, *heads, query.shape[along], keys))
+    weights = output.sized((*batch, *heads, query.shape[along], keys))
+    if along and query == key == value and not all(call.facts.at_most(1, size) for size in query.shape[:2]):
+        return output, OneOf((weights, None))  # the fast path of self-attention gives no weights for an empty input
+    return output, weights

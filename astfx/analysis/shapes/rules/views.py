@@ -10,6 +10,7 @@ from astfx.analysis.shapes.rules.call import Call, axes, axis, rule, with_size
 from astfx.analysis.shapes.sizes import Size, ceil_divide, floor_divide, product, tidy
 from astfx.analysis.shapes.state import one_item
 from astfx.analysis.shapes.values import VARIES, Abstract, Many, NoAnswer, OneOf, TensorValue
+from astfx.torch_private import operators
 
 
 def _inferred(call: Call, total: Size, sizes: list[Size]) -> list[Size]:
@@ -54,6 +55,14 @@ def expand(call: Call, x: TensorValue, *sizes: Abstract, **named: Abstract) -> A
         return old if new == -1 or new == old else call.undecided("expand", old, new, hint=new)
 
     return x.sized(map(expanded, [*[None] * (len(wanted) - x.rank), *x.shape], wanted))
+
+
+@rule("meshgrid")
+def meshgrid(call: Call, *tensors: Abstract, indexing: str | None = None) -> Abstract:
+    tensors = tensors[0] if isinstance(tensors[0], (tuple, list)) else tensors
+    shape = [product(tensor.shape) for tensor in tensors]
+    shape[:2] = shape[1::-1] if indexing == "xy" else shape[:2]
+    return _sequence_class(call)(tensor.sized(shape) for tensor in tensors)
 
 
 @rule("view_as reshape_as expand_as")
@@ -120,26 +129,31 @@ def select(call: Call, x: TensorValue, dim: int, index: Abstract) -> Abstract:
     return x.sized(with_size(x.shape, dim))
 
 
+def _sequence_class(call: Call) -> type:
+    return list if operators.as_operator(call.target) else tuple
+
+
 @rule("unbind")
 def unbind(call: Call, x: TensorValue, dim: int = 0) -> Abstract:
     row, count = x.sized(with_size(x.shape, dim)), x.shape[dim]
-    return (row,) * count if type(count) is int else Many(tuple, row, count)
+    cls = _sequence_class(call)
+    return cls([row] * count) if type(count) is int else Many(cls, row, count)
 
 
 def _pieces(call: Call, x: TensorValue, dim: int, step: Size, count: Size) -> Abstract:
     if type(count) is not int:
-        return Many(tuple, x.sized(with_size(x.shape, dim, VARIES)), count)
+        return Many(_sequence_class(call), x.sized(with_size(x.shape, dim, VARIES)), count)
     sizes = [*[step] * (count - 1), tidy(x.shape[dim] - step * (count - 1))]
-    return tuple(x.sized(with_size(x.shape, dim, size)) for size in sizes)
+    return _sequence_class(call)(x.sized(with_size(x.shape, dim, size)) for size in sizes)
 
 
 @rule("split split_with_sizes")
 def split(call: Call, x: TensorValue, sizes: Abstract = None, dim: int = 0, **named: Abstract) -> Abstract:
     (sizes,) = [each for each in (sizes, *named.values()) if each is not None]
     if type(sizes) is Many:
-        return Many(tuple, x.sized(with_size(x.shape, dim, VARIES)), sizes.length)
+        return Many(_sequence_class(call), x.sized(with_size(x.shape, dim, VARIES)), sizes.length)
     if isinstance(sizes, (tuple, list)):
-        return tuple(x.sized(with_size(x.shape, dim, size)) for size in call.integers([sizes]))
+        return _sequence_class(call)(x.sized(with_size(x.shape, dim, size)) for size in call.integers([sizes]))
     step, total = call.integer(sizes), x.shape[dim]
     if not call.facts.at_most(1, step):
         return _pieces(call, x, dim, step, call.undecided("split", total, step))

@@ -1,0 +1,1 @@
+"""Holds the notes of `astfx.propagate_shapes` against real runs. Run `python -m benchmarks.shapes --help`."""
