@@ -11,6 +11,7 @@ import sympy
 import torch
 from torch import fx
 
+from astfx import structures
 from astfx.analysis.execution import run_node, with_values
 from astfx.ir import modes
 from astfx.ir.regions import While, region_of
@@ -39,7 +40,7 @@ class Watcher:
     def _run(self, module: fx.GraphModule, before_loop: dict[sympy.Symbol, int] | None, *operands: Any) -> Any:
         if before_loop is not None:  # the symbols of a loop's body mean something else in each iteration
             self._symbols = dict(before_loop)
-        given, values = iter(operands), {}
+        given, values, unread = iter(operands), {}, set()
         for node in module.graph.nodes:
             args, kwargs = with_values((node.args, node.kwargs), values.__getitem__)
             if node.op == "output":
@@ -55,9 +56,13 @@ class Watcher:
                 attribute = functools.partial(fetch, module)
                 value = next(given) if node.op == "placeholder" else run_node(node, args, kwargs, attribute)
             values[node] = value
+            # A container may be built of a variable that has no value on this path, and is then not read either.
+            may_be_unread = _hands_on(node, module) or not unread.isdisjoint(node.all_input_nodes)
+            if may_be_unread and any(leaf is None for leaf in structures.leaves(value)):
+                unread.add(node)
             if "val" not in node.meta:
                 self.missing += [node] * isinstance(value, torch.Tensor)
-            elif not self._fits(node.meta["val"], value, may_be_unread=_hands_on(node, module)):
+            elif not self._fits(node.meta["val"], value, may_be_unread):
                 self.false.append(f"{node.format_node()} is noted as {node.meta['val']}, but is {_shown(value)}")
 
     def _fits(self, note: Any, value: Any, may_be_unread: bool) -> bool:

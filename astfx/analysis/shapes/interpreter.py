@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import fx, nn
 from torch.fx.node import Argument
@@ -170,6 +171,8 @@ class Interpreter:
         found = stored_attribute(owner, name) or (getattr(owner, name, MISSING),)
         if isinstance(found[0], (torch.Tensor, nn.Module, tuple)):
             self.premises[node] |= self.model.premise(self._prefix + str(node.target))
+        if type(found[0]) is np.float64:
+            return values.Real(None, float(found[0]))
         if type(found[0]) is list and not self.model.is_open:
             self.premises[node] |= SETTING
             return self.model.read_list(found[0], state)
@@ -337,7 +340,7 @@ class Interpreter:
                 if could_be_it(contents):
                     state.forget(ref)
             for origin in origins:
-                if isinstance(origin, fx.Node) and origin.op == "get_attr":
+                if isinstance(origin, fx.Node) and origin.op == "get_attr" and could_be_it(self.findings[origin].value):
                     self.model.reshape(self.effects.attribute(origin))
             if None in origins:
                 self.model.forget(state)
@@ -383,6 +386,17 @@ def _handler(self: Interpreter, node: fx.Node, state: State, error: Abstract, *k
     return 0 if error is None else self.symbols.fresh((0, len(kinds)), 0)
 
 
+def _default_dtype(self: Interpreter, node: fx.Node, state: State) -> Abstract:
+    return UNKNOWN if UNKNOWN_MODE in state.modes else Setting(torch.get_default_dtype())
+
+
+def _weight(self: Interpreter, node: fx.Node, state: State, data: Abstract = None, *rest: Any, **options: Any) -> Any:
+    """`nn.Parameter(data)` and `nn.Buffer(data)`."""
+    if type(data) is not TensorValue:
+        return UNKNOWN
+    return data if node.target is nn.Buffer else data.replace(requires_grad=False not in (*rest, *options.values()))
+
+
 def _set_gradients(self: Interpreter, node: fx.Node, state: State, enabled: Abstract) -> Abstract:
     state.modes += (("set_grad_enabled", (enabled is not False,), ()),)
     return UNKNOWN
@@ -400,6 +414,8 @@ _STATEMENTS: dict[Any, Callable[..., Abstract]] = {
     **dict.fromkeys((torch.set_grad_enabled, operators.set_grad_enabled), _set_gradients),
     checks.check_length: Interpreter._check_length,
     checks.handler_for: _handler,
+    torch.get_default_dtype: _default_dtype,
+    **dict.fromkeys((nn.Parameter, nn.Buffer), _weight),
     print: lambda *arguments, **options: None,
     modes.enter_mode: Interpreter._enter_mode,
     modes.exit_mode: Interpreter._exit_mode,

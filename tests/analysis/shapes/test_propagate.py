@@ -162,6 +162,22 @@ def test_state_has_the_sizes_that_any_call_can_leave():
     assert "u" in first and second == "3"
 
 
+class Grows(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.scale = nn.Buffer(torch.ones(5, 3)), np.sqrt(2)
+        self.weight = nn.Parameter(torch.ones(2, 2, 3), requires_grad=False)
+
+    def forward(self, x):
+        if x.size(0) > self.table.size(0):
+            self.table = nn.Buffer(torch.ones(x.size(0), 3).to(torch.get_default_dtype()))
+        return self.table[: x.size(0)] * self.scale, self.weight.view(12).unsqueeze_(0), self.weight + 1
+
+
+def test_a_buffer_that_grows_and_a_view_that_is_reshaped():
+    assert result(noted(Grows(), missing=["view"])) == ["n, 3", "1, 12", "2, 2, 3"]
+
+
 WIDTHS, calls_made = [2], []
 
 
