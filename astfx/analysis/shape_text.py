@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 
 import torch
@@ -18,7 +19,16 @@ def has_shapes(module: fx.GraphModule) -> bool:
 
 def shape_text(node: fx.Node) -> str:
     """Such as `float32[batch, 8]` for a tensor and `2*length` for a size, or "" if nothing is known."""
+    if node.op == "placeholder" and isinstance(node.meta.get("val"), torch.SymInt) and not axis_name(node):
+        return ""  # that an int argument is some `n0` says nothing
     return _text(fx.node.map_arg(node.args[0] if node.op == "output" else node, lambda each: each.meta.get("val")))
+
+
+def axis_name(node: fx.Node) -> str:
+    """The name of the declared axis whose size the node gives, or "". Symbols such as `s0` are astfx's own."""
+    size = node.meta.get("val")
+    is_symbol = isinstance(size, torch.SymInt) and str(size).isidentifier()
+    return str(size) if is_symbol and not re.fullmatch(r"[a-z]\d+", str(size)) else ""
 
 
 def _text(value: object) -> str:

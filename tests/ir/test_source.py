@@ -241,6 +241,15 @@ def test_shapes():
     assert torch.equal(running(traced, shapes=True)(X), traced(X))
 
 
+def test_a_size_is_named_after_its_axis():
+    def square(x, n):
+        return torch.ones(x.size(0), x.size(0)) * n
+
+    traced = astfx.symbolic_trace(square, example_args=(X, 3), dynamic_shapes=({0: torch.export.Dim("b")}, None))
+    body = body_of(traced, shapes=True)
+    assert body.startswith("# x: float32[b, 2]\nb = ") and "torch.ones(b, b) * n" in body
+
+
 def test_merged_guards_are_one_to_a_line():
     traced = astfx.symbolic_trace(lambda x, a=None, b=None: x if a is b is None else -x, example_args=(X,))
     astfx.simplify(traced)

@@ -15,6 +15,7 @@ from torch.fx.node import Argument
 
 from astfx.analysis.effects import Effects
 from astfx.analysis.effects.rules import STORES
+from astfx.analysis.shape_text import axis_name
 from astfx.analysis.sizes import is_shape
 from astfx.ir import checks
 from astfx.ir.codegen import IN_PLACE, is_in_place
@@ -253,8 +254,8 @@ def _described(node: fx.Node) -> str:
     """A name for a value that has none in the model."""
     if path := node.target if node.op in ("call_module", "get_attr") else node.meta.get("module"):
         return next((part for part in reversed(str(path).split(".")) if part.isidentifier()), "layer").lstrip("_")
-    if isinstance(size := node.meta.get("val"), torch.SymInt) and re.fullmatch(r"[^\W\d]{2}\w*", str(size)):
-        return str(size)  # the name of a declared axis; `s0` and its like say nothing
+    if axis := axis_name(node):
+        return axis
     if calls(node, getattr) and isinstance(node.args[1], str):
         return node.args[1]
     if calls(node, operator.getitem):
