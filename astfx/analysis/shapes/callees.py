@@ -18,7 +18,8 @@ from astfx.analysis.effects.rules import has_hooks, is_stock_layer
 from astfx.analysis.operators import NO_ROW, row_of, row_of_function
 from astfx.analysis.shapes.values import UNKNOWN, Abstract, Held, Record, is_known
 from astfx.ir import ops
-from astfx.ir.regions import Region
+from astfx.ir.nodes import calls
+from astfx.ir.regions import Region, all_graphs
 from astfx.torch_private import modules
 
 Arguments = tuple[Abstract, ...]
@@ -65,7 +66,7 @@ def _callee(node: fx.Node, args: Arguments) -> tuple[Hashable, Arguments] | None
             return None
         takes_context = held.setup_context is Function.setup_context
         return held.forward, (*[Record(FunctionCtx, None, {})] * takes_context, *args[1:])
-    is_users = isinstance(node.target, types.FunctionType) and not node.target.__module__.startswith("astfx.")
+    is_users = isinstance(node.target, types.FunctionType) and not str(node.target.__module__).startswith("astfx.")
     return (node.target, args) if is_users and row_of(node) is NO_ROW else None
 
 
@@ -77,6 +78,14 @@ def _traced(callee: Hashable) -> fx.GraphModule | None:
         callee = types.FunctionType(callee.__code__, callee.__globals__, *parts)
         callee.__kwdefaults__ = keyword_defaults
     try:
-        return astfx.api.symbolic_trace(callee, strict=True)  # type: ignore[arg-type]
-    except astfx.TraceError:
+        graph = astfx.api.symbolic_trace(callee, strict=True)  # type: ignore[arg-type]
+    except Exception:  # a refusal, or the code's own error if it raises on every path
         return None
+    # A graph keeps the attributes that it writes, so the caller's reads of the real ones would not see the change.
+    writes = [
+        node
+        for part in all_graphs(graph)
+        for node in part.graph.nodes
+        if calls(node, ops.write_state, ops.delete_state)
+    ]
+    return graph if all(node.graph is graph.graph and node.args[0].op == "placeholder" for node in writes) else None  # type: ignore[union-attr]

@@ -14,6 +14,7 @@ from torch.fx.node import Argument
 from astfx import structures
 from astfx.analysis.effects import Effects
 from astfx.analysis.effects.rules import has_hooks
+from astfx.analysis.operators import row_of
 from astfx.analysis.shapes import containers, control_flow, numbers, values
 from astfx.analysis.shapes.callees import Callees
 from astfx.analysis.shapes.calls import Calls
@@ -36,7 +37,7 @@ from astfx.analysis.shapes.values import (
 )
 from astfx.ir import checks, guards, modes, ops
 from astfx.ir.nodes import row_for
-from astfx.ir.regions import UNUSED, Region
+from astfx.ir.regions import UNUSED, Region, all_graphs
 from astfx.ir.tree import MISSING, fetch
 from astfx.torch_private import operators
 
@@ -152,9 +153,12 @@ class Interpreter:
         if (node.op == "call_module" or node.target is ops.call_module) and type(args[0]) is Held:
             if self._can_enter(args[0].value, len(args) - 1) and not kwargs:
                 return self._enter(node, args[0].value, args[1:], state)
-        if not self.model.is_open and (found := self._callees.entered(node, args, kwargs)):
-            if found[0] not in self._running:
+        if found := self._callees.entered(node, args, kwargs):
+            if self._may_follow(args) and found[0] not in self._running:
                 return self._run_callee(node, *found, state)
+            if any(row_of(each).changes_shape for part in all_graphs(found[0]) for each in part.graph.nodes):
+                for used in node.all_input_nodes:
+                    self._reshape(used, UNKNOWN, UNKNOWN, state)
         changes = len(state.changes)
         value = self._calls.result(node, args, kwargs, state)
         self.premises[node] |= self._calls.premises
@@ -193,6 +197,11 @@ class Interpreter:
             return self.run_inner(node, called, args, state)
         finally:
             self._prefix = outer
+
+    def _may_follow(self, args: Sequence[Abstract]) -> bool:
+        """Whether what called code reads from outside is sure to be as it is now."""
+        layer = args[0].value if args and type(args[0]) is Held else None
+        return not self.model.is_open and not (isinstance(layer, nn.Module) and self.model.changes(layer))
 
     def _run_callee(self, node: fx.Node, graph: fx.GraphModule, operands: list[Abstract], state: State) -> Abstract:
         """The call stays, and runs whatever its code is by then, so nothing that it gives counts as a constant."""

@@ -209,6 +209,36 @@ def test_code_that_is_called_as_a_whole_is_followed():
     assert result(noted(nn.Sequential(Leaf()), leaf_modules=[Leaf])) == "2*n, 3"
 
 
+class Alternates(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.width = 1
+
+    def forward(self, x):
+        self.width = 3 - self.width
+        return x[:, : self.width]
+
+
+@torch.fx.wrap
+def lifts(x):
+    x.unsqueeze_(0)
+
+
+@torch.fx.wrap
+def refuses(x):
+    raise KeyError
+
+
+def test_effects_of_code_that_is_called_as_a_whole():
+    def model(x):
+        y = x.clone()
+        lifts(y)
+        return refuses(x) if x.size(0) > 20 else y + 1, x.size(0)
+
+    noted(model, missing=["clone", "add", "getitem"])
+    noted(nn.Sequential(Alternates()), leaf_modules=[Alternates], missing=["_0"])
+
+
 def test_a_global_that_the_graph_changes_is_not_relied_on():
     def model(x):
         y = wrapped(x)
