@@ -6,6 +6,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -55,7 +56,7 @@ _SHAPED_BY_FLOATS = ("arange", "range", "interpolate", "upsample")
 
 
 class Reshaper(Protocol):
-    def __call__(self, target: fx.node.Argument, old: TensorValue, new: Abstract, state: State) -> None:
+    def __call__(self, target: fx.node.Argument, old: Abstract, new: Abstract, state: State) -> None:
         """Told of each tensor that is changed in place, other than in its data."""
 
 
@@ -177,7 +178,7 @@ class Calls:
             if node.target is not operator.imatmul:
                 return self._in_place(node, row, first, args, kwargs, state)
         out = kwargs.pop("out", None)
-        result = self._each_way(lambda *given: self._tensors.of_operator(node, row, *given, state), args, kwargs, state)
+        result = self._each_way(partial(self._tensors.of_operator, node, row, state=state), args, kwargs, state)
         if out is not None:
             return self._into(node.kwargs["out"], out, result, state)
         return self._by_type(row) if result is UNKNOWN else result
@@ -239,7 +240,7 @@ class Calls:
             if self._model.changes(layer):
                 return UNKNOWN
             args, kwargs = self._snapshot(NO_ROW, (args, kwargs), state)
-            return self._each_way(lambda *given: self._tensors.of_layer(layer, *given, state), args, kwargs, state)
+            return self._each_way(partial(self._tensors.of_layer, layer, state=state), args, kwargs, state)
         state.forget((args, kwargs))
         self._model.forget(state)
         return UNKNOWN
@@ -278,7 +279,7 @@ class Calls:
         kept = target in containers.STORING or target is ops.choose
         if kept or not any(type(value) is Setting for value in (*args, *kwargs.values())):
             return self._python(node, target, row, args, kwargs, state)
-        result = self._python(node, target, row, *values.unwrapped((args, kwargs)), state)
+        result = self._python(node, target, row, values.unwrapped(args), values.unwrapped(kwargs), state)
         if result is NEVER:
             return UNKNOWN
         if values.is_known(result) and type(result) not in (list, dict):
@@ -341,7 +342,7 @@ class Calls:
 
 def _without_stars(target: Any, args: Arguments, state: State) -> tuple[fx.Node, Arguments, Keywords] | None:
     """The ordinary call that `f(*args, **kwargs)` amounts to, if their number is known and it only computes."""
-    *called, given, named = (*args[:-2], *map(state.opened, args[-2:]))
+    called, given, named = args[:-2], state.opened(args[-2]), state.opened(args[-1])
     if type(given) not in (list, tuple, Shape) or type(named) is not dict or "out" in named:
         return None
     if target is ops.call_method_starred:

@@ -94,8 +94,10 @@ def length(state: State, value: Abstract) -> Size:
         found = _contents(state, value, "__len__")
     except NoAnswer:
         found = UNKNOWN
-    if type(found) is Many or (type(found) is TensorValue and found.rank):
-        return found.length if type(found) is Many else found.shape[0]
+    if type(found) is Many:
+        return found.length
+    if type(found) is TensorValue and found.rank:
+        return found.shape[0]
     if isinstance(found, (tuple, list, dict, range, str)):
         return len(found)
     return state.facts.symbols.fresh()

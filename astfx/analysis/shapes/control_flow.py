@@ -170,7 +170,8 @@ def _loop(walker: Walker, call: fx.Node, region: While, args: list[Abstract], st
 
 def _form(value: Abstract, state: State, serial: int, old_refs: set[Ref]) -> Hashable:
     """Equal for values that differ only in which new symbols and which new objects they have."""
-    symbols, numbers = state.facts.symbols, {}  # type: ignore[var-annotated]
+    symbols = state.facts.symbols
+    numbers: dict[Hashable, Hashable] = {}
 
     def renamed(part: Abstract) -> Abstract:
         if type(part) is Ref:

@@ -253,10 +253,8 @@ class _Reader:
         if rest:
             raise ValueError(f"{place} is {size} in the example, which is not of the declared form {dim.__name__}")
         if value < axis.low or (axis.high is not None and value > axis.high):
-            low, high = (bound and axis.scale * bound for bound in (axis.low, axis.high))
-            allowed = (
-                f"at least {low + axis.offset}" if high is None else f"{low + axis.offset} to {high + axis.offset}"
-            )
+            low = axis.scale * axis.low + axis.offset
+            allowed = f"at least {low}" if axis.high is None else f"{low} to {axis.scale * axis.high + axis.offset}"
             raise ValueError(f"{place} is {size} in the example, but dynamic_shapes allows {allowed}")
         first, first_place = self._first.setdefault(symbol, (axis, place))
         if (first.low, first.high) != (axis.low, axis.high):

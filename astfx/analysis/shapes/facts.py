@@ -81,7 +81,7 @@ class Facts:
         self._simplified: dict[sympy.Expr, Size] = {}
 
     def simplified(self, size: Size) -> Size:
-        if type(size) is int or size is VARIES:
+        if isinstance(size, int) or size is VARIES:
             return size
         if size not in self._simplified:
             try:
@@ -93,7 +93,7 @@ class Facts:
         return self._simplified[size]
 
     def range(self, size: Size) -> Range:
-        if type(size) is int or size.is_Integer:
+        if isinstance(size, int) or size.is_Integer:
             return int(size), int(size)
         if size not in self._known_ranges:
             low, high = self._range_of_parts(size)

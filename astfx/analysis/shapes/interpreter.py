@@ -261,7 +261,7 @@ class Interpreter:
             if tensor.rank != len(axes):
                 return NEVER
             for size, axis in zip(tensor.shape, axes):
-                relations = [(operator.eq, axis)]
+                relations: list[tuple[Callable[..., object], Abstract]] = [(operator.eq, axis)]
                 if type(axis) is not int:
                     symbol, scale, offset = checks.parts_of(axis)
                     value = first.setdefault(symbol, floor_divide(tidy(size - offset), scale))

@@ -57,7 +57,7 @@ def floor_divide(top: Size, bottom: Size) -> Size:
     whole, rest = sum(term / bottom for term in exact), tidy(top - sum(exact))
     if type(rest) is int and (type(bottom) is int or rest == 0):
         return tidy(whole + (rest and rest // bottom))
-    if type(bottom) is not int:
+    if not isinstance(bottom, int):
         ratio = sympy.cancel(top / bottom) if bottom.is_Add else top / bottom
         return tidy(ratio) if _is_whole(ratio) else tidy(FloorDiv(top, bottom))
     offset, inner = sympy.sympify(rest).as_coeff_Add()
@@ -78,7 +78,7 @@ def ceil_divide(top: Size, bottom: Size) -> Size:
 
 def evaluate(size: Size, values: Mapping[sympy.Symbol, int]) -> int:
     """Raises ArithmeticError where the size has no value."""
-    if type(size) is int:
+    if isinstance(size, int):
         return size
     try:
         return int(size.xreplace({symbol: sympy.Integer(values[symbol]) for symbol in size.free_symbols}))

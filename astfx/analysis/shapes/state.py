@@ -273,10 +273,10 @@ class Join:
         return symbols.defined((self._test, a, b), (low, high), symbols.hint(a if takes_left else b))
 
     def _many(self, cls: type, a: Abstract, b: Abstract) -> Many:
-        lengths = [each.length if type(each) is Many else len(each) for each in (a, b)]
+        first, second = (each.length if type(each) is Many else len(each) for each in (a, b))
         items = [item for each in (a, b) for item in ([each.item] if type(each) is Many else each)]
         self._lost += items
-        return Many(cls, any_of(items, self.state, self._serial), self._size(*lengths, is_axis=True))  # type: ignore[call-arg]
+        return Many(cls, any_of(items, self.state, self._serial), self._size(first, second, is_axis=True))
 
 
 def any_of(items: list[Abstract], state: State, serial: int | None = None) -> Abstract:

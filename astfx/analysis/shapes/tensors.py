@@ -82,7 +82,7 @@ class Tensors:
 
         if layer not in self._layer_keys:
             self._layer_keys[layer] = _layer_key(layer)
-        cls = type(layer) if is_stock_layer(layer) and not modules.has_forward_hooks(layer) else None
+        cls: Any = type(layer) if is_stock_layer(layer) and not modules.has_forward_hooks(layer) else None
         return self._result(cls, type(layer).__name__, self._layer_keys[layer], run, (layer,), args, kwargs, state)
 
     def _result(
@@ -169,7 +169,8 @@ def _layer_key(layer: nn.Module) -> Hashable:
     own |= modules.parameters(layer) | modules.buffers(layer)
     children = [_layer_key(child) for child in modules.children(layer).values() if child is not None]
     hooks = id(layer) if modules.has_forward_hooks(layer) else None
-    return type(layer), layer.training, hooks, *[(name, setting(value)) for name, value in own.items()], *children
+    cls: Any = type(layer)
+    return cls, layer.training, hooks, *[(name, setting(value)) for name, value in own.items()], *children
 
 
 def is_tensor_operation(node: fx.Node, row: Operator) -> bool:

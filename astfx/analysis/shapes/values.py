@@ -184,7 +184,7 @@ def map_symbolic(value: Abstract, convert: Callable[[Any], Abstract]) -> Abstrac
 
 def key_of(value: Abstract) -> Hashable:
     """Equal for equal abstract values. Python's own equality takes 1 for True, and cannot hash a list."""
-    cls = type(value)
+    cls: Any = type(value)
     if cls is TensorValue or cls is int or cls is str or value is None:
         return value
     if cls is dict:

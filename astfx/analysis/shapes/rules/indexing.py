@@ -71,7 +71,7 @@ def subscript(call: Call, x: TensorValue, index: Abstract) -> Abstract:
     skipped = x.rank - sum(map(width, items))
     if skipped < 0 or sum(item is ... for item in items) > 1:
         raise NoAnswer
-    rest, shape = list(x.shape), []
+    rest, shape = list(x.shape), list[Size]()
     advanced: list[tuple[int, tuple[Size, ...]]] = []  # where each index tensor stands in `shape`, and its own shape
     for item in items:
         taken = [rest.pop(0) for _ in range(skipped if item is ... else width(item))]

@@ -59,7 +59,7 @@ def expand(call: Call, x: TensorValue, *sizes: Abstract, **named: Abstract) -> A
 
 @rule("meshgrid")
 def meshgrid(call: Call, *tensors: Abstract, indexing: str | None = None) -> Abstract:
-    tensors = tensors[0] if isinstance(tensors[0], (tuple, list)) else tensors
+    tensors = tuple(tensors[0]) if isinstance(tensors[0], (tuple, list)) else tensors
     shape = [product(tensor.shape) for tensor in tensors]
     shape[:2] = shape[1::-1] if indexing == "xy" else shape[:2]
     return _sequence_class(call)(tensor.sized(shape) for tensor in tensors)
