@@ -115,18 +115,32 @@ def _after_simplify(prepared: Prepared) -> Prepared:
 
 
 def _with_shapes(subject: Subject) -> Prepared:
-    return _watched(subject, _example(subject).function)
+    return _propagated(subject, _example(subject).function)
 
 
 def _blind_with_shapes(subject: Subject) -> Prepared:
-    return _watched(subject, _blind(subject).function)
+    return _propagated(subject, _blind(subject).function)
 
 
-def _watched(subject: Subject, traced: Any) -> Prepared:
-    """A call raises if a note is false of it. For one seed in three all sizes vary, and else only the rows do."""
+def _sized(subject: Subject) -> Prepared:
+    """The rows vary within the range that calls have, and for one seed in three `n` is declared too."""
+    rows = {0: torch.export.Dim("rows", min=2, max=5)}
+    declared = {"x": rows, "y": rows, "mask": None if arguments(subject.seed, 0)[4] is None else rows}
+    declared["n"] = None if subject.seed % 3 else torch.export.Dim("n", max=4)
+    return _watched(subject, _example(subject, dynamic_shapes=declared).function)
+
+
+def _propagated(subject: Subject, traced: Any) -> Prepared:
+    """For one seed in three all sizes vary, and else only the rows do."""
     example, rows = arguments(subject.seed, 0), {0: torch.export.Dim("rows")}
     declared = (rows, rows, None, None, None if example[4] is None else rows, None) if subject.seed % 3 else None
     astfx.propagate_shapes(traced, example, dynamic_shapes=declared)
+    return _watched(subject, traced)
+
+
+def _watched(subject: Subject, traced: Any) -> Prepared:
+    """A call raises if a note is false of it."""
+    example = arguments(subject.seed, 0)
     watcher = Watcher(traced)
 
     def call(*given: Any) -> Any:
@@ -180,11 +194,12 @@ MODES: dict[str, Callable[[Subject], Prepared]] = {
     "blind-simplified": _blind_and_simplified,
     "shapes": _with_shapes,
     "blind-shapes": _blind_with_shapes,
+    "sized": _sized,
     "split": _split,
     "saved": _saved,
     "source": _source,
     "simplified-source": _simplified_source,
 }
 GUARD_THE_EXAMPLE = frozenset(
-    ["example", "specialized", "pruned", "simplified", "shapes", "split", "saved", "simplified-source"]
+    ["example", "specialized", "pruned", "simplified", "shapes", "sized", "split", "saved", "simplified-source"]
 )

@@ -111,7 +111,7 @@ class Trust:
         """Go past a node that stays in the graph."""
         self._born.setdefault(self._facts.number(node), self._facts.forms)
         if not is_region and node.meta.get(_ANSWER, _Answer()).teaches:
-            self.is_in_doubt |= node.op == "call_module" or not all(map(self.is_reliable, node.all_input_nodes))
+            self.is_in_doubt |= row_of(node) is NO_ROW or not all(map(self.is_reliable, node.all_input_nodes))
         if not self.is_verified(node) and self.follows_from_verified(node):
             self.verify(node)
 
