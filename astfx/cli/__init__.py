@@ -15,6 +15,7 @@ _COMMANDS = {
     "trace": "print or save the graph of a model",
     "explain": "show what became of each line of a model, and why",
     "draw": "draw the graph of a model as SVG, PNG or DOT",
+    "export": "write a model as an ONNX file or as an exported program",
     "rewrite": "rewrite source files so that stock torch.fx can trace them",
 }
 _INTERRUPTED, _BROKEN_PIPE = 130, 141  # as a shell reports them: 128 plus the number of the signal
@@ -23,6 +24,7 @@ examples:
   astfx trace model.py:Net
   astfx explain model.py:Net --input 2x8
   astfx draw torchvision.models:resnet18 --depth 1 -o resnet.svg
+  astfx export model.py:Net --input 2x8 -o net.onnx
   astfx rewrite models/ --diff
 
 `astfx COMMAND --help` has the options of each."""

@@ -1,4 +1,4 @@
-"""What `trace`, `explain` and `draw` share: their options, and getting from those to a graph."""
+"""What `trace`, `explain`, `draw` and `export` share: their options, and getting from those to a graph."""
 
 from __future__ import annotations
 
@@ -25,23 +25,36 @@ values:
   name=VALUE                           a keyword argument
 
 exit status: 0 on success, 1 if the model cannot be traced or fails its check, 2 after a mistake in the command"""
+_REPEATED: dict[str, Any] = {"action": "append", "default": []}
 
 
-def add_arguments(parser: argparse.ArgumentParser, *, checks: bool) -> None:
-    """`checks` says whether the command holds the graph against eager when it has an example."""
+def add_arguments(parser: argparse.ArgumentParser, *, checks: bool, exports: bool = False) -> None:
+    """`checks` says whether the command holds the graph against eager when it has an example.
+
+    One that `exports` has no options for tracing.
+    """
     parser.add_argument(
         "target",
         metavar="TARGET",
         help="FILE.py:NAME or MODULE:NAME, naming a module class, a module, a factory or a function; it is imported",
     )
     add = parser.add_argument_group("the model").add_argument
-    repeated: dict[str, Any] = {"action": "append", "default": []}
-    add("-a", "--arg", metavar="VALUE", help="an argument of the class or factory; may be repeated", **repeated)
-    add("-i", "--input", metavar="VALUE", help="an argument of the example call; may be repeated", **repeated)
-    add("--range", metavar="AXIS=MIN..MAX", help="the sizes that a named axis may have; may be repeated", **repeated)
+    add("-a", "--arg", metavar="VALUE", help="an argument of the class or factory; may be repeated", **_REPEATED)
+    add("-i", "--input", metavar="VALUE", help="an argument of the example call; may be repeated", **_REPEATED)
+    add("--range", metavar="AXIS=MIN..MAX", help="the sizes that a named axis may have; may be repeated", **_REPEATED)
     add("--static", action="store_true", help="fix the sizes of --input even if no axis is named (default: all vary)")
-    add("--mode", choices=["train", "eval"], help="switch the model to this mode first (default: as built)")
+    default = "eval" if exports else "as built"
+    add("--mode", choices=["train", "eval"], help=f"switch the model to this mode first (default: {default})")
     add = parser.add_argument_group("tracing").add_argument
+    if not exports:
+        _add_tracing_options(add)
+    parser.set_defaults(check=checks, exports=exports)
+    if checks:
+        add("--no-check", dest="check", action="store_false", help="do not run the graph beside the model on --input")
+    add("--traceback", action="store_true", help="show the traceback of an error")
+
+
+def _add_tracing_options(add: Callable[..., object]) -> None:
     add("--control-flow", choices=["keep", "specialize"], default="keep", help="specialize follows the example's path")
     add("--training", choices=["guard", "both"], default="guard", help="both also stages `if self.training`")
     add(
@@ -51,12 +64,8 @@ def add_arguments(parser: argparse.ArgumentParser, *, checks: bool) -> None:
         help="eager hides the tracing from libraries, which then take their fast paths",
     )
     add("--strict", action="store_true", help="refuse rather than specialize or keep a call opaque")
-    add("--leaf", metavar="TARGET", help="a module class or function to keep as one call; may be repeated", **repeated)
+    add("--leaf", metavar="TARGET", help="a module class or function to keep as one call; may be repeated", **_REPEATED)
     add("--max-nodes", type=whole_number, metavar="N", help="give up when the graph grows past this")
-    parser.set_defaults(check=checks)
-    if checks:
-        add("--no-check", dest="check", action="store_false", help="do not run the graph beside the model on --input")
-    add("--traceback", action="store_true", help="show the traceback of an error")
 
 
 def whole_number(text: str) -> int:
@@ -66,12 +75,14 @@ def whole_number(text: str) -> int:
 
 
 def apply(function: Callable[..., Any], args: argparse.Namespace) -> Any:
-    """Call `symbolic_trace` or `explain` on the model and with the options that the command line gives."""
+    """Call a function such as `symbolic_trace` on the model and with the options that the command line gives."""
     # What the model's code prints must not end up in JSON or SVG.
     with contextlib.redirect_stdout(sys.stderr), _plain_warnings():
         root, options = _prepare(args)
         try:
             return function(root, **options)
+        except CommandError:
+            raise
         except astfx.TraceError as error:
             raise CommandError(str(error), status=1) from error
         except Exception as error:
@@ -91,7 +102,7 @@ def _prepare(args: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
 
     from astfx.cli import targets
 
-    if args.control_flow == "specialize" and not args.input:
+    if not args.input and args.control_flow == "specialize":
         raise CommandError("--control-flow specialize follows an example; give one with --input")
     if args.static and not args.input:
         raise CommandError("--static fixes the sizes of an example; give one with --input")
@@ -106,14 +117,7 @@ def _prepare(args: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
     if args.mode:
         root.train(args.mode == "train")
 
-    leaves = [targets.find(name) for name in args.leaf]
-    options: dict[str, Any] = {
-        name: getattr(args, name) for name in ("control_flow", "training", "strict", "library_path")
-    }
-    options["leaf_modules"] = tuple(leaf for leaf in leaves if isinstance(leaf, type))
-    options["leaf_functions"] = tuple(leaf for leaf in leaves if not isinstance(leaf, type))
-    if args.max_nodes is not None:
-        options["max_nodes"] = args.max_nodes
+    options = {} if args.exports else _tracing_options(args)
     if args.input:
         try:
             declared = example.dynamic_shapes(inspect.signature(root.forward if is_module else root))
@@ -123,6 +127,20 @@ def _prepare(args: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
         if example.has_named_axes or args.static:
             options["dynamic_shapes"] = declared
     return root, options
+
+
+def _tracing_options(args: argparse.Namespace) -> dict[str, Any]:
+    from astfx.cli import targets
+
+    leaves = [targets.find(name) for name in args.leaf]
+    options: dict[str, Any] = {
+        name: getattr(args, name) for name in ("control_flow", "training", "strict", "library_path")
+    }
+    options["leaf_modules"] = tuple(leaf for leaf in leaves if isinstance(leaf, type))
+    options["leaf_functions"] = tuple(leaf for leaf in leaves if not isinstance(leaf, type))
+    if args.max_nodes is not None:
+        options["max_nodes"] = args.max_nodes
+    return options
 
 
 @contextlib.contextmanager

@@ -28,7 +28,6 @@ class GuessingEnv(ShapeEnv):
         number = self.create_unbacked_symint()
         if is_size:
             self.var_to_range[number.node.expr] = ValueRanges(0, int_oo)
-            self.size_like.add(number.node.expr)
         return number
 
     def known(self, expression: sympy.Basic) -> sympy.Basic | None:
@@ -56,6 +55,7 @@ class GuessingEnv(ShapeEnv):
         if (known := self.known(fact)) is not None:
             return bool(known)
         self.note(fact)
+        self.size_like.clear()  # torch would not let such a symbol become 0 or 1
         super().guard_or_defer_runtime_assert(fact, msg)
         for part in sympy.And.make_args(fact):
             if isinstance(part, sympy.Eq):

@@ -32,6 +32,7 @@ class Kernels:
         self._parts: dict[sympy.Basic, frozenset[sympy.Basic]] = {}  # the sizes that a symbol is the broadcast of
         self._rules: dict[Operator, Callable[..., Any]] = {
             aten.view.default: self._view,
+            aten.expand.default: self._expand,
             aten.slice.Tensor: self._slice,
             aten.matmul.default: self._matmul,
             aten.linear.default: self._linear,
@@ -111,6 +112,16 @@ class Kernels:
             with contextlib.suppress(RuntimeError, ValueError, NeedsOne):
                 return op(tensor, sizes)
         return self._sizes.tensor(sizes, tensor)
+
+    def _expand(self, op: Operator, tensor: Tensor, shape: Sequence[Size], implicit: bool = False) -> Tensor:
+        added = len(shape) - tensor.dim()
+        sizes, strides = list(shape), [0] * len(shape)
+        for axis, (size, stride) in enumerate(zip(tensor.shape, tensor.stride()), added):
+            sizes[axis] = size if expression_of(sizes[axis]) == -1 else sizes[axis]
+            if expression_of(size) != 1:
+                self._sizes.assume((size == sizes[axis]) | (size == 1))
+                strides[axis] = stride
+        return torch.empty_strided(sizes, strides, dtype=tensor.dtype, device=tensor.device)
 
     def _slice(
         self, op: Operator, tensor: Tensor, dim: int = 0, start: Value = None, end: Value = None, step: Size = 1

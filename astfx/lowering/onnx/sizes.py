@@ -96,7 +96,8 @@ class Sizes:
     def _note(self, fact: sympy.Basic) -> None:
         if not self._depth and self.in_kernel and fact.xreplace(self.hints) is sympy.false:
             for symbol in fact.free_symbols:
-                if self.hints[symbol] == 1:
+                if self.hints.get(symbol) == 1:
+                    del self.hints[symbol]  # it is about to be replaced, and must not be reported twice
                     raise NeedsOne(symbol)
         self.unchecked.append(fact)
 
