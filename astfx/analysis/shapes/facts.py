@@ -58,6 +58,10 @@ def _times(a: Range, b: Range) -> Range:
     return min(corners), max(corners)
 
 
+def _extreme(function: type, a: Size, b: Size) -> Size:
+    return tidy(function(sympy.sympify(a), sympy.sympify(b)))  # torch 2.9 takes no Python int here
+
+
 def _floor(top: float, bottom: float) -> float:
     return top if math.isinf(top) else top // bottom if not math.isinf(bottom) else -(top < 0)
 
@@ -145,10 +149,10 @@ class Facts:
         return self._decide_relation(sympy.Le, left, right) is True
 
     def least(self, a: Size, b: Size) -> Size:
-        return a if self.at_most(a, b) else b if self.at_most(b, a) else tidy(Min(a, b))
+        return a if self.at_most(a, b) else b if self.at_most(b, a) else _extreme(Min, a, b)
 
     def greatest(self, a: Size, b: Size) -> Size:
-        return a if self.at_most(b, a) else b if self.at_most(a, b) else tidy(Max(a, b))
+        return a if self.at_most(b, a) else b if self.at_most(a, b) else _extreme(Max, a, b)
 
     def decide(self, test: Test) -> bool | None:
         if isinstance(test, bool) or test in (sympy.true, sympy.false):
