@@ -271,6 +271,23 @@ def test_optional_keyword_enters_its_callee_once():
     assert operations(agree(Model)).count("tanh") == 1
 
 
+def test_type_of_a_tensor_is_known_after_a_buffer_or_parameter_is_made():
+    def model(x):
+        y = nn.Buffer(x.detach() + 1) + nn.Parameter(x.detach(), requires_grad=False)
+        return {"torch": torch.sin, "numpy": torch.cos}[type(x).__module__.split(".")[0]](y)
+
+    assert "cos" not in operations(agree(model))
+
+
+def test_hint_to_the_compiler_leaves_no_node():
+    def model(x):
+        y = x + 1
+        torch._dynamo.mark_static_address(y)
+        return y
+
+    assert operations(agree(model)) == ["add"]
+
+
 def test_type_of_an_optional_tensor_is_known_on_each_path():
     def model(x):
         mask = x.abs() if x.sum() > 0 else None

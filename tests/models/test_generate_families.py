@@ -75,7 +75,9 @@ def test_one_loop_that_carries_tensors(name, changes, options):
     graph = astfx.symbolic_trace(model, example_args=PROMPTS[0], strict=True)
     assert regions(graph).count("While") == 1
     assert RUN_TIME_OBJECTS.isdisjoint(operations(graph))
-    assert [node.target for node in nodes(graph)].count("model.lm_head") == 2
+    stacks = [node.meta.get("nn_module_stack", {}) for node in nodes(graph) if node.op.startswith("call_")]
+    layers = [path for stack in stacks for path, _ in stack.values()]
+    assert layers.count("model.lm_head") == 2  # once for the prompt and once in the loop
     assert_same_tokens(graph, model)
 
 

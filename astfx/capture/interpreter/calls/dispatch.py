@@ -164,7 +164,8 @@ def _resumable(
 
 
 def _enter_if_needed(trace: Trace, function: types.FunctionType, /, *args: Value, **kwargs: Value) -> Value:
-    if trace.depends_on_graph((args, kwargs)):
+    options = [option for item in args for option in (item.options if type(item) is Choice else (item,))]
+    if trace.depends_on_graph((options, kwargs)):
         return _entered(trace, function)(*args, **kwargs)
     return native_calls.by_arguments(trace, function, *args, **kwargs)
 

@@ -47,6 +47,7 @@ _FUNCTIONS = by_name(
         _D.RECORD: """torch.autograd.grad torch.autograd.backward""",
         _D.ENTER: """torch.nn.utils.rnn._packed_sequence_init_args torch.nn.utils.rnn.invert_permutation """
         + " ".join(f"torch._dynamo.eval_frame.OptimizedModule.{name}" for name in _COMPILED_ACCESSORS),
+        _D.ENTER_IF_NEEDED: "functools.singledispatch.<locals>.dispatch",
         _D.REPORT: " ".join(f"torch._dynamo.decorators.{name}" for name in _COMPILER_HINTS),
         _D.HOLD: " ".join(f"torch.nn.modules.module.Module.{name}" for name in _MODULE_READERS),
     }

@@ -42,7 +42,9 @@ def without_iterator(trace: Trace, value: Any) -> Any:
 def function(trace: Trace, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], lift: Any = None) -> GraphValue:
     if kwargs.get("out") is not None or row_of_function(target).changes_shape:
         discovery.expect_ranks_to_change(trace)
-    if isinstance(target, type) and issubclass(target, Tensor) and target not in (Tensor, nn.Buffer):
+    if target is nn.Parameter:
+        trace.tensors.makes_parameters = True
+    elif isinstance(target, type) and issubclass(target, Tensor) and target not in (Tensor, nn.Buffer):
         trace.tensors.has_subclasses = True  # `nn.Buffer` only marks a plain tensor
     if trace.tracer.check_mutable_operations and kwargs.get("out") is not None:
         trace.refuse(

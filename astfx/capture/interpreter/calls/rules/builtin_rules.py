@@ -153,7 +153,7 @@ def _isinstance(trace: Trace, value: Value, wanted: Value) -> Value:
             return is_known
     test = lifting.removable_call(trace, isinstance, value, wanted)
     are_subclasses = all(map(_is_tensor_subclass, special))
-    if known_type is Tensor and are_subclasses and not trace.tensors.has_subclasses:
+    if known_type is Tensor and are_subclasses and not (trace.tensors.has_subclasses or trace.tensors.makes_parameters):
         is_one = isinstance(trace.values.peek_object(value.node), wanted)
         trace.make_foldable(test.node, is_one, f"whether a tensor is a {special[0].__name__}")
     return test
