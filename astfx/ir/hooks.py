@@ -7,6 +7,7 @@ higher layers. Each is imported at its first use, so that loading and running a 
 from __future__ import annotations
 
 import os
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -44,6 +45,22 @@ def run_for_export(module: fx.GraphModule, arguments: Sequence[Value]) -> Value:
     from astfx.lowering.exporting import run_for_export
 
     return run_for_export(module, arguments)
+
+
+def trace_inside(
+    function: Any, fixed: dict[str, Value], args: Sequence[Value], kwargs: dict[str, Value]
+) -> fx.GraphModule | None:
+    """For export, the graph of a function or a layer that a graph calls as a whole, or None if it cannot be traced."""
+    from astfx.api import symbolic_trace
+
+    if isinstance(function, types.FunctionType):  # a copy, which nobody has marked with `wrap`
+        own = function
+        function = types.FunctionType(own.__code__, own.__globals__, own.__name__, own.__defaults__, own.__closure__)
+        function.__kwdefaults__ = own.__kwdefaults__
+    try:
+        return symbolic_trace(function, fixed, example_args=args, example_kwargs=kwargs, strict=True)
+    except fx.proxy.TraceError:
+        return None
 
 
 def globals_of_source(module: fx.GraphModule) -> dict[str, Any]:

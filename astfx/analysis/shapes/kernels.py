@@ -147,7 +147,7 @@ class Kernels:
             raise NoAnswer
 
         try:
-            with _entered(modes), world.mode:
+            with entered(modes), world.mode:
                 return (_abstracted(run(fake, *fake(arguments)), world),)
         except Exception:  # a kernel may reject its arguments in any way
             return None
@@ -183,7 +183,7 @@ _SOME_BOOL = object()
 
 
 @contextlib.contextmanager
-def _entered(modes: tuple[Mode, ...]) -> Iterator[None]:
+def entered(modes: tuple[Mode, ...]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for kind, args, kwargs in modes:
             if kind == "inference_mode":  # it has the same effect on notes, and fake tensors cannot be made in it
@@ -195,7 +195,7 @@ def _entered(modes: tuple[Mode, ...]) -> Iterator[None]:
 
 def settings_under(modes: tuple[Mode, ...]) -> tuple[bool, bool]:
     """Whether gradients are on, and whether autocast is, inside these modes."""
-    with _entered(modes):
+    with entered(modes):
         devices = ("cpu", "cuda", "xpu", "mps")
         return torch.is_grad_enabled(), any(map(torch.is_autocast_enabled, devices))
 

@@ -74,6 +74,10 @@ class Tensors:
             name = "pointwise"
         return self._result(name, name, target, functools.partial(_call, target), (), args, kwargs, state)
 
+    def of_function(self, function: Callable[..., Any], args: Any, kwargs: Any, state: State) -> Abstract:
+        """For a function that is taken to do nothing but compute."""
+        return self._result(None, "", function, functools.partial(_call, function), (), args, kwargs, state)
+
     def of_layer(self, layer: nn.Module, args: tuple[Abstract, ...], kwargs: dict[str, Abstract], state: State) -> Any:
         """The layer's own `forward` runs, if at all, on a copy with fake weights."""
 

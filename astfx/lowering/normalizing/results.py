@@ -1,10 +1,20 @@
-"""What `normalize` gives."""
+"""What `normalize` takes and gives."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from torch import Tensor, fx
+
+from astfx.analysis.shapes.declaration import Axis
+
+StateMode = Literal["buffers", "reset", "io"]
+
+
+class Options(NamedTuple):
+    carries_may_grow: bool
+    max_rounds: int | None
+    state: StateMode
 
 
 class State(NamedTuple):
@@ -13,9 +23,11 @@ class State(NamedTuple):
     name: str
     """What the model calls it, as in `decoder.past`."""
     target: str
-    """The buffer of the normalized module. Only the root graph reads it, by `get_attr`, and writes it, in place."""
+    """Its buffer in the normalized module, or with `state="io"` its placeholder."""
     value: Tensor
-    """The buffer as it was at export. That of a number has no dimensions."""
+    """What it is at export. That of a number has no dimensions."""
+    axes: tuple[Axis, ...]
+    """With `state="io"`, an axis whose size differs from call to call has a symbol."""
 
 
 class Normalized(NamedTuple):
@@ -25,3 +37,7 @@ class Normalized(NamedTuple):
     state: tuple[State, ...] = ()
     reset: tuple[str, ...] = ()
     """The names of the state that is not kept, so that each call starts from its value at export."""
+    notes: tuple[str, ...] = ()
+    """Other ways in which the module differs from the model, each as a sentence that starts with "it"."""
+    reads_values: bool = False
+    """Whether a number or a test depends on the data in a tensor, and not on sizes alone."""

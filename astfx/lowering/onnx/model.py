@@ -13,7 +13,6 @@ from torch import Tensor, fx
 from astfx.analysis.shapes.declaration import Item
 from astfx.ir import modes
 from astfx.ir.regions import LoweringError
-from astfx.ir.tree import fetch
 from astfx.lowering import spelling
 from astfx.lowering.inputs import Input
 from astfx.lowering.layouts import Constant, Layout, Nested, split, unique_names
@@ -65,20 +64,21 @@ def translate(
     writer, depth = Writer(translation.Translator(opset, custom), Sizes()), modes.depth()
     operators = Operators(writer, _names_of_tensors(module))
     interpreter, memory = Interpreter(writer, operators), operators.memory
+    specs = [*inputs, *(Input(each.name, each.value, each.axes) for each in state)]
     try:
         with failures_unlogged(), writer.sizes.world.mode, translation.whole_operators(), operators:
-            given = [_input(each, writer, operators) for each in inputs]
+            given = [_input(each, writer, operators) for each in specs]
             arguments = [
                 each if isinstance(spec.example, Tensor) else operators.item(each, spec.example)
-                for spec, each in zip(inputs, given)
+                for spec, each in zip(specs, given)
             ]
-            given += [memory.twin(fetch(module, each.target), writer.value(each.value)) for each in state]
             sources = list(map(memory.read, given))
-            _impose(inputs, arguments, writer)
+            _impose(specs, arguments, writer)
             result = interpreter.run(module, arguments)
+            result, *following = result if state else (result,)
             writer.origin = None
             layout, leaves = split(result, list(_numbers_in(split(result)[0])))
-            results = [*map(interpreter.tensor, leaves), *given[len(inputs) :]]
+            results = [*map(interpreter.tensor, leaves), *following]
             outputs = [_output(memory.read(each), each, writer) for each in results]
             changed = [spec.name for spec, each, old in zip(inputs, given, sources) if memory.read(each) is not old]
     finally:

@@ -74,6 +74,11 @@ def linspace(call: Call, start: Abstract, end: Abstract, steps: Abstract, **opti
     return call.typed([call.integer(steps)], _scalar(start), _scalar(end), 1, **options)
 
 
+@rule("scalar_tensor")
+def scalar_tensor(call: Call, number: Abstract, **options: Abstract) -> Abstract:
+    return call.typed([], 1, **options)
+
+
 @rule("tensor as_tensor")
 def from_data(call: Call, data: Abstract, *rest: Abstract, **options: Abstract) -> Abstract:
     shape, sample = _form(call, data)

@@ -237,6 +237,12 @@ def recurrent_layer(call: Call, layer: Any, x: TensorValue, hx: Abstract = None)
     return output, (hidden, cell) if type(layer) is nn.LSTM else hidden
 
 
+@rule(nn.RNNCell, nn.GRUCell, nn.LSTMCell)
+def recurrent_cell(call: Call, layer: nn.RNNCellBase, x: TensorValue, hx: Abstract = None) -> Abstract:
+    hidden = _in_plain_precision(call, layer, x, (*x.shape[:-1], layer.hidden_size))
+    return (hidden, hidden) if type(layer) is nn.LSTMCell else hidden
+
+
 @rule(nn.MultiheadAttention)
 def attention_layer(
     call: Call,

@@ -1,0 +1,393 @@
+"""Calls of torch's operators and layers. They stay in the graph, with arguments that hold only nodes and literals."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, fx, nn
+from torch.fx.node import Target
+
+from astfx import structures
+from astfx.analysis.operators import row_of, row_of_function, row_of_method
+from astfx.analysis.shapes import numbers, values
+from astfx.analysis.shapes.sizes import ceil_divide, product
+from astfx.analysis.shapes.values import Abstract, Many, Shape, TensorValue
+from astfx.ir import ops
+from astfx.ir.nodes import nodes_in
+from astfx.lowering.normalizing.specializing import folding, rows, scalars, sequences
+from astfx.lowering.normalizing.specializing.branches import fork
+from astfx.lowering.normalizing.specializing.builder import Builder
+from astfx.lowering.normalizing.specializing.rules import is_known, rule
+from astfx.lowering.normalizing.specializing.values import Cell, Pieces, Range, Rows, Sizes, tuple_of
+from astfx.lowering.refusing import Refusal
+from astfx.value import Value
+
+_CONVERSIONS = frozenset("to type type_as float double half bfloat16 long int short bool byte char cpu cuda".split())
+_TAKE_BOOLS_AS_DATA = frozenset("full full_like new_full fill_ scalar_tensor".split())
+# For each of these, the position from which on a tensor can only stand for a Python number.
+_NUMBERS_FROM = {
+    **dict.fromkeys("zeros ones empty rand randn arange eye randperm linspace full randint".split(), 0),
+    **dict.fromkeys(
+        "view reshape expand repeat tile narrow topk kthvalue split chunk roll pad unflatten select".split(), 1
+    ),
+    **dict.fromkeys("new_zeros new_ones new_empty new_full one_hot interpolate unfold triu tril full_like".split(), 1),
+}
+_SIZED_BY_MASK = frozenset(
+    "getitem nonzero argwhere where masked_select unique unique_consecutive torchvision::nms".split()
+)
+_AS_VIEWS = frozenset("squeeze_ unsqueeze_ t_ transpose_ swapaxes_ swapdims_".split())
+
+
+def name_of(target: Target) -> str:
+    return (row_of_method(target) if isinstance(target, str) else row_of_function(target)).name
+
+
+def as_argument(builder: Builder, value: Value) -> Value:
+    """The value as a node takes it."""
+    value = builder.settled(value)
+    cls = type(value)
+    if cls is fx.Node or cls in structures.LITERALS:
+        return value
+    if cls is slice:
+        return sequences.as_index(builder, value)
+    if cls is Cell and issubclass(value.cls, dict):
+        return {key: as_argument(builder, item) for key, item in builder.items(value).items()}
+    if cls in (Cell, Rows, Range, Pieces) or isinstance(value, tuple):
+        items = [as_argument(builder, item) for item in sequences.fixed(builder, value, "a call of torch's with")]
+        return items if cls is Cell else tuple(items) if cls in (Sizes, Rows, Range, Pieces) else tuple_of(cls, items)
+    if isinstance(value, np.generic):
+        return value.item()
+    return folding.as_constant(builder, torch.from_numpy(value.copy())) if cls is np.ndarray else builder.held(value)
+
+
+def call(builder: Builder, target: Target, args: Sequence[Value], kwargs: dict[str, Value]) -> Value:
+    """Add the call of an operator, or with `ops.call_module` that of one of torch's layers."""
+    name = name_of(target)
+    args, kwargs = as_argument(builder, tuple(args)), {key: as_argument(builder, each) for key, each in kwargs.items()}
+    if name in _AS_VIEWS:
+        return _reshape_in_place(builder, name, args, kwargs)
+    if name in _NUMBERS_FROM:
+        args = (*args[: _NUMBERS_FROM[name]], *_with_numbers(builder, args[_NUMBERS_FROM[name] :]))
+        kwargs = {
+            key: each if key in ("input", "out") else _with_numbers(builder, each) for key, each in kwargs.items()
+        }
+    if name not in _TAKE_BOOLS_AS_DATA and any(builder.kind(each) is bool for each in nodes_in(args, kwargs)):
+        is_data = getattr(target, "__module__", "") == operator.add.__module__ and target is not operator.getitem
+
+        def without_bools(node: fx.Node) -> Value:
+            if builder.kind(node) is not bool:
+                return node
+            return scalars.as_tensor(builder, node) if is_data else builder.decided(node)
+
+        args, kwargs = structures.map_leaves(
+            (args, kwargs), lambda each: without_bools(each) if type(each) is fx.Node else each
+        )
+    oldest = len(builder.symbols.info)
+    node = builder.emit(target, *args, **kwargs)
+    info = builder.program.info[node]
+    if name in _SIZED_BY_MASK:
+        _note_ceilings(builder, node, oldest)
+    if row_of(node).changes_shape or "out" in kwargs:
+        if any(builder.abstract(each) != info.abstract for each in info.writes):
+            raise Refusal(f"{name}, which changes a tensor's shape in place", "assign the result to a variable instead")
+    if len(info.writes) == 1 and type(info.abstract) is TensorValue and (target is not ops.call_module or info.shares):
+        return info.writes[0]  # an in-place operation gives the very tensor that it changed
+    if name in _CONVERSIONS and _changes_nothing(builder, node):
+        return args[0]
+    return taken_apart(builder, node, info.abstract)
+
+
+def _with_numbers(builder: Builder, argument: Value) -> Value:
+    def number(leaf: Value) -> Value:
+        tensor = builder.tensor(leaf)
+        return scalars.item(builder, leaf) if tensor is not None and all(size == 1 for size in tensor.shape) else leaf
+
+    return structures.map_leaves(argument, number)
+
+
+def _changes_nothing(builder: Builder, node: fx.Node) -> bool:
+    before, after = builder.abstract(node.args[0]), builder.abstract(node)
+    is_forced = node.kwargs.get("copy") or "memory_format" in node.kwargs or any(each is True for each in node.args)
+    both = type(before) is type(after) is TensorValue
+    return both and not is_forced and (before.dtype, before.device) == (after.dtype, after.device)
+
+
+def _note_ceilings(builder: Builder, node: fx.Node, oldest: int) -> None:
+    """A selection has no more items than there were, which bounds the buffer of a loop that collects them."""
+    tensors = [each for each in map(builder.tensor, nodes_in(node.args)) if each is not None]
+    masks = [each for each in tensors if each.dtype is torch.bool]
+    if not tensors or (node.target is operator.getitem and not masks):
+        return
+    shape = (masks or tensors)[0].shape
+    most = product(shape[:1] if row_of(node).name.endswith("nms") else shape)
+    for part in values.walk(builder.abstract(node)):
+        if getattr(part, "is_Symbol", False) and not builder.symbols.is_older(part, oldest):
+            builder.ceilings[part] = (most,)
+
+
+def _reshape_in_place(builder: Builder, name: str, args: Sequence[Value], kwargs: dict[str, Value]) -> Value:
+    """From here on the tensor's node stands for a view of it."""
+    tensor, info = args[0], builder.program.info[args[0]]
+    may_have_other_names = tensor.op == "placeholder" and tensor not in builder.program.inputs
+    may_have_other_names |= bool(info.shares) and (
+        tensor.target is ops.call_module or name_of(tensor.target) == "contiguous"
+    )
+    if info.serial < builder.block_start or (may_have_other_names and not _is_only_name(builder, tensor)):
+        fix = f"write x = x.{name[:-1]}(...) instead"
+        raise Refusal(f"{name} on a tensor that is also known outside this branch, loop or call", fix)
+    builder.path.known[tensor] = view = builder.apply(name[:-1], *args, **kwargs)
+    return view
+
+
+def _is_only_name(builder: Builder, tensor: fx.Node) -> bool:
+    """Whether the tensor that this one may be is one that nothing else has used."""
+    return tensor.op != "placeholder" and all(len(each.users) == 1 for each in builder.program.info[tensor].shares)
+
+
+def taken_apart(builder: Builder, node: fx.Node, found: Abstract) -> Value:
+    """The value of a node, with a node of its own for each tensor and number in it."""
+    if type(found) is Shape:
+        return Sizes(map(builder.spelled, found))
+    if type(found) is Many:
+        raise Refusal("an operation that gives a number of tensors that depends on the input", rows.FIXED_LENGTH)
+    if not isinstance(found, (tuple, list)):
+        return found if values.is_known(found) else builder.shared(node) if numbers.is_number(found) else node
+    parts = []
+    for position, each in enumerate(found):
+        part = builder.emit(operator.getitem, node, position)
+        builder.describe(part, each)
+        builder.program.info[part].shares = builder.program.info[node].shares
+        parts.append(taken_apart(builder, part, each))
+    return builder.listed(parts) if isinstance(found, list) else tuple_of(type(found), parts)
+
+
+@rule(getattr, "size", "numel", "nelement", torch.numel, named=True)
+def _size(
+    builder: Builder, target: Any, tensor: Value, which: Value = None, dim: Value = None, *default: Value
+) -> Value:
+    if (found := builder.tensor(tensor)) is None or (target is getattr and which != "shape"):
+        return NotImplemented
+    sizes = Sizes(builder.size(tensor, axis) for axis in range(found.rank))
+    if target not in (getattr, "size"):
+        return builder.apply(math.prod, sizes)
+    axis = None if target is getattr else dim if which is None else which
+    return sizes if axis is None else builder.apply(operator.getitem, sizes, axis)
+
+
+@rule("tolist")
+def _to_list(builder: Builder, tensor: Value) -> Value:
+    if builder.kind(tensor) is not Tensor:
+        return NotImplemented
+    known = folding.if_constant(builder, tensor)
+    return rows.to_python(builder, tensor) if known is None else made_by_python(builder, known.tolist())
+
+
+def made_by_python(builder: Builder, value: Value) -> Value:
+    """What stands for the new result of a function that has run on known values."""
+    if isinstance(value, Tensor):
+        return folding.as_constant(builder, value)
+    if isinstance(value, tuple):
+        return tuple_of(type(value), [made_by_python(builder, item) for item in value])
+    if type(value) in structures.PLAIN_DICTS:
+        return builder.make(type(value), {key: made_by_python(builder, item) for key, item in value.items()})
+    if type(value) is list:
+        return builder.listed([made_by_python(builder, item) for item in value])
+    return builder.make(set, frozenset(value)) if type(value) is set else value
+
+
+@rule("squeeze", torch.squeeze)
+def _squeeze(builder: Builder, input: Value, *axes: Value, **named: Value) -> Value:
+    """An axis that may be 1 and may not be gives a branch, since the rank depends on it."""
+    given = list(structures.leaves(as_argument(builder, (*axes, *named.values()))))
+    if (found := builder.tensor(input)) is None or not found.rank or not is_known(given):
+        return NotImplemented
+
+    def without(tensor: fx.Node, left: list[int]) -> Value:
+        if not left:
+            return tensor
+        *others, axis = left
+        is_one = builder.calculate(operator.eq, builder.size(tensor, axis), 1)
+        return fork(
+            builder,
+            is_one,
+            lambda: without(
+                builder.emit("select", tensor, axis, 0)
+                if is_one is not True
+                else builder.emit("squeeze", tensor, axis),
+                others,
+            ),
+            lambda: without(tensor, others),
+            usual=False,
+        )
+
+    result = without(input, sorted({axis % found.rank for axis in given or range(found.rank)}))
+    return builder.emit(operator.getitem, input, ...) if result is input else result
+
+
+@rule("unbind", torch.unbind)
+def _unbind(builder: Builder, input: Value, dim: Value = 0) -> Value:
+    if (found := builder.tensor(input)) is None or type(dim) is not int or not found.rank:
+        return NotImplemented
+    if type(found.shape[dim]) is int:
+        return NotImplemented
+    return rows.of_tensor(builder, tuple, builder.emit("movedim", input, dim, 0) if dim else input, is_plain=False)
+
+
+@rule("split", torch.split, "split_with_sizes", torch.split_with_sizes)
+def _split(builder: Builder, tensor: Value, sizes: Value = None, dim: Value = 0, **named: Value) -> Value:
+    (sizes,) = [each for each in (sizes, *named.values()) if each is not None]
+    if (found := builder.tensor(tensor)) is None or type(dim) is not int:
+        return NotImplemented
+    dim, total = dim % found.rank, builder.size(tensor, dim)
+    if builder.kind(sizes) is Tensor:
+        sizes = rows.to_python(builder, sizes)
+    if builder.is_number(sizes):
+        builder.check(builder.calculate(operator.gt, sizes, 0), RuntimeError, "the size of a piece must be positive")
+        count = builder.calculate(torch.sym_max, rows.length_of_range(builder, Range(0, total, sizes)), 1)
+        pieces = Pieces(tensor, sizes, dim, count)
+        if type(count) is not int:
+            return pieces
+        return (
+            call(builder, "split", (tensor, sizes, dim), {})
+            if is_known((total, sizes))
+            else sequences.fixed(builder, pieces, "")
+        )
+    items = sequences.iterated(builder, sizes)
+    if isinstance(items, tuple):
+        items = tuple(sequences.as_index(builder, item) for item in items)
+        for item in items:
+            builder.check(builder.calculate(operator.ge, item, 0), RuntimeError, "the size of a piece is negative")
+        return call(builder, "split", (tensor, builder.listed(items), dim), {})
+    table = rows.as_rows(builder, items)
+    lengths = rows.as_tensor(builder, table, "split")
+    fits = scalars.truth(builder, builder.emit(operator.eq, builder.emit("sum", lengths), total))
+    builder.check(fits, RuntimeError, "the sizes of the pieces must add up to that of the tensor")
+    return rows.of_pieces(builder, tensor, dim, lengths, table.regions)
+
+
+@rule("chunk", torch.chunk)
+def _chunk(builder: Builder, input: Value, chunks: Value, dim: Value = 0) -> Value:
+    """There are fewer pieces than were asked for where the last ones would be empty, unless all are."""
+    if (found := builder.tensor(input)) is None or type(dim) is not int or not builder.is_number(chunks):
+        return NotImplemented
+    total = found.shape[dim]
+    if type(chunks) is int and (type(total) is int or product([ceil_divide(total, chunks), chunks]) == total):
+        return NotImplemented
+    size = rows.length_of_range(builder, Range(0, builder.size(input, dim), chunks))
+    count = rows.length_of_range(builder, Range(0, builder.size(input, dim), builder.calculate(torch.sym_max, size, 1)))
+    is_empty = builder.calculate(operator.eq, size, 0)
+    return Pieces(input, size, dim % found.rank, builder.apply(ops.choose, is_empty, chunks, count))
+
+
+@rule(torch.stack, torch.cat, torch.concat, torch.concatenate, torch.vstack, torch.hstack, named=True)
+def _join(builder: Builder, function: Any, tensors: Value, dim: Value = 0, **named: Value) -> Value:
+    items = sequences.iterated(builder, tensors)
+    if isinstance(items, tuple) or named.keys() - {"axis"} or type(dim := named.get("axis", dim)) is not int:
+        return NotImplemented
+    table = rows.packed(builder, rows.as_rows(builder, items))
+    column = rows.only_column(builder, table, f"torch.{function.__name__}")
+    rank = builder.abstract(column.data).rank - (column.axis is None)
+    if function is torch.vstack and rank == 0:
+        return builder.emit("unsqueeze", rows.stack(builder, table), 1)
+    if function is torch.stack or (function is torch.vstack and rank == 1) or (function is torch.hstack and rank == 0):
+        return rows.stack(builder, table, dim)
+    return rows.cat(builder, table, int(rank > 1) if function is torch.hstack else dim)
+
+
+@rule(nn.utils.rnn.pad_sequence)
+def _pad_sequence(builder: Builder, sequences_: Value, *options: Value, **named: Value) -> Value:
+    items = sequences.iterated(builder, sequences_)
+    if named.pop("padding_side", "right") != "right" or len(options) > 2:
+        raise Refusal("pad_sequence on the left side", "pad each tensor with F.pad, and stack them")
+    return rows.padded(builder, rows.as_rows(builder, items), *options, **named)
+
+
+@rule(torch.tensor, torch.as_tensor, "new_tensor", torch.Tensor, torch.FloatTensor, torch.LongTensor, named=True)
+def _from_data(builder: Builder, target: Any, /, *args: Value, **options: Value) -> Value:
+    """A target would take the example's numbers for the tensor's data."""
+    if target == "new_tensor":
+        if (model := builder.tensor(args[0])) is None:
+            return NotImplemented
+        args, options = args[1:], {"dtype": model.dtype, "device": model.device} | options
+    data = args[0] if args else options.pop("data", None)
+    if isinstance(target, type):
+        if len(args) != 1 or sequences.contents(builder, data) is None or type(data) is Sizes:
+            return NotImplemented
+        options = {"dtype": torch.int64 if target is torch.LongTensor else torch.float32}
+    options = dict(zip(("dtype", "device"), args[1:])) | options
+    if isinstance(data, np.ndarray):
+        return made_by_python(builder, torch.tensor(data.copy(), **options))
+    if builder.kind(data) in (Tensor, None) or (tensor := _as_data(builder, data)) is None:
+        return NotImplemented
+    node, dtype = tensor
+    return builder.emit("to", node, dtype=options.get("dtype") or dtype, device=options.get("device"), copy=True)
+
+
+def _as_data(builder: Builder, data: Value) -> tuple[fx.Node, torch.dtype] | None:
+    """A tensor that holds the numbers without loss, and the dtype that torch would infer. None if all are literals."""
+    data = builder.settled(data)
+    if type(data) is fx.Node:
+        if builder.kind(data) is Tensor:
+            return builder.emit("reshape", data, ()), builder.abstract(data).dtype
+        return scalars.as_tensor(builder, data), torch.tensor((builder.kind(data) or float)()).dtype
+    if sequences.contents(builder, data) is None:
+        return None
+    items = sequences.iterated(builder, data)
+    if not isinstance(items, tuple):
+        table = rows.packed(builder, rows.as_rows(builder, items))
+        node = rows.as_tensor(builder, table, "torch.tensor")
+        dtype = builder.abstract(node).dtype
+        return node, torch.get_default_dtype() if dtype is torch.float64 and table.columns[0].is_plain else dtype
+    parts = [_as_data(builder, item) for item in items]
+    if not any(parts):
+        return None
+    literals = {at: as_argument(builder, item) for at, item in enumerate(items) if parts[at] is None}
+    dtypes = [torch.tensor(literals[at]).dtype if part is None else part[1] for at, part in enumerate(parts)]
+    dtype = dtypes[0]
+    for each in dtypes:
+        dtype = torch.promote_types(dtype, each)
+    exact = torch.float64 if dtype.is_floating_point else dtype
+    nodes = [
+        builder.emit(torch.tensor, literals[at], dtype=exact)
+        if part is None
+        else builder.emit("to", part[0], "cpu", exact)
+        for at, part in enumerate(parts)
+    ]
+    return builder.emit(torch.stack, nodes), dtype
+
+
+@rule(operator.getitem, operator.setitem, named=True)
+def _subscript(builder: Builder, function: Any, tensor: Value, index: Value, *value: Value) -> Value:
+    """A list of positions that depend on the input becomes a tensor."""
+    if builder.kind(tensor) is not Tensor:
+        return NotImplemented
+
+    def converted(part: Value) -> Value:
+        part = builder.settled(part)
+        items = sequences.contents(builder, part)
+        is_of_numbers = isinstance(items, tuple) and all(
+            builder.is_number(each) or getattr(builder.tensor(each), "rank", 1) == 0
+            for each in map(builder.settled, items)
+        )
+        found = _as_data(builder, part) if is_of_numbers or type(items) in (Rows, Range) else None
+        return part if found is None else builder.emit("to", found[0], found[1])
+
+    index = tuple(map(converted, index)) if isinstance(index, tuple) else converted(index)
+    return call(builder, function, (tensor, index, *value), {})
+
+
+@rule(torch.equal, "equal", torch.allclose, "allclose", named=True)
+def _are_equal(builder: Builder, target: Any, a: Value, b: Value, *options: Value, **named: Value) -> Value:
+    if not builder.kind(a) is builder.kind(b) is Tensor:
+        return NotImplemented
+    if target in (torch.allclose, "allclose"):
+        return scalars.truth(builder, builder.emit("all", builder.emit(torch.isclose, a, b, *options, **named)))
+    same_shape = sequences.equal(builder, builder.apply("size", a), builder.apply("size", b))
+    return fork(
+        builder, same_shape, lambda: scalars.truth(builder, builder.emit("all", builder.emit(operator.eq, a, b))), bool
+    )
