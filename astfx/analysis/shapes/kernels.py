@@ -81,6 +81,8 @@ class Kernels:
         points = _points(start, world.guards(), facts) if used else []
         trials = [*((point, 1.0) for point in points), *((start, real) for real in (0.37, 2.9) if has_reals)]
         for point, real in trials:
+            if candidate is UNKNOWN:  # which spares a kernel such as `split` making a piece for each of a large size
+                break
             if seen := self._plainly(run, arguments, modes, point, real):
                 candidate = _confirmed(candidate, seen[0], point)
         return self._with_fresh_symbols(candidate)
@@ -272,7 +274,7 @@ def _points(start: Point, guards: list[sympy.Basic], facts: Facts) -> list[Point
     for pair in itertools.combinations(start, 2):
         found += [start | dict(zip(pair, sizes)) for sizes in ((0, 1), (1, 0), (1, 1))]
     distinct = {tuple(point.values()): point for point in found if point != start}
-    return [point for point in distinct.values() if facts.allow(point)]
+    return sorted(filter(facts.allow, distinct.values()), key=lambda point: max(map(abs, point.values())))
 
 
 def _confirmed(candidate: Abstract, seen: Abstract, point: Point) -> Abstract:
