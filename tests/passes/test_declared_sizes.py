@@ -3,6 +3,7 @@ import io
 import pickle
 import types
 
+import numpy as np
 import pytest
 import torch
 from torch import fx, nn
@@ -307,3 +308,50 @@ def test_guards_of_layers_share_a_node():
     gm.right = nn.Linear(3, 3)
     with pytest.raises(astfx.GuardError, match="the tensor `right`"):
         gm(*rows(2)[0])
+
+
+def test_numpy_arithmetic_on_fixed_sizes_is_folded():
+    def model(x):
+        if (np.array(x.shape[1:]) % np.power(3, 1) > 0).any():
+            raise ValueError("not a multiple of 3")
+        padded = x.new_zeros(x.size(0), int(np.ceil(x.size(1) / 2)) * 2)
+        return padded + 1 if padded.size(1) == 4 else padded
+
+    assert targets(traced(model, *rows(2), ({0: BATCH},), rows(5))) == ["guard_sizes", "size", "new_zeros", "add"]
+
+
+def test_an_array_that_is_written_to_is_not_folded():
+    def model(x):
+        sizes = np.array(x.shape)
+        sizes += 1
+        return x * int(sizes.sum())
+
+    assert traced(model, *rows(2), {})(torch.ones(2, 3)).tolist() == [[7.0] * 3] * 2
+
+
+class Unfit(Exception):
+    pass
+
+
+def test_a_try_goes_only_if_nothing_is_left_to_catch():
+    def model(x, caught=Unfit):
+        try:
+            if x.size(1) != 3:
+                raise Unfit
+            return x.view(2, 3)
+        except caught:
+            return x.sum()
+
+    assert not regions(traced(model, *rows(2), ({0: BATCH},)))
+    assert regions(traced(model, *rows(2), ({1: BATCH},), [(torch.rand(2, 4),)]))
+    assert regions(traced(lambda x: model(x, (Unfit, RuntimeError)), *rows(2), ({0: BATCH},), rows(3)))
+
+
+def test_einops_leaves_only_its_operations(monkeypatch):
+    einops = pytest.importorskip("einops")
+    monkeypatch.setattr("einops._backends._type2backend", {})  # as before its first use
+
+    def model(x):
+        return einops.rearrange(x, "b (h d) -> h b d", h=3)
+
+    assert targets(traced(model, *rows(2), ({0: BATCH},), rows(5))) == ["guard_sizes", "size", "reshape", "permute"]

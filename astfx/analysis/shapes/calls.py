@@ -384,6 +384,6 @@ def _folded(function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> 
     except Exception:  # then the node raises whenever it is reached
         return NEVER
     if type(result) is np.float64:
-        return Real(None, float(result))
+        return Real((int(result), 1) if result.is_integer() else None, float(result))
     result = Shape(result) if type(result) is torch.Size else result
     return result if values.is_known(result) else UNKNOWN

@@ -213,6 +213,11 @@ def _numpy_function(function: Callable[..., Any], facts: Facts, value: Abstract)
     return _real_function(function, facts, value) if is_size(value) or type(value) is Real else no_answer()
 
 
+def _numpy_rounded(function: Callable[..., Any], facts: Facts, value: Abstract) -> Real:
+    """`np.ceil` and `np.floor` of a float give a float."""
+    return _to_float(facts, _rounded(function, facts, value)) if type(value) is Real and value.ratio else no_answer()
+
+
 def is_same(facts: Facts, a: Abstract, b: Abstract) -> Test:
     """`a is b`. Only a singleton has an identity that the analysis knows."""
     for first, second in ((a, b), (b, a)):
@@ -235,6 +240,7 @@ NUMBER_RULES: dict[Any, Callable[..., Abstract]] = {
     **{function: _partial(_rounded, function) for function in (int, round, math.floor, math.ceil, math.trunc)},
     **{f: _partial(_real_function, f) for f in (math.sqrt, math.exp, math.log, math.log2, math.log10, math.pow)},
     **{getattr(np, f.__name__): _partial(_numpy_function, f) for f in (math.sqrt, math.exp, math.log, math.log2)},
+    **{getattr(np, f.__name__): _partial(_numpy_rounded, f) for f in (math.ceil, math.floor)},
     **dict.fromkeys((operator.index, torch.sym_int), _partial(_rounded, int)),
     **dict.fromkeys((float, torch.sym_float), _to_float),
     **dict.fromkeys((min, torch.sym_min), _partial(_extreme, min)),

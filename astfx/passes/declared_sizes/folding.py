@@ -64,8 +64,8 @@ class Folder(Simplifier):
 
     def visit(self, node: fx.Node, editor: Editor) -> bool:
         trust = self._trust
-        if node.op == "output" and answer_for(node) is NEVER:  # an arm that fails today may not with other layers
-            trust.is_in_doubt = True
+        if node.op == "output" and answer_for(node) is NEVER and not calls(node.prev, checks.fail, checks.throw):
+            trust.is_in_doubt = True  # an arm that fails with today's layers may not with others
         if not super().visit(node, editor):
             return False
         if node.op != "output":

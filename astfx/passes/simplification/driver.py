@@ -13,9 +13,9 @@ from astfx.ir.nodes import PURE_FORMS, row_for
 from astfx.ir.regions import If, Region, Switch, Try, While, region_of, result_position
 from astfx.ir.tree import MISSING
 from astfx.passes.dead_code import remove_unused
-from astfx.passes.simplification import guards, regions, rules
+from astfx.passes.simplification import exceptions, guards, numpy_constants, regions, rules
 from astfx.passes.simplification.editing import Editor, draft_of
-from astfx.passes.simplification.facts import IMMUTABLE, Facts
+from astfx.passes.simplification.facts import IMMUTABLE, LITERALS, Facts
 from astfx.value import Value
 
 
@@ -94,12 +94,13 @@ class Simplifier:
     def _operation(self, node: fx.Node, editor: Editor) -> bool:
         facts = self.facts
         is_repeat = facts.add(node)
-        if (value := self.value_of(node, editor)) is not MISSING:
+        computed = numpy_constants.evaluate(node, facts)
+        if (value := computed if type(computed) in LITERALS else self.value_of(node, editor)) is not MISSING:
             if editor.replace(node, value):
                 return False
             editor.define(node, value)
             facts.same(node, value)
-        if value is not MISSING or is_repeat or rules.cannot_raise(node, facts):
+        if value is not MISSING or computed is not MISSING or is_repeat or rules.cannot_raise(node, facts):
             self.removable.add(node)
         else:
             facts.note_effect(node)
@@ -144,6 +145,9 @@ class Simplifier:
                 bodies[name] = self._body(call, region, body, is_shared)
             ends.append((facts.contents, facts.forms))
         facts.join_epochs(start, ends)
+        if isinstance(region, Try) and exceptions.catches_nothing(call, bodies["body"], facts, self.removable):
+            editor.finish_call(call, (None, *editor.inline(call, bodies["body"], call.args)))
+            return False
         if bodies != region.graphs():
             editor.set_region(call, region.with_graphs(bodies))
         regions.forward_results(call, region, list(bodies.values()), facts, editor)

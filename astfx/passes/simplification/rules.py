@@ -18,7 +18,7 @@ from astfx.analysis.abstract import NUMBERS
 from astfx.analysis.execution import run_node
 from astfx.analysis.operators import Metadata, row_of
 from astfx.ir import checks, ops
-from astfx.ir.nodes import calls
+from astfx.ir.nodes import calls, nodes_in
 from astfx.ir.tree import MISSING
 from astfx.passes.simplification.facts import COMPARISONS, IMMUTABLE, LITERALS, Facts, constant_of
 from astfx.value import Value
@@ -193,6 +193,26 @@ def _constant_position(node: fx.Node, facts: Facts) -> Value:
         return MISSING
 
 
+@rule(checks.handler_for)
+def _no_error(node: fx.Node, facts: Facts) -> Value:
+    return 0 if node.args[0] is None else MISSING
+
+
+@rule(operator.setitem)
+def _store_that_nobody_reads(node: Any, facts: Facts) -> Value:
+    """A list that only a handler would have read is left over when its `try` goes."""
+    cells, index, _ = node.args
+    if not _is_new_list(cells) or type(index) is not int or not 0 <= index < len(cells.args[0]):
+        return MISSING
+    stores = [each for each in cells.users if each.target is operator.setitem and type(each.args[1]) is int]
+    is_unread = len(stores) == len(cells.users) and not any(cells in nodes_in(each.args[2]) for each in stores)
+    return None if is_unread else MISSING
+
+
+def _is_new_list(node: Value) -> bool:
+    return isinstance(node, fx.Node) and node.target is list and len(node.args) == 1 and isinstance(node.args[0], list)
+
+
 def are_same(first: Value, second: Value) -> bool:
     """Whether two arguments are one node, or literals that nothing can tell apart."""
     return first is second or (type(first) is type(second) and type(first) in LITERALS and repr(first) == repr(second))
@@ -217,7 +237,7 @@ _TOTAL_ON_INTEGERS = (operator.add, operator.sub, operator.mul, operator.neg, mi
 def cannot_raise(node: Any, facts: Facts) -> bool:
     """Whether the node is bookkeeping that always succeeds here, and so may go if nothing uses it."""
     args, row = node.args, row_of(node)
-    if node.op == "get_attr" or calls(node, operator.is_, operator.is_not, ops.pick, type):
+    if node.op == "get_attr" or calls(node, operator.is_, operator.is_not, ops.pick, type) or _is_new_list(node):
         return True
     if not args or node.kwargs or not (row.is_droppable or calls(node, hasattr, range)):
         return False

@@ -145,6 +145,8 @@ def _if_function(callee: Value, marks: Marks) -> Ruling | None:
         return libraries.of_builtin(callee)
     if type(callee) is not types.FunctionType:
         return None
+    if name := third_party.name_with_rule(callee):
+        return Ruling(_D.BY_RULE, "it has a rule", (name,))
     why = marks.opaque.get(callee.__code__) if marks.opaque else None
     return libraries.of_function(callee) if why is None else Ruling(_D.UNSEEN, why, (callee, why))
 

@@ -1,8 +1,9 @@
 """All that the tracer does for the sake of one particular library other than torch and NumPy.
 
 - tqdm: a progress bar passes its items on and shows nothing. That is below.
-- einops: it plans each rearrangement in a function that is memoized by the tensor's rank. That needs nothing here:
-  for any function under `lru_cache`, `folding.plain_if_rank` guards the rank, so that the plan is made while tracing.
+- einops: it looks up a backend by the tensor's class, in a table that it fills as it goes, so `_einops_backend` answers
+  in its place. It plans each rearrangement in a function that is memoized by the tensor's rank. For any function under
+  `lru_cache`, `folding.plain_if_rank` guards the rank, so that the plan is made while tracing.
 - transformers: it asks `isinstance(x, fx.Proxy)` to learn whether it is being traced, and `hears_of_tracing` answers.
 - transformers and diffusers: the `to`, `half` and `train` of their base classes add nothing that a graph needs.
 - torchvision's `nms`, like any custom operator, needs nothing here, since its own fake kernel tells its result.
@@ -10,15 +11,22 @@
 
 from __future__ import annotations
 
+import sys
+import types
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+import torch
 from tqdm import tqdm
 
 from astfx import structures
-from astfx.capture.interpreter.calls.rules.registry import RULES
+from astfx.capture.interpreter.calls.rules.registry import RULES, rule
 from astfx.capture.interpreter.control import iteration
+from astfx.capture.state import native
 from astfx.capture.state.trace import Trace
+from astfx.capture.state.values import GraphValue
+from astfx.value import Value
 
 
 class _SilentBar(structures.Internal):
@@ -44,6 +52,20 @@ class _SilentBar(structures.Internal):
 
 
 RULES[tqdm] = _SilentBar
+
+
+@rule("einops._backends.get_backend", distribute=True)
+def _einops_backend(trace: Trace, tensor: Value) -> object:
+    """A graph value counts as a tensor unless it is known to be an array."""
+    if type(tensor) is GraphValue:
+        tensor = np.empty(0) if trace.values.is_a(tensor.node, np.ndarray) else torch.empty(0)
+    return native.run(sys.modules["einops._backends"].get_backend, tensor)
+
+
+def name_with_rule(function: types.FunctionType) -> str | None:
+    """The key of the function's rule, for a library that astfx does not import."""
+    name = f"{function.__module__}.{function.__qualname__}"
+    return name if name in RULES else None
 
 
 def only_checks(method: object) -> bool:
