@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ Range: TypeAlias = tuple[float, float]
 
 ANY_SIZE: Range = (0, math.inf)
 ANY_INT: Range = (-math.inf, math.inf)
+_MOST_TERMS = 60
 
 
 def is_size(value: object) -> bool:
@@ -43,6 +45,12 @@ def _expanded(size: sympy.Expr) -> Size:
     return int(size) if size.is_Integer else size
 
 
+@functools.lru_cache(maxsize=8192)
+def is_long(size: Size) -> bool:
+    """Whether computing with the size would take sympy too long. Each padding to a multiple triples its length."""
+    return next(itertools.islice(sympy.preorder_traversal(size), _MOST_TERMS, None), None) is not None
+
+
 def product(sizes: Iterable[Size]) -> Size:
     return tidy(math.prod(sizes))
 
@@ -58,7 +66,7 @@ def floor_divide(top: Size, bottom: Size) -> Size:
     if type(rest) is int and (type(bottom) is int or rest == 0):
         return tidy(whole + (rest and rest // bottom))
     if not isinstance(bottom, int):
-        ratio = sympy.cancel(top / bottom) if bottom.is_Add else top / bottom
+        ratio = sympy.cancel(top / bottom) if bottom.is_Add and not is_long(top) else top / bottom
         return tidy(ratio) if _is_whole(ratio) else tidy(FloorDiv(top, bottom))
     offset, inner = sympy.sympify(rest).as_coeff_Add()
     if type(inner) is FloorDiv and inner.args[1].is_Integer and inner.args[1] > 0 and bottom > 0:

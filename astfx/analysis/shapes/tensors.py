@@ -17,7 +17,7 @@ from astfx.analysis.operators import Operator, schemas
 from astfx.analysis.shapes import kernels, numbers, values
 from astfx.analysis.shapes.facts import Facts
 from astfx.analysis.shapes.rules import RULES, Call
-from astfx.analysis.shapes.sizes import ANY_INT, Symbols, Test, is_size
+from astfx.analysis.shapes.sizes import ANY_INT, Symbols, Test, is_long, is_size
 from astfx.analysis.shapes.state import UNKNOWN_MODE, Mode, State, unknown_test
 from astfx.analysis.shapes.values import UNKNOWN, Abstract, NoAnswer, Real, TensorValue, key_of
 from astfx.ir.nodes import PURE_FORMS, calls_operator
@@ -138,12 +138,18 @@ class Tensors:
             call.facts, call.required = facts, ()
             result = self._kernels.result(call.run, (call.args, call.kwargs), call.modes, facts)
             result = self._tensors_only(result)
+        result = values.map_symbolic(result, functools.partial(self._shortened, call.facts))
         for part in values.walk(result):
             if type(part) is TensorValue:
                 for size in part.shape:
                     if isinstance(size, sympy.Expr) and size is not values.VARIES:
                         call.require_at_least(size, 0)
         return result
+
+    def _shortened(self, facts: Facts, size: Abstract) -> Abstract:
+        if not is_size(size) or not is_long(size):
+            return size
+        return self._symbols.defined(size, facts.range(size), self._symbols.hint(size))
 
     def _tensors_only(self, result: Abstract) -> Abstract:
         """A plain result, such as a stride, may say something of fake tensors that is false of real ones."""

@@ -129,6 +129,16 @@ def test_a_tensor_that_is_reshaped_in_place_has_no_note():
     assert result(noted(model, missing=["clone"])) == "1, n, 3"
 
 
+def test_a_size_that_is_padded_again_and_again_stays_short():
+    def model(x):
+        for window in (2, 3, 5, 7, 2, 3):
+            x = nn.functional.pad(x, (0, 0, 0, (window - x.size(0) % window) % window))[::2]
+        return x
+
+    rows, columns = result(noted(model)).rsplit(", ", 1)
+    assert len(rows) < 200 and columns == "3"
+
+
 def test_autocast_and_no_grad_are_followed():
     def model(x):
         with torch.autocast("cpu"), torch.no_grad():
