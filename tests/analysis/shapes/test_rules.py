@@ -54,7 +54,7 @@ CALLS = {
         x.expand(n, x.size(1)); x.broadcast_to((n, 2, 2)); x.narrow(1, 0, n); x.topk(n); x.split(n)[0]
         torch.zeros(n, 2); torch.ones((n,)); torch.empty(size=[n]); torch.rand(n); torch.randn(2, n)
         torch.full((n,), 1.5); torch.arange(n); torch.arange(x.size(0), n, -2); torch.arange(1, x.size(0), n)
-        torch.arange(0, n, 0.5); torch.linspace(0, 1, n); F.pad(x, (n, 0))""",
+        torch.arange(0, n, 0.5); torch.linspace(0, 1, n); F.pad(x, (n, 0)); torch.scalar_tensor(n)""",
     "x=a,b y=i:c,d": """x[y]; x[:, y]; x[y, y]; x[None].expand(2, -1, -1)[y, :, y]; aten.index(x, [None, y])
         x.gather(1, y); x.index_select(1, y[0]); F.embedding(y, x); aten.embedding(x, y); F.one_hot(y, 3); F.one_hot(y)
         y[0].bincount(minlength=2); x.scatter(1, y, 1.0); x.scatter_add(1, y, x); x.scatter_reduce(1, y, x, 'sum')
@@ -86,6 +86,7 @@ LAYERS = {
         nn.MultiheadAttention(4, 2, batch_first=True)(x, x[:, :1], x[:, :1], average_attn_weights=False)
         nn.MultiheadAttention(4, 2)(x, y, y, need_weights=False); nn.TransformerDecoderLayer(4, 2, 4)(x, y)
         nn.TransformerDecoder(nn.TransformerDecoderLayer(4, 2, 4), 1)(x, y); nn.Transformer(4, 2, 1, 1, 4)(x, y)""",
+    "x=a,4": "nn.RNNCell(4, 3)(x); nn.GRUCell(4, 3)(x[0]); nn.LSTMCell(4, 3)(x)",
     "x=i:a,b": "nn.Embedding(3, 4)(x)",
     "x=a,2,b": """nn.GroupNorm(1, 2)(x); nn.BatchNorm1d(2)(x); nn.SyncBatchNorm(2)(x); nn.InstanceNorm1d(2)(x)
         nn.Conv1d(2, 3, 2, 2, 1, padding_mode='reflect')(x); nn.MaxPool1d(2, ceil_mode=True)(x); nn.AvgPool1d(3, 2)(x)
