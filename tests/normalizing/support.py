@@ -118,3 +118,14 @@ class Lowered:
             (region_of(node, part), node.target) for part in all_graphs(self.normal.module) for node in part.graph.nodes
         ]
         return sum(type(region) is what or target == what for region, target in found)
+
+
+def assert_same(got, wanted):
+    """A Python number may have become a tensor without axes, or a float."""
+    got, wanted = list(structures.leaves(got)), list(structures.leaves(wanted))
+    assert len(got) == len(wanted)
+    for a, b in zip(got, wanted):
+        if isinstance(b, NUMBERS):
+            assert torch.as_tensor(a).shape == () and math.isclose(a, b, rel_tol=1e-5, abs_tol=1e-6)
+        else:
+            torch.testing.assert_close(a, b, atol=1e-5, rtol=1e-4, equal_nan=True)
