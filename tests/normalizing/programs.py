@@ -336,7 +336,7 @@ def squeezed_indices(x):
     return x[(x[:, 0] > 0).nonzero().squeeze()].sum(), x.sum(1, keepdim=True).squeeze().mean()
 
 
-@program((3,), (2, 3), (1, 3))
+@program(*ROWS)
 def rank_by_data(x):
     y = x.sum() if x.sum() > 0 else x
     return (y * 2).mean()

@@ -105,6 +105,8 @@ class Builder:
         """The tensors whose memory some node so far writes to, on any path."""
         self.ceilings: dict[sympy.Symbol, tuple[Size, ...]] = {}
         """For a size that no expression gives, sizes of which the greatest is at least as great."""
+        self.choosers: dict[sympy.Symbol, Test] = {}
+        """For a size that a branch gives, the test that chooses between its two `ceilings`."""
         self.first_reads: set[Cell] = set()
         """The model's attributes and containers whose value from before the call is read."""
         self.selections = 0

@@ -122,7 +122,7 @@ def _region(builder: Builder, call: fx.Node, region: Region, args: list[Value]) 
         return _try(builder, call, region, operands)
     if isinstance(region, Checkpoint):
         return arms[0]()
-    return opaque.call_as_it_is(builder, region, f"torch.func.{getattr(region, 'name', '')}", operands, {})
+    return opaque.call_as_it_is(builder, region.forward, f"torch.func.{getattr(region, 'name', '')}", operands, {})
 
 
 def _try(builder: Builder, call: fx.Node, region: Try, operands: Sequence[Value]) -> Value:

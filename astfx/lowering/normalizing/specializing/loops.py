@@ -15,21 +15,19 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import fx
 
-from astfx.analysis.shapes.sizes import Size, is_symbolic_test, tidy
-from astfx.analysis.shapes.values import TensorValue
-from astfx.lowering.normalizing.blocks import Atom, Block, Growth, Loop
+from astfx.analysis.shapes.sizes import Size, floor_divide, is_symbolic_test, tidy
+from astfx.lowering.normalizing.blocks import Atom, Block, Loop
 from astfx.lowering.normalizing.specializing import bounds
 from astfx.lowering.normalizing.specializing.bounds import Limit
 from astfx.lowering.normalizing.specializing.branches import blaming, fork, perform, require
 from astfx.lowering.normalizing.specializing.builder import Builder
+from astfx.lowering.normalizing.specializing.capacities import Capacities
 from astfx.lowering.normalizing.specializing.merging import Mark, Merger, Outcome
 from astfx.lowering.normalizing.specializing.plan import Remedy
 from astfx.lowering.normalizing.specializing.values import Raises
 from astfx.lowering.refusing import Refusal
-from astfx.torch_private import symbolic
 from astfx.value import Value
 
 Carried = tuple[Value, ...]
@@ -196,11 +194,11 @@ class _Stager:
         start = Outcome(self._first, self._builder.path.copy(), Block())
         return start, Merger(self._builder, [start, run.given, run.left], self._mark, perform, rounds=rounds)
 
-    def _limits(self, run: _Run, rounds: Any, tests: Any = None) -> list[Limit]:
+    def _limits(self, run: _Run, rounds: Any) -> list[Limit]:
         builder = self._builder
         with builder.inside(run.left.block, run.left.path):
             again = builder.abstract(run.again)
-            tests = tests or (bounds.conjuncts(again) if is_symbolic_test(again) else ())
+            tests = bounds.conjuncts(again) if is_symbolic_test(again) else ()
             found = [bounds.limit_of(builder, test, rounds, self._mark.symbol) for test in tests]
         return [each for each in found if each is not None and all(map(builder.can_spell, each))]
 
@@ -223,7 +221,7 @@ class _Stager:
         exact = self._exact_rounds(run, limits)
         statement.rounds = None if exact is None else builder.spelled(exact)
         if not builder.carries_may_grow:
-            statement.growth = self._growth(statement, run, merger, limits, exact)
+            statement.growth = Capacities(builder, statement, run.left.path, self._mark.symbol).growth(exact)
         builder.block.statements.append(statement)
         builder.path.heap = following.heap
         self._declare(following)
@@ -249,56 +247,4 @@ class _Stager:
             or may_start.decide(builder.abstract(self._test)) is not True
         ):
             return None
-        return facts.greatest(bounds.floor_divide(tidy(limit.room + 2 * limit.step - 1), limit.step), 0)
-
-    def _growth(self, loop: Loop, run: _Run, merger: Merger, limits: list[Limit], exact: Size | None) -> list[Growth]:
-        builder = self._builder
-        axes: dict[Size, list[tuple[int, int]]] = {}
-        for position, node in enumerate(loop.carried):
-            tensor = builder.abstract(node)
-            for axis, size in enumerate(tensor.shape if type(tensor) is TensorValue else ()):
-                if not builder.symbols.is_older(size, self._mark.symbol):
-                    axes.setdefault(size, []).append((position, axis))
-        if not axes:
-            return []
-        most = exact if exact is not None else self._most_rounds(loop, run, merger.rounds, limits)
-        found = []
-        for size, places in axes.items():
-            position, axis = places[0]
-            first = builder.size(loop.first[position], axis)
-            is_linear = merger.rounds in size.free_symbols
-            after = builder.abstract(loop.body.results[position]).shape[axis]
-            step = tidy(size.coeff(merger.rounds)) if is_linear else self._ceiling(run, tidy(after - size))
-            capacity = None
-            if step is not None and builder.path.facts.at_most(step, 0):
-                capacity = first
-            elif not is_linear and (greatest := self._ceiling(run, after)) is not None:
-                capacity = builder.calculate(torch.sym_max, first, builder.spelled(greatest))
-            elif step is not None and most is not None:
-                room = builder.spelled(tidy(builder.path.facts.greatest(step, 0) * most))
-                capacity = builder.calculate(operator.add, first, room)
-            owners = tuple((loop.carried[position], axis) for position, axis in places)
-            found.append(Growth(owners, first, builder.spelled(step) if is_linear else None, capacity))
-        return found
-
-    def _most_rounds(self, loop: Loop, run: _Run, rounds: Any, limits: list[Limit]) -> Size | None:
-        builder = self._builder
-        limits = limits or self._limits(run, rounds, list(bounds.hidden_tests(builder, loop.body, loop.again)))
-        sizes = [limit.most_rounds() for limit in limits]
-        if builder.max_rounds is not None:
-            with builder.inside(loop.body, run.left.path):
-                is_within = builder.calculate(operator.lt, loop.carried[0], builder.max_rounds)
-                builder.check(is_within, RuntimeError, f"a loop ran more than max_rounds={builder.max_rounds} times")
-            sizes.append(builder.max_rounds)
-        return tidy(symbolic.Min(*sizes)) if sizes else None
-
-    def _ceiling(self, run: _Run, size: Size) -> Size | None:
-        """A size from before the loop that this one of the body never exceeds."""
-        builder, outer = self._builder, self._builder.path
-
-        def is_outer(each: Size) -> bool:
-            with builder.inside(builder.block, outer):
-                return builder.symbols.is_older(each, self._mark.symbol) and builder.can_spell(each)
-
-        with builder.inside(run.left.block, run.left.path):
-            return bounds.ceiling(builder, builder.path.facts.simplified(size), is_outer)
+        return facts.greatest(floor_divide(tidy(limit.room + 2 * limit.step - 1), limit.step), 0)

@@ -379,7 +379,7 @@ class Merger:
                 low, high = min(low, 1) if low >= 0 else -math.inf, math.inf
             made = symbols.fresh((low, high), symbols.hint(sizes[0]))
             if self._test is not None and type(made) is not int:
-                builder.ceilings[made] = key[1:]
+                builder.ceilings[made], builder.choosers[made] = key[1:], builder.abstract(self._test)
             self._made[key] = made, (len(self._made), low)
         self.description.append(self._made[key][1])
         return self._made[key][0]

@@ -34,14 +34,32 @@ _DEEPEST = 12
 def call(builder: Builder, function: Any, args: Sequence[Value], kwargs: dict[str, Value]) -> Value:
     args, kwargs = list(map(builder.settled, args)), {key: builder.settled(each) for key, each in kwargs.items()}
     name = getattr(function, "__qualname__", type(function).__name__)
-    if isinstance(function, types.MethodType) and isinstance(function.__func__, types.FunctionType):
-        if not (isinstance(function.__self__, type) and issubclass(function.__self__, torch.autograd.Function)):
-            function, args = function.__func__, [function.__self__, *args]
     _require_unchanged(builder, name, (function, args, kwargs))
-    if isinstance(function, (types.FunctionType, nn.Module)) and len(builder.entered) < _DEEPEST:
-        if (traced := _traced(builder, function, args, kwargs)) is not None:
+    inner, leading = _behind(function, len(args))
+    if isinstance(inner, (types.FunctionType, nn.Module)) and len(builder.entered) < _DEEPEST:
+        if (traced := _traced(builder, inner, [*leading, *args], kwargs)) is not None:
             return builder.enter(*traced)
     return call_as_it_is(builder, function, name, args, kwargs)
+
+
+class _Context:
+    """What the `forward` of an autograd.Function gets where there will be no backward pass."""
+
+    def __init__(self, count: int) -> None:
+        self.needs_input_grad = (False,) * count
+
+    save_for_backward = save_for_forward = mark_dirty = mark_non_differentiable = set_materialize_grads = staticmethod(
+        lambda *ignored: None
+    )
+
+
+def _behind(function: Any, count: int) -> tuple[Any, list[Value]]:
+    """The function that a method runs, and the arguments that it gets first."""
+    owner = getattr(function, "__self__", None)
+    if isinstance(owner, type) and issubclass(owner, torch.autograd.Function) and function.__name__ == "apply":
+        takes_context = owner.setup_context is torch.autograd.Function.setup_context
+        return None if torch.is_grad_enabled() else owner.forward, [_Context(count)] * takes_context
+    return (function.__func__, [owner]) if isinstance(function, types.MethodType) else (function, [])
 
 
 def _require_unchanged(builder: Builder, name: str, reached: Value) -> None:
@@ -50,8 +68,8 @@ def _require_unchanged(builder: Builder, name: str, reached: Value) -> None:
     def inside(value: Value) -> Sequence[Value]:
         if isinstance(value, nn.Module):
             return list(vars(value).values())
-        if type(value) is Cell:
-            return [builder.stored(value)]
+        if type(value) in (Cell, types.MethodType):
+            return [builder.stored(value)] if type(value) is Cell else [value.__self__, value.__func__]
         if isinstance(value, types.FunctionType):
             cells = [cell.cell_contents for cell in value.__closure__ or () if cell != types.CellType()]
             used = [value.__globals__[each] for each in value.__code__.co_names if each in value.__globals__]

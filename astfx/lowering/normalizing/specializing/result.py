@@ -54,6 +54,9 @@ def _one_form(builder: Builder, value: Value) -> Value:
     value = builder.resolved(value)
     if type(value) is not Choice:
         return builder.settled(value)
+    # Tensors and lists that were kept apart for the sake of a write can now be merged.
+    if type(merged := perform(builder, lambda: builder.settled(value))) is not Choice:
+        return merged
     options = list(map(builder.resolved, value.options))
     tensors = [each for each in map(builder.tensor, options) if each is not None]
     if len(tensors) <= 1 and all(builder.is_number(each) or builder.kind(each) is Tensor for each in options):

@@ -157,6 +157,13 @@ def _power(builder: Builder, base: Atom, exponent: Atom, are_ints: bool) -> Valu
     return fork(builder, are_ints and builder.calculate(operator.ge, exponent, 0), whole, real, usual=True)
 
 
+@rule(math.gcd, math.lcm, named=True)
+def _divisors(builder: Builder, function: Any, a: Value, b: Value) -> Value:
+    if not _are_staged_numbers(builder, a, b):
+        return NotImplemented
+    return _through_tensors(builder, getattr(torch, function.__name__), a, b, dtype=torch.int64)
+
+
 @rule(divmod)
 def _divmod(builder: Builder, a: Value, b: Value) -> Value:
     parts = tuple(binary(builder, function, a, b) for function in (operator.floordiv, operator.mod))

@@ -89,7 +89,7 @@ class _Calls:
         left = Outcome(None, given.path.copy(), Block())
         with builder.inside(left.block, left.path, is_region=False):
             returned = evaluation.run(builder, self._module, self._operands)
-            builder.origin = self._module.graph.output_node().prev
+            builder.origin = self._module.graph.output_node()
             left.value = result.as_output(builder, returned)
         return given, left
 
