@@ -22,6 +22,7 @@ from astfx.analysis.abstract import (
     common_type,
     type_of_object,
 )
+from astfx.analysis.values import fixed_sizes
 from astfx.analysis.values.assumptions import Assumption, Assumptions, aspects_of
 from astfx.analysis.values.declarations import Declarations, OneOf
 from astfx.analysis.values.devices import Devices
@@ -37,6 +38,7 @@ class Values:
 
     def __init__(self, ranks_change: bool = False) -> None:
         self._declared, self._types = Declarations(), Types()
+        self._ranks_change = ranks_change
         self.assumptions = Assumptions()
         self.inference = Inference(self._declared, self.assumptions, ranks_change)
         self.devices = Devices(self._declared, self._types)
@@ -94,7 +96,11 @@ class Values:
         return known.sample.ndim
 
     def length_of(self, argument: Argument, may_be_none: bool = True) -> int | None:
-        """The length of a tuple, where no input can change it."""
+        """The length of a tuple or of a short tensor, where no input can change it."""
+        if isinstance(argument, fx.Node) and not self._ranks_change:
+            length = fixed_sizes.length_of(argument)
+            if length is not None and self.type_of(argument) in (Tensor, tuple):
+                return length
         if self.peek_type(argument) in _NEVER_OF_FIXED_LENGTH:
             return None
         known = self._unless_none(argument, may_be_none)
