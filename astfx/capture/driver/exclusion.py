@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from torch import nn
 
 from astfx import interrupts
+from astfx.capture.driver import roots
 
 _claims: dict[object, tuple[int, set[int]]] = {}
 _POLLING_INTERVAL = 0.01  # an interrupt can leave a lock held for good, and a table can simply be cleaned up again
@@ -22,7 +23,7 @@ _POLLING_INTERVAL = 0.01  # an interrupt can leave a lock held for good, and a t
 @contextlib.contextmanager
 def claimed(root: object) -> Iterator[None]:
     """`root` is a module, a method or a function."""
-    owner = getattr(root, "__self__", root)
+    owner = roots.owner_of(root)
     parts = set(map(id, owner.modules() if isinstance(owner, nn.Module) else [owner]))
     token, thread = object(), threading.get_ident()
     with interrupts.undoing(lambda: _claims.pop(token, None)):

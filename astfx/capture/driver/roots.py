@@ -12,6 +12,7 @@ The object's other attributes are treated like those of any object that a model 
 
 from __future__ import annotations
 
+import functools
 import types
 
 from torch import nn
@@ -25,7 +26,9 @@ OF_GRAPH_MODULE = ("graph", "code", "meta", "recompile")
 
 
 def owner_of(root: object) -> object:
-    """The object that a method is bound to, and otherwise the root itself."""
+    """The object that a method is bound to, also under a partial, and otherwise the root itself."""
+    while isinstance(root, functools.partial):
+        root = root.func
     return root.__self__ if isinstance(root, types.MethodType) else root
 
 

@@ -130,9 +130,9 @@ def _run(
     if not callable(root) or isinstance(root, type):
         hint = "; make an instance of it first" if isinstance(root, type) else ""
         raise TypeError(f"astfx traces a module or a function, not {root!r}{hint}")
-    owner = getattr(root, "__self__", None)
+    owner = roots.owner_of(root)
     function: Callable[..., Value]
-    if isinstance(owner, nn.Module) and isinstance(root, types.MethodType):
+    if isinstance(owner, nn.Module) and owner is not root:
         module, function, with_hooks = owner, root, False
     elif isinstance(root, nn.Module):
         module, name = modules.without_compilation(root), tracer.traced_func_name
