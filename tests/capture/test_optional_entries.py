@@ -1,7 +1,9 @@
 """Dicts and lists in which some entries are there on some paths only."""
 
 import collections
+import copy
 import dataclasses
+import inspect
 
 import torch
 from torch import nn
@@ -296,3 +298,36 @@ def test_type_of_an_optional_tensor_is_known_on_each_path():
         return x * mask if isinstance(mask, torch.Tensor) else x
 
     assert {"isinstance", "type"}.isdisjoint(operations(agree(model, POSITIVE, NEGATIVE, MIXED)))
+
+
+def test_listing_or_copying_a_dict_leaves_its_keys_known():
+    def model(x):
+        inputs = sometimes(x)
+        names, twin = (set(inputs.keys()), list(inputs)), copy.copy(inputs)
+        twin["scale"] = 3
+        return step(**inputs) + step(**twin), sorted(names[0]), names[1]
+
+    assert "call_starred" not in operations(agree(model, POSITIVE, NEGATIVE, MIXED))
+
+
+def test_signature_of_a_function_that_a_branch_has_chosen():
+    def model(x):
+        chosen = step if x.sum() > 0 else spell
+        return x * len(inspect.signature(chosen).parameters)
+
+    agree(model, POSITIVE, NEGATIVE)
+
+
+def test_search_for_an_object_goes_by_its_identity():
+    class Box:
+        def __init__(self, held):
+            self.held = held
+
+    def model(x):
+        first, second = Box(x), Box(x)
+        boxes = [first]
+        if x.sum() > 0:
+            boxes.append(second)
+        return second in boxes, second in (first, second), Box(x) in boxes
+
+    assert CONTAINER_NODES.isdisjoint(operations(agree(model, POSITIVE, NEGATIVE)))

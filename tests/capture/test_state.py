@@ -23,6 +23,7 @@ from tests.capture.comparing import (
     agree,
     assert_same_calls,
     build,
+    operations,
 )
 from tests.capture.samples import Base, Stateful
 
@@ -344,3 +345,20 @@ def test_state_carries_on_in_a_copy_of_the_graph(model, duplicate):
     graph, eager = astfx.symbolic_trace(build(model)), build(model)
     assert_same_calls(graph, eager, BATCHES[:2])
     assert_same_calls(duplicate(graph), eager, BATCHES)
+
+
+def test_method_that_is_patched_and_put_back_is_no_state():
+    class Patches(nn.Module):
+        def step(self, x):
+            return x + 1
+
+        def forward(self, x):
+            original, self.step = self.step, torch.sin
+            x = self.step(x)
+            self.step = original
+            return self.step(x)
+
+    model = Patches()
+    graph = astfx.symbolic_trace(model)
+    assert operations(graph) == ["sin", "add"] and "step" not in vars(model)
+    assert torch.equal(graph(POSITIVE), POSITIVE.sin() + 1)

@@ -23,6 +23,8 @@ class Plan:
     """Attributes that outlive a call, by their owner's id and their name; the value is the owner."""
     state_names: dict[int, set[str]] = field(default_factory=dict)
     """The names in `state` for each owner's id, since that is asked for every layer and object."""
+    escaping_dicts: set[str] = field(default_factory=set)
+    """The names of the state that cannot be given a copy of the model's dict, since one of the two may change later."""
     expected: dict[int, set[str]] = field(default_factory=dict)
     """By an object's id, the attributes that untraced code may give it. Each becomes state if traced code reads it."""
     absence_shows: set[tuple[int, str]] = field(default_factory=set)

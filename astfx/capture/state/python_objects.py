@@ -21,6 +21,8 @@ class PythonObjects:
         """The owners of the `__dict__`s that the model has taken hold of."""
         self.written: dict[int, set[str]] = {}
         """The attributes that have been assigned on each module."""
+        self.copied_dicts: dict[int, tuple[Value, str]] = {}
+        """The dicts of which the graph has assigned a copy to state, each with the attribute's name."""
         self.hooks: dict[int, Any] = {}
         """The hooks that this call has registered on each module."""
         self.activations: dict[Any, None] = {}

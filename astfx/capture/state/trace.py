@@ -280,8 +280,16 @@ class Trace(Recorder):
         self.arguments.note_change(value)
         self.poison_twins(value)
 
+    def give_up_copy(self, name: str) -> None:
+        """From the next attempt on, a dict that is assigned to state of this name escapes into the graph."""
+        self.plan.escaping_dicts.add(name)
+        self.is_outdated = True
+
     def poison_twins(self, value: Value) -> None:
         """Call before the object changes or escapes, which those that may really be the same object would miss."""
+        for twin in self.twins.of(value) if self.python.copied_dicts else ():
+            if id(twin) in self.python.copied_dicts:
+                self.give_up_copy(self.python.copied_dicts[id(twin)][1])
         if id(value) in self.twins:
             members, poison = self.twins[id(value)]
             for twin in map(self.home_of, members):

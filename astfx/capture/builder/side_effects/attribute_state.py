@@ -5,6 +5,13 @@
 
 The real object is never changed while tracing. `last_stores` is valid only until untraced code runs, so whoever records
 such a call must call `forget_all` after it.
+
+An object that is assigned to state escapes, except for a flat dict, which is likely to be passed on with `**`:
+
+    self.options = {"scale": scale}     # the graph assigns a copy, and the keys stay known
+    return self.block(x, **self.options)
+
+That holds for as long as neither the dict nor its copy can change. Otherwise it escapes in the next attempt.
 """
 
 from __future__ import annotations
@@ -13,7 +20,9 @@ import operator
 from typing import cast
 
 from torch import Tensor, nn
+from torch.fx.node import Argument
 
+from astfx import structures
 from astfx.capture.builder import lifting
 from astfx.capture.builder.side_effects import discovery
 from astfx.capture.state import objects
@@ -101,6 +110,8 @@ def read(trace: Trace, owner: object, name: str) -> Value:
     key = (id(owner), name)
     if key in trace.last_stores:
         return trace.last_stores[key]
+    if any(name == copied for _, copied in trace.python.copied_dicts.values()):
+        trace.give_up_copy(name)
     value = trace.emit("call_function", ops.read_state, (lifting.state_owner(trace, owner), name), name=name)
     first = Attribute(owner, name).read()
     if first is not UNBOUND:
@@ -142,8 +153,21 @@ def write(trace: Trace, owner: object, name: str, value: Value) -> None:
         _note_absence_shows(trace, owner, name)
         trace.emit("call_function", ops.delete_state, (holder, name))
     else:
-        trace.emit("call_function", ops.write_state, (holder, name, lifting.escape(trace, value)))
+        trace.emit("call_function", ops.write_state, (holder, name, _assigned(trace, name, value)))
     trace.remember((id(owner), name), value)
+
+
+def _assigned(trace: Trace, name: str, value: Value) -> Argument:
+    is_flat = type(value) is dict and all(
+        type(key) is str and (type(item) in (GraphValue, *structures.LITERALS) or isinstance(item, Tensor))
+        for key, item in value.items()
+    )
+    if not is_flat or name in trace.plan.escaping_dicts or trace.open_sites or not trace.is_own(value):
+        return lifting.escape(trace, value)
+    if any(id(value) in table for table in (trace.python.copied_dicts, trace.python.tables, trace.homes, trace.twins)):
+        return lifting.escape(trace, value)
+    trace.python.copied_dicts[id(value)] = value, name
+    return lifting.removable_call(trace, dict, value).node
 
 
 def publish_assigned(trace: Trace, module: nn.Module) -> None:
@@ -155,5 +179,7 @@ def publish_assigned(trace: Trace, module: nn.Module) -> None:
 
 def forget_all(trace: Trace) -> None:
     """Call after a node that may assign state, so that the next use of each attribute reads it again."""
+    for _, name in trace.python.copied_dicts.values():
+        trace.give_up_copy(name)
     for key in [key for key in trace.last_stores if key in trace.plan.state]:
         trace.remember(key)

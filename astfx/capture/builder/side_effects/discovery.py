@@ -75,13 +75,20 @@ def plan_write(trace: Trace, change: Change) -> None:
     slot = change.slot
     if not isinstance(slot, (Attribute, Contents, Variable, Global)) or change.is_void:
         return
-    if isinstance(slot, Variable) and slot.born is not None:
+    if _puts_method_back(change) or (isinstance(slot, Variable) and slot.born is not None):
         return
     is_outside = (
         isinstance(slot, Global) or id(slot.owner) in trace.model.paths or trace.provenance.is_outside(slot.owner)
     )
     if is_outside and not is_memo(trace, change):
         _plan(trace, change)
+
+
+def _puts_method_back(change: Change) -> bool:
+    """Whether an object is left holding the method that its class gave it before, as after a temporary patch."""
+    slot, before, after = change
+    is_own = type(slot) is Attribute and type(after) is types.MethodType and after.__self__ is slot.owner
+    return is_own and before is UNBOUND and after.__func__ is objects.class_attribute(type(slot.owner), slot.name)
 
 
 def _plan(trace: Trace, change: Change) -> None:

@@ -6,6 +6,7 @@ import enum
 import functools
 import operator
 import types
+from collections.abc import Callable
 
 import numpy as np
 from torch import fx
@@ -42,12 +43,8 @@ def by_arguments(trace: Trace, function: Value, /, *args: Value, **kwargs: Value
     if not recording.has_varargs(args, kwargs):
         args = tuple([_without_iterator(trace, item) for item in args])
         kwargs = {name: _without_iterator(trace, item) for name, item in kwargs.items()}
-    at = next((index for index, item in enumerate(args) if type(item) is Choice), None)
-    if at is not None:
-        before, after = args[:at], args[at + 1 :]
-        return forks.over_options(
-            trace, args[at], lambda each: by_arguments(trace, function, *before, each, *after, **kwargs)
-        )
+    if Choice in map(type, args):
+        return _for_each_option(trace, lambda *args: by_arguments(trace, function, *args, **kwargs), args)
     if not trace.depends_on_graph((args, kwargs)):
         if any(type(each) in (types.FunctionType, types.MethodType) for each in structures.walk((args, kwargs))):
             result = _with_callback(trace, function, args, kwargs)
@@ -56,6 +53,12 @@ def by_arguments(trace: Trace, function: Value, /, *args: Value, **kwargs: Value
         if not c_objects.is_made_by_graph(trace, result):
             return result
     return _record(trace, function, args, kwargs)
+
+
+def _for_each_option(trace: Trace, call: Callable[..., Value], args: tuple[Value, ...]) -> Value:
+    """`call(*args)`, with one arm for each option of the first Choice among the arguments."""
+    at = [type(item) for item in args].index(Choice)
+    return forks.over_options(trace, args[at], lambda each: call(*args[:at], each, *args[at + 1 :]))
 
 
 def _must_record_on(trace: Trace, owner: Value, method: str) -> bool:
@@ -128,6 +131,8 @@ def _without_iterator(trace: Trace, value: Value) -> Value:
 
 def at_trace_time(trace: Trace, function: Value, /, *args: Value, **kwargs: Value) -> Value:
     """Run now, and not in the graph. The containers that it is handed are journaled, since it may change them."""
+    if Choice in map(type, args):
+        return _for_each_option(trace, lambda *args: at_trace_time(trace, function, *args, **kwargs), args)
     for value in (objects.receiver_of(function), *args, *kwargs.values()):
         if structures.is_container(value) or isinstance(value, np.ndarray) and value.dtype != object:
             trace.will_change(value)

@@ -269,6 +269,10 @@ def _as_clause(trace: Trace, loop: Loop) -> Iterator[Value]:
 
 def collect(trace: Trace, iterable: Value) -> Value:
     """`list(iterable)`: a new list, or a graph value if the length is not known."""
+    if optional_keys.viewed(trace, iterable) is not None:  # it is only read, so it need not move into the graph
+        items = trace.provenance.new([])
+        extend(trace, items, iterable)
+        return trace.resolve(items)
     value = trace.resolve(iterable)
     if type(value) in (list, tuple, range):
         return trace.provenance.new(list(value))

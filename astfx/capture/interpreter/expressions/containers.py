@@ -196,9 +196,9 @@ def _up_to_date(trace: Trace, table: Value) -> Value:
 
 def _filling(trace: Trace, owner: Value, source: Value) -> Value:
     """The items to put in a container (pairs, for a dict), or a graph value."""
-    source = trace.resolve(source)
     if not isinstance(owner, dict):
         return loops.collect(trace, source)
+    source = trace.resolve(source)
     if type(source) is GraphValue:
         return source
     if type(source) is Choice:

@@ -241,7 +241,13 @@ def _contains(trace: Trace, container: Value, item: Value) -> Value:
     return contains_natively(trace, container, item, operator.contains)
 
 
+def _goes_by_identity(value: Value) -> bool:
+    return structures.is_record(value) and objects.class_attribute(type(value), "__eq__") is object.__eq__
+
+
 def contains_natively(trace: Trace, container: Value, item: Value, test: Value) -> Value:
+    if isinstance(container, (list, tuple)) and _goes_by_identity(item):  # the graph would compare copies
+        return trace.call(prelude.contains, container, item)
     if trace.entries(container) is not None:
         return optional_keys.call_method(trace, container, "__contains__", item)
     is_keyed = isinstance(container, (dict, set, frozenset, KeysView, nn.ModuleDict))

@@ -258,13 +258,13 @@ def _vars(trace: Trace, *owner: Value) -> Value:
     return attributes.get(trace, owner[0], "__dict__") if owner else sys._getframe(1).f_locals
 
 
-@rule(list, distribute=True)
+@rule(list, distribute=True, takes_optional_keys=True)
 def _list(trace: Trace, iterable: Value = ()) -> Value:
     return loops.collect(trace, iterable)
 
 
 def _frozen(cls: type) -> None:
-    @rule(cls, distribute=True)
+    @rule(cls, distribute=True, takes_optional_keys=True)
     def make(trace: Trace, iterable: Value = ()) -> Value:
         if type(iterable) is cls:
             return iterable

@@ -23,6 +23,7 @@ from torch import nn
 
 from astfx import structures
 from astfx.capture.builder import folding, lifting, queries
+from astfx.capture.builder.side_effects import attribute_state
 from astfx.capture.interpreter.calls import recording
 from astfx.capture.interpreter.calls.native_calls import at_trace_time, by_arguments, report, structural
 from astfx.capture.interpreter.calls.rules.registry import RULES, rule
@@ -126,14 +127,18 @@ for _name in "product pairwise combinations combinations_with_replacement permut
     _finite_tool(getattr(itertools, _name))
 
 
-@rule(copy.copy, distribute=True)
+@rule(copy.copy, distribute=True, takes_optional_keys=True)
 def _copy(trace: Trace, value: Any) -> Any:
+    if type(value) is dict and trace.entries(value) is not None:
+        return trace.stager.method(value, "copy")()
+    value = trace.resolve(value)
     if isinstance(value, DYNAMIC):
         return lifting.call(trace, copy.copy, value)
     attributes.note_copied(trace, value, deeply=False)
     if custom := objects.python_method(value, "__copy__"):
         return trace.call(custom, value)
     if trace.has_state(value):
+        attribute_state.forget_all(trace)  # the copy leads to the same containers
         return lifting.call(trace, copy.copy, value)
     if structures.is_record(value) and trace.depends_on_graph(value):
         return trace.provenance.new(objects.remade(value, structures.contents(value), structures.attributes(value)))
