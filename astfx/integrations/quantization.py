@@ -10,7 +10,7 @@ from astfx.analysis.effects import Effects
 from astfx.ir import checks, ops
 from astfx.ir.nodes import calls
 from astfx.ir.tree import fetch
-from astfx.passes.binding import OUT_OF_PLACE, is_private
+from astfx.passes.constraints import OUT_OF_PLACE, is_private
 
 
 def adapt(graph: fx.Graph, tracer: fx.Tracer) -> None:

@@ -31,6 +31,12 @@ def pick(options: Sequence[Value], index: int | None) -> Value:
     return options[index or 0]
 
 
+@has_side_effect
+def after(value: Value, label: object, /, *earlier: Value) -> Value:
+    """The value itself. A pass that goes by data edges has to keep `earlier`, and run it before any use of this."""
+    return value
+
+
 def class_position(tensor: torch.Tensor, names: tuple[str, ...]) -> int:
     """Which of the classes with these names is `type(tensor)`. A fake tensor counts as what it stands for."""
     cls = real_class(tensor)

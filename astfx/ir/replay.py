@@ -95,7 +95,10 @@ def _record(
     if node.op == "call_module":
         called = module.get_submodule(str(node.target))
         if isinstance(called, fx.GraphModule) or (graphs.is_fx_tracing() and tracer.is_leaf_module(called, target)):
-            return called(*args, **kwargs)  # through the tracer's own hook, which keeps its scopes
+            result = called(*args, **kwargs)  # through the tracer's own hook, which keeps its scopes
+            if isinstance(result, fx.Proxy) and result.node.target == target:
+                result.node.meta = {**node.meta, **result.node.meta}
+            return result
     proxy = tracer.create_proxy(node.op, target, args, kwargs, name=node.name, type_expr=node.type)
     proxy.node.meta = {**node.meta, **proxy.node.meta}
     if "module" in node.meta:

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from astfx.analysis.effects import mark_pure
 from astfx.ir.regions import LoweringError
+from astfx.passes.auditing import PassError
 from astfx.passes.dead_code import eliminate_dead_code
 from astfx.passes.partitions import SplitError
 from astfx.passes.shapes import propagate_shapes
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "LoweringError",
+    "PassError",
     "SplitError",
     "apply_pass",
     "eliminate_dead_code",

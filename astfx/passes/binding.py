@@ -7,43 +7,38 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, fx, nn
-from torch.fx.node import Argument, Target
+from torch.fx.node import Target
 
-from astfx.analysis.annotations import Types, hints
 from astfx.analysis.effects import Effects
+from astfx.analysis.effects.present import PresentEffects
 from astfx.ir import ops, tree
 from astfx.ir.graph import Graph, adopt, empty_like
 from astfx.ir.nodes import calls
 from astfx.ir.regions import Region, region_of
 from astfx.ir.tree import fetch
-from astfx.torch_private import modules
+from astfx.passes.auditing import ORIGIN
+from astfx.passes.constraints import OUT_OF_PLACE, is_private
+from astfx.torch_private import graphs, modules, quantization
 from astfx.value import Value
 
 WAS_IN_PLACE = "was_in_place"
 """The key in `meta` of an `add` or `mul` that the model spells `+=` or `*=`."""
 
 
-def add_numbers(left: Value, right: Value) -> Value:
-    return left + right
-
-
-def multiply_numbers(left: Value, right: Value) -> Value:
-    return left * right
-
-
-OUT_OF_PLACE = {operator.iadd: operator.add, operator.imul: operator.mul}
-ON_NUMBERS = {operator.add: add_numbers, operator.mul: multiply_numbers}
-"""Across a region's border, quantization cannot tell a counter from a tensor, and would observe it."""
+add_numbers, multiply_numbers = operator.add, operator.mul  # stored partitions may name these
 
 
 class Sealed(nn.Module):
-    """Stands for a region while a pass runs. It has the region's modules already, so the pass sees no use of them."""
+    """Stands for a region while a pass runs. It has the region's modules already, so the pass sees no use of them.
+
+    Without a region, it stands for a graph that the pass made and that calls regions, such as a partition.
+    """
 
     _is_impure = True
 
-    def __init__(self, region: Region, bound: Mapping[int, str], model: nn.Module) -> None:
+    def __init__(self, region: Region | None, bound: Mapping[int, str], model: nn.Module) -> None:
         super().__init__()
-        self.region = [region]  # in a list, or it would be a child
+        self.region: list[Any] = [region]  # in a list, or it would be a child
         self.bound = dict(bound)  # the paths of the arguments that the call leaves out, by position
         self.values = {position: fetch(model, path) for position, path in sorted(bound.items())}
         self.bodies: dict[str, Any] = {}  # what the pass made of the region's graphs
@@ -67,8 +62,8 @@ class Binder:
 
     def __init__(self, model: fx.GraphModule) -> None:
         self.model = model
-        self.types = Types(model)
-        self.effects: Effects = self.types.effects
+        # Quantization converts a model to one for inference, whichever mode the model is in.
+        self.effects: Effects = PresentEffects(model, as_in_eval=quantization.is_prepared(model))
         # Unknown code may replace a buffer, which then has to be read at the place where the model reads it.
         rebinding = any(self.effects.of(node).unknown for node in model.graph.nodes)
         self._fixed = (nn.Module, nn.Parameter) if rebinding else (nn.Module, Tensor)
@@ -103,10 +98,11 @@ class Binder:
                     op, target, args = "call_module", known[args[0]], args[1:]
                 args, kwargs = fx.node.map_arg((args, node.kwargs), value)
                 twin = copies[node] = graph.create_node(op, target, args, kwargs, node.name, node.type)
-                twin.meta = dict(node.meta)
+                twin.meta = {**node.meta, ORIGIN: node.name}
                 if node.op == "call_function" and target is not node.target and target in OUT_OF_PLACE.values():
                     twin.meta[WAS_IN_PLACE] = True
-        self._hold_targets(graph, holder)
+        self._hold_targets(graph, holder, is_prepared=quantization.is_prepared(module))
+        vars(graphs.codegen_of(graph))["always_hands_over"] = True
         view = adopt(holder, graph, type(module).__name__)
         view.meta = dict(module.meta)
         return view
@@ -117,31 +113,21 @@ class Binder:
         return {position: known[each] for position, each in arguments if isinstance(each, fx.Node) and each in known}
 
     def _plain_target(self, node: fx.Node) -> Target:
-        target: Target = node.target
-        if not calls(node, *OUT_OF_PLACE, *ON_NUMBERS):
-            return target
-        kinds = [hints.required(self.types.of(operand)) for operand in node.all_input_nodes]
-        if self.types.results and target in ON_NUMBERS and any(kind not in (Tensor, None) for kind in kinds):
-            return ON_NUMBERS[target]
-        return OUT_OF_PLACE[target] if target in OUT_OF_PLACE and is_private(node.args[0], self.effects) else target
+        is_renamed = calls(node, *OUT_OF_PLACE) and is_private(node.args[0], self.effects)
+        return OUT_OF_PLACE[node.target] if is_renamed else node.target
 
-    def _hold_targets(self, graph: fx.Graph, holder: nn.Module) -> None:
-        """Passes assign to a layer's parent, so the holder gets containers of its own."""
+    def _hold_targets(self, graph: fx.Graph, holder: nn.Module, is_prepared: bool) -> None:
+        """Passes assign to a layer's parent, so the holder gets containers of its own.
+
+        Converting a prepared graph also takes the `qconfig` off each layer, which another graph may still need.
+        """
         named = (*graph.find_nodes(op="get_attr"), *graph.find_nodes(op="call_module"))
         called = {str(node.target) for node in graph.find_nodes(op="call_module")}
         for path in sorted({str(node.target) for node in named}):
             if not isinstance(modules.children(holder).get(path), Sealed):
                 tree.copy_path(self.model, path, holder)
                 held = fetch(holder, path)
-                if isinstance(held, nn.Module) and path not in called:
+                if isinstance(held, nn.Module) and (is_prepared or path not in called):
                     parent, name = tree.parent_and_name(holder, path)
-                    modules.children(parent)[name] = tree.own_containers(held)
-
-
-def is_private(value: Argument, effects: Effects) -> bool:
-    """Whether one node alone sees this tensor, so that nobody could tell a write to it from a new result."""
-    if not isinstance(value, fx.Node) or len(value.users) != 1:
-        return False
-    if calls(value, *OUT_OF_PLACE):
-        return False
-    return effects.is_fresh(value) and not effects.may_be_no_tensor(value) and not effects.is_number(value)
+                    own = modules.with_tensors(held, lambda each: each) if is_prepared else tree.own_containers(held)
+                    modules.children(parent)[name] = own

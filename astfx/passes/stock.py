@@ -1,275 +1,182 @@
 """Applies a pass that was written for flat graphs to the root graph and to every region.
 
-A region's graph gets its layers as operands, where a stock pass would not recognize them. So each graph goes through
-three steps, shown here for a branch that calls `self.conv`:
+A region's graph gets its layers as operands, where a stock pass would not recognize them, and a stock pass knows
+nothing of effects. So each graph goes through these steps, shown here for a branch that calls `self.conv`:
 
 1. `binding` makes a view of it, in which `ops.call_module(conv, x)` is an ordinary `call_module` node for "conv", and
    each nested region is an opaque `Sealed` module.
-2. The pass runs on the view. It may, for example, replace `conv` by a fused layer.
-3. `_Lifter` moves the layers of the result into one module tree and makes them operands again. The fused layer takes
+2. `shielding` adds data edges for the view's effects.
+3. The pass runs on the view. It may, for example, replace `conv` by a fused layer.
+4. `auditing` checks that the effects are still there and in order, and the edges are taken out again.
+5. `lifting` moves the layers of the result into one module tree and makes them operands again. The fused layer takes
    the name "conv", or a new one if another graph still calls the old layer.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 
-import torch
-from torch import Tensor, fx, nn
+from torch import fx, nn
 
-from astfx.analysis.effects import Effects
-from astfx.analysis.effects.rules import accesses_state
-from astfx.ir import ops, root, tree
-from astfx.ir.graph import Graph, adopt, empty_like, holder_of, with_graph
-from astfx.ir.regions import UNUSED, Region, results_of
-from astfx.ir.tree import MISSING, fetch
-from astfx.passes import binding
+from astfx.errors import TraceWarning
+from astfx.ir import ops
+from astfx.ir.nodes import describe
+from astfx.ir.regions import Try, While, results_of
+from astfx.ir.tree import fetch
+from astfx.passes import quantizing
+from astfx.passes.auditing import audit
 from astfx.passes.binding import Binder, Sealed
-from astfx.torch_private import modules
-from astfx.value import Value
+from astfx.passes.constraints import Constraints
+from astfx.passes.lifting import Outcome, all_outcomes, lift, references_in
+from astfx.passes.shielding import shield, unshield
+from astfx.quiet import warnings_ignored
+from astfx.torch_private import modules, quantization
+
+Pass = Callable[[fx.GraphModule], object]
 
 
-def apply_pass(module: fx.GraphModule, fx_pass: Callable[[fx.GraphModule], object]) -> fx.GraphModule:
+def apply_pass(module: fx.GraphModule, fx_pass: Pass, *, check: bool = True) -> fx.GraphModule:
     """A new GraphModule: what `fx_pass` makes of the root graph and of each graph in its regions.
 
-    The pass may return a GraphModule or a PassResult, or change its argument and return anything else.
+    The pass may return a GraphModule or a PassResult, or change its argument and return anything else. Raises
+    `astfx.passes.PassError` if it removes a node that has an effect, or moves a node across one. With `check=False`
+    the pass may do so, and sees the graphs without the markers that keep it from doing so by accident.
     """
     if not isinstance(module, fx.GraphModule):
         raise TypeError(f"apply_pass takes a GraphModule, not {type(module).__name__}")
     if not callable(fx_pass):
         raise TypeError(f"fx_pass must be a function that takes a GraphModule, not {type(fx_pass).__name__}")
-    outcome = _run(Binder(module), fx_pass, module, {})
-    lifter = _Lifter(module, list(_all_outcomes(outcome)))
-    return lifter.root(outcome)
+    runner = _Runner(module, fx_pass, check)
+    outcome = runner.run(module, {})
+    if quantization.is_prepared(outcome.result) and not quantization.is_prepared(module):
+        for each, floats in _floats(outcome, ()).items():
+            if quantization.is_prepared(each):
+                quantizing.leave_in_float(each, quantizing.misplaced_observers(each, floats))
+    for each in list(all_outcomes(outcome)):
+        _finish(each)
+    for message in runner.warnings:
+        warnings.warn(message, TraceWarning, stacklevel=2)
+    return lift(outcome)
 
 
-class _Outcome(NamedTuple):
-    """What the pass made of one graph, and the paths that the graph named when the pass got it."""
+class _Runner:
+    def __init__(self, model: fx.GraphModule, fx_pass: Pass, check: bool) -> None:
+        self.binder, self.fx_pass, self.check = Binder(model), fx_pass, check
+        self.warnings: list[str] = []
 
-    original: fx.GraphModule
-    result: fx.GraphModule
-    named_before: list[str]
+    def run(self, module: fx.GraphModule, paths: Mapping[int, str]) -> Outcome:
+        """`paths` says which of the model's layers and tensors a region's operands are, by position."""
+        view = self.binder.view(module, paths)
+        named = [str(node.target) for node in references_in(view.graph)]
+        bodies = self._run_regions(module, view)
+        constraints = Constraints(module.graph, self.binder.effects) if self.check else None
+        if not (quantization.is_prepared(view) and quantizing.uncalibrated_observers(view)):
+            return Outcome(module, self._run_view(module, view, bodies, constraints), named)
+        # Only its result tells whether the pass is the one that converts, and so needs calibrated observers.
+        with warnings_ignored():
+            result = self._run_view(module, view, bodies, constraints)
+        if not quantization.is_prepared(result):
+            view = self.binder.view(module, paths)
+            self._leave_uncalibrated(view)
+            result = self._run_view(module, view, bodies, constraints)
+        return Outcome(module, result, named)
 
-    def seal(self, node: fx.Node) -> Sealed | None:
-        called = fetch(self.result, str(node.target)) if node.op == "call_module" else None
-        return called if isinstance(called, Sealed) else None
+    def _run_regions(self, module: fx.GraphModule, view: fx.GraphModule) -> dict[str, dict[str, Outcome]]:
+        """The outcomes of each region's graphs, by the name of its seal."""
+        calls, found = {node.name: node for node in module.graph.find_nodes(op="call_module")}, {}
+        for node in view.graph.find_nodes(op="call_module"):
+            if isinstance(seal := fetch(view, str(node.target)), Sealed):
+                region = seal.region[0]
+                self.binder.effects.enter(calls[node.name], region)
+                inner = {position - region.leading: path for position, path in seal.bound.items()}
+                found[str(node.target)] = {name: self.run(body, inner) for name, body in region.graphs().items()}
+        return found
 
-    def seals(self) -> list[Sealed]:
-        return list(dict.fromkeys(filter(None, map(self.seal, self.result.graph.nodes))))
+    def _leave_uncalibrated(self, view: fx.GraphModule) -> None:
+        quantization.renew_notes(view)
+        left = quantizing.leave_in_float(view, quantizing.uncalibrated_observers(view))
+        if left := [node for node in left if node.name in quantization.observed_names(view)]:
+            first = next((node for node in left if node.op == "call_module"), left[0])
+            others = f", and so do {len(left) - 1} more operations near it" if len(left) > 1 else ""
+            self.warnings.append(
+                f"calibration never reached {describe(first)}, so it stays in floating point{others}; "
+                "to quantize it, calibrate with inputs that take this path"
+            )
 
-    def references(self) -> list[fx.Node]:
-        return [node for node in _references(self.result.graph) if self.seal(node) is None]
+    def _run_view(
+        self,
+        module: fx.GraphModule,
+        view: fx.GraphModule,
+        bodies: Mapping[str, dict[str, Outcome]],
+        constraints: Constraints | None,
+    ) -> fx.GraphModule:
+        for name, outcomes in bodies.items():
+            fetch(view, name).bodies = outcomes
+        held = {str(node.target) for node in references_in(view.graph)}
+        inputs, outputs = len(view.graph.find_nodes(op="placeholder")), results_of(view.graph)
+        if constraints is not None:
+            shield(view.graph, constraints)
+            view.recompile()
+        if quantization.is_prepared(view):
+            quantization.renew_notes(view, view.graph.find_nodes(op="call_function", target=ops.after))
+        result = _result_of(self.fx_pass, view)
+        if module is not self.binder.model:
+            results = results_of(result.graph)
+            same_results = isinstance(results, (tuple, list)) and len(results) == len(outputs)
+            if not same_results or len(result.graph.find_nodes(op="placeholder")) != inputs:
+                raise ValueError(
+                    "the pass changed the inputs or outputs of a region's graph, which its caller relies on"
+                )
+        if constraints is not None:
+            audit(result, constraints, held)
+        return result
 
 
-def _references(graph: fx.Graph) -> list[fx.Node]:
-    return [node for node in graph.nodes if node.op in ("get_attr", "call_module")]
-
-
-def _run(
-    binder: Binder, fx_pass: Callable[[fx.GraphModule], object], module: fx.GraphModule, paths: Mapping[int, str]
-) -> _Outcome:
-    view = binder.view(module, paths)
-    named = [str(node.target) for node in _references(view.graph)]
-    inputs, outputs = len(view.graph.find_nodes(op="placeholder")), results_of(view.graph)
-    for seal in [child for child in view.children() if isinstance(child, Sealed)]:
-        region = seal.region[0]
-        inner = {position - region.leading: path for position, path in seal.bound.items()}
-        seal.bodies = {name: _run(binder, fx_pass, body, inner) for name, body in region.graphs().items()}
+def _result_of(fx_pass: Pass, view: fx.GraphModule) -> fx.GraphModule:
     returned = fx_pass(view)
     returned = returned if isinstance(returned, nn.Module) else getattr(returned, "graph_module", view)
     if not isinstance(returned, fx.GraphModule):
         raise TypeError(f"the pass gave a {type(returned).__name__}, and apply_pass needs a GraphModule")
-    if module is not binder.model:
-        results = results_of(returned.graph)
-        same_results = isinstance(results, (tuple, list)) and len(results) == len(outputs)
-        if not same_results or len(returned.graph.find_nodes(op="placeholder")) != inputs:
-            raise ValueError("the pass changed the inputs or outputs of a region's graph, which its caller relies on")
-    return _Outcome(module, returned, named)
+    if hasattr(returned, "run_folding"):  # torch's constant folding leaves the work to the module's first call
+        returned.run_folding()
+    return returned
 
 
-def _all_outcomes(outcome: _Outcome) -> Iterator[_Outcome]:
-    yield outcome
-    for seal in outcome.seals():
+def _floats(outcome: Outcome, given: Sequence[bool]) -> dict[fx.GraphModule, set[fx.Node]]:
+    """The nodes that give floating-point tensors, in the result and in those of its regions."""
+    found: dict[fx.GraphModule, set[fx.Node]] = {}
+
+    def of_region(call: fx.Node, arguments: Sequence[bool]) -> Sequence[bool] | None:
+        if (seal := outcome.seal(call)) is None:
+            return None
+        region, arms = seal.region[0], []
         for body in seal.bodies.values():
-            yield from _all_outcomes(body)
+            found.update(_floats(body, arguments[region.leading :]))
+            arms.append([isinstance(x, fx.Node) and x in found[body.result] for x in results_of(body.result.graph)])
+        results = [all(each) for each in zip(*arms)]
+        if isinstance(region, While):  # its body also gives the test, and may never run
+            return [first and last for first, last in zip(arguments[1:], results[1:])]
+        return [False] * (len(results) + 1) if isinstance(region, Try) else results
+
+    floats = quantizing.floats_in(outcome.result, given, of_region)
+    return {**found, outcome.result: floats}
 
 
-class _Lifter:
-    """Moves what the resulting graphs hold into one module tree, and makes it operands of the regions again."""
+def _finish(outcome: Outcome) -> None:
+    """Take the markers out, also of the graphs that the pass made.
 
-    def __init__(self, model: fx.GraphModule, outcomes: list[_Outcome]) -> None:
-        self.model, self.holder = model, holder_of(model)
-        self.paths: dict[fx.Node, str] = {}
-        self._own: set[nn.Module] = set()
-        self._numbers: dict[str, int] = {}
-        for name in [name for name, child in self.holder.named_children() if isinstance(child, Region)]:
-            del modules.children(self.holder)[name]
-        changed: list[tuple[_Outcome, fx.Node]] = []
-        # Paths that are in use, and the paths that lead to those. An opaque method of the root may use any.
-        self._claimed: set[str] = set()
-        self._above_claimed: set[str] = set()
-        self._all_claimed = bool(model.graph.find_nodes(op="call_function", target=root.root_model))
-        for outcome in outcomes:
-            for node in outcome.references():
-                if self._keeps_path(node, fetch(outcome.result, str(node.target))):
-                    self.paths[node] = str(node.target)
-                else:
-                    changed.append((outcome, node))
-        placed: dict[tuple[str, int], str] = {}
-        for outcome, node in changed:
-            key = str(node.target), id(fetch(outcome.result, str(node.target)))
-            if key not in placed:
-                placed[key] = self._place(outcome.result, str(node.target))
-            self.paths[node] = placed[key]
-        self._drop_unused({path for outcome in outcomes for path in outcome.named_before})
-
-    def _keeps_path(self, node: fx.Node, value: object) -> bool:
-        path = str(node.target)
-        before = fetch(self.model, path)
-        if before is MISSING:
-            return False
-        if isinstance(before, root.Root) or path.rpartition(".")[2] == "training":
-            return True
-        if node.op == "get_attr" and isinstance(before, nn.Module):
-            if node.users and all(map(accesses_state, node.users)):
-                return True
-        if is_same := _alike(before, value):
-            self._claim(path)
-        return is_same
-
-    def _claim(self, path: str) -> None:
-        self._claimed.add(path)
-        self._above_claimed.update(tree.prefixes(path))
-
-    def _is_claimed(self, path: str) -> bool:
-        if self._all_claimed and fetch(self.model, path) is not MISSING:
-            return True
-        return path in self._above_claimed or any(prefix in self._claimed for prefix in tree.prefixes(path))
-
-    def _place(self, source: nn.Module, path: str) -> str:
-        """What a pass changed takes its old name, unless another graph still needs what stood there."""
-        place = path
-        while self._is_claimed(place) or (place != path and hasattr(self.holder, place)):
-            self._numbers[path] = self._numbers.get(path, 0) + 1
-            place = f"{path.replace('.', '_')}_{self._numbers[path]}"
-        self._claim(place)
-        parent, name = tree.own_parent(self.holder, place, self._own)
-        tree.put(parent, name, fetch(source, path), like=tree.parent_and_name(source, path))
-        return place
-
-    def _drop_unused(self, named_before: set[str]) -> None:
-        """A layer that the pass fused away leaves `state_dict`, as it does under the pass alone."""
-        still_named = {prefix for path in self.paths.values() for prefix in tree.prefixes(path)}
-        for path in sorted(named_before - still_named):
-            if not self._is_claimed(path) and isinstance(fetch(self.holder, path), nn.Module):
-                parent, name = tree.own_parent(self.holder, path, self._own)
-                modules.children(parent).pop(name, None)
-
-    def root(self, outcome: _Outcome) -> fx.GraphModule:
-        graph = empty_like(outcome.result.graph)
-        self._copy(outcome, graph, self.holder, None)
-        for twin, original in zip(*(each.find_nodes(op="placeholder") for each in (graph, self.model.graph))):
-            if twin.target == original.target:
-                twin.meta = {**original.meta, **twin.meta}
-        lifted = with_graph(self.model, graph, self.holder)
-        lifted.meta = {**self.model.meta, **outcome.result.meta}
-        handle = vars(lifted).get(root.ROOT_ATTRIBUTE)
-        if handle is not None and handle.module is self.model:
-            vars(lifted)[root.ROOT_ATTRIBUTE] = root.Root(lifted, handle.model_class)
-        return lifted
-
-    def _needs(self, seal: Sealed) -> list[str]:
-        paths = []
-        for body in seal.bodies.values():
-            paths += [self.paths[node] for node in body.references()]
-            paths += [path for inner in body.seals() for path in self._needs(inner)]
-        return list(dict.fromkeys(paths))
-
-    def _body(self, outcome: _Outcome, passed: int, needs: list[str]) -> fx.GraphModule:
-        graph, holder = Graph(in_region=True), nn.Module()
-        self._copy(outcome, graph, holder, needs)
-        placeholders = list(graph.find_nodes(op="placeholder"))
-        if len(placeholders) > passed + len(needs):
-            graph.erase_node(placeholders[0])  # the one that stood in for none
-        if UNUSED in (before := outcome.original.graph.output_node().meta):
-            graph.output_node().meta[UNUSED] = before[UNUSED]
-        body = adopt(holder, graph, type(outcome.original).__name__)
-        body.meta = {**outcome.original.meta, **outcome.result.meta}
-        return body
-
-    def _copy(self, outcome: _Outcome, graph: Graph, holder: nn.Module, needs: list[str] | None) -> None:
-        """`needs` are the paths that a region's graph gets as operands; the root graph names them itself."""
-        nodes, effects = outcome.result.graph.nodes, Effects(outcome.result)
-        copies = {node: graph.node_copy(node) for node in nodes if node.op == "placeholder"}
-        taken, operands = {node.name for node in nodes if node.op != "get_attr" or needs is None}, {}
-
-        def name_for(path: str) -> str:  # a pass may keep notes by the names of its nodes
-            name = path.replace(".", "_")
-            return f"{name}_operand" if name in taken else name
-
-        for path in needs or ():
-            operands[path] = graph.placeholder(name_for(path))
-            operands[path].target = operands[path].name
-
-        def reference(path: str) -> fx.Node:
-            return operands[path] if needs is not None else graph.create_node("get_attr", path, name=name_for(path))
-
-        for node in nodes:
-            if node.op == "placeholder":
-                continue
-            if node.op == "get_attr" and needs is not None:
-                copies[node] = operands[self.paths[node]]
-                continue
-            op, target, meta = node.op, self.paths.get(node) or _restored_target(node, effects), dict(node.meta)
-            args, kwargs = fx.node.map_arg((node.args, node.kwargs), copies.__getitem__)
-            if (seal := outcome.seal(node)) is not None:
-                region, paths = seal.region[0], self._needs(seal)
-                bodies = {
-                    name: self._body(body, len(args) - region.leading, paths) for name, body in seal.bodies.items()
-                }
-                target = tree.free_name(holder, str(target))
-                modules.children(holder)[target] = region.with_graphs(bodies)
-                args = (*args, *map(reference, paths))
-            elif op == "call_module" and needs is not None:
-                args, meta["module"] = (operands[target], *args), target
-                op, target = "call_function", ops.call_module
-            elif op == "output" and needs is not None:
-                args = (tuple(args[0]),)
-            meta.pop(binding.WAS_IN_PLACE, None)
-            copies[node] = graph.create_node(op, target, args, kwargs, node.name, node.type)
-            copies[node].meta = meta
-
-
-def _restored_target(node: fx.Node, effects: Effects) -> Any:
-    """`a += b` keeps the dtype of `a`, so it comes back wherever the pass left that safe."""
-    was_in_place = node.meta.get(binding.WAS_IN_PLACE) and node.args and binding.is_private(node.args[0], effects)
-    renamed = {**binding.ON_NUMBERS, **(binding.OUT_OF_PLACE if was_in_place else {})}
-    return next((original for original, stand_in in renamed.items() if stand_in is node.target), node.target)
-
-
-def _alike(before: Value, after: Value) -> bool:
-    """Whether a pass at most copied it. Many copy the whole model, which must not untie what two graphs share."""
-    if before is after:
-        return True
-    if type(before) is not type(after):
-        return False
-    if isinstance(before, Tensor):
-        facts = [(t.shape, t.dtype, t.device, t.layout, t.requires_grad) for t in (before, after)]
-        if facts[0] != facts[1] or before.is_meta:
-            return facts[0] == facts[1]
-        return torch.equal(*(t if t.layout == torch.strided else t.to_dense() for t in (before, after)))
-    if isinstance(before, nn.Module):
-        return _alike(modules.without_caches(before), modules.without_caches(after))
-    if isinstance(before, dict):
-        return before.keys() == after.keys() and all(_alike(item, after[key]) for key, item in before.items())
-    if isinstance(before, (list, tuple)):
-        return len(before) == len(after) and all(map(_alike, before, after))
-    if isinstance(before, (bool, int, float, str, set, torch.dtype, torch.device)):
-        return bool(before == after)
-    return (
-        not callable(before)
-        and hasattr(before, "__dict__")
-        and bool(vars(before))
-        and _alike(vars(before), vars(after))
-    )
+    Where such a graph calls a region, it is sealed in turn, so that the region's layers become its operands.
+    """
+    module = outcome.result
+    unshield(module.graph)
+    if quantization.is_prepared(module):
+        quantization.renew_notes(module)
+    for path in {str(node.target) for node in module.graph.find_nodes(op="call_module")} - set(outcome.named_before):
+        if isinstance(made := fetch(module, path), fx.GraphModule):
+            inner = Outcome(made, made, outcome.named_before)
+            _finish(inner)
+            made.recompile()
+            if inner.seals():
+                seal = modules.children(module)[path] = Sealed(None, {}, module)
+                seal.bodies = {"body": inner}

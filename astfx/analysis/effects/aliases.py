@@ -10,7 +10,9 @@ from torch import fx, nn
 
 from astfx.analysis.effects import rules as effect_rules
 from astfx.analysis.effects.graphs import Effects
+from astfx.analysis.operators import row_of, schemas
 from astfx.ir import root
+from astfx.ir.codegen import is_in_place
 from astfx.ir.regions import Region
 
 _CALLER = "what the caller passed, and what unknown code was given"
@@ -59,7 +61,8 @@ class Aliases:
 
     def _add(self, node: fx.Node, effects: Effects) -> None:
         if node.op == "placeholder":  # a caller may pass one tensor twice
-            self._join(_CALLER, node)
+            is_weight = isinstance(operand := effects.static(node), (nn.Module, nn.Parameter))
+            self._join(self.held(operand) if is_weight else _CALLER, node)
         elif node.op == "get_attr":
             if not isinstance(value := effects.attribute(node), (bool, int, float, str, type(None))):
                 self._join(self.held(value), node)
@@ -69,8 +72,12 @@ class Aliases:
             effect, inputs = effects.of(node), node.all_input_nodes
             if effect.unknown:
                 self._join(_CALLER, node, *inputs)
-            elif (node.users and not effects.is_fresh(node)) or _may_store(node, effects):
+            elif _may_store(node, effects):
                 self._join(node, *inputs)
+            elif effect.writes and (is_in_place(node) or schemas.is_in_place(row_of(node).name)):
+                self._join(node, *effect.writes)  # it gives the tensor that it changed
+            elif node.users and not effects.is_fresh(node) and not effects.is_number(node):
+                self._join(node, *(each for each in inputs if not effects.is_number(each)))
 
 
 def _has_storage(tensor: torch.Tensor) -> bool:
@@ -96,7 +103,9 @@ def ordering(graph: fx.Graph, effects: Effects, ignored: Collection[fx.Node]) ->
     aliases = Aliases(graph, effects)
     last_write: dict[Hashable, fx.Node] = {}
     reads_since: dict[Hashable, list[fx.Node]] = defaultdict(list)
-    lasting = {aliases.group(key) for key in (_CALLER, *graph.find_nodes(op="get_attr"))}
+    lasting = {
+        aliases.group(key) for key in (_CALLER, *graph.find_nodes(op="placeholder"), *graph.find_nodes(op="get_attr"))
+    }
     for node in graph.nodes:
         if node.op in ("placeholder", "output") or node in ignored:
             continue

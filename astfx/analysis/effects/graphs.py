@@ -69,10 +69,15 @@ class Effects:
         found = fetch(node.graph.owning_module, str(node.target))
         return fetch(self.module, str(node.target)) if found is MISSING else found
 
-    def static(self, value: Argument) -> Value:
-        """The object that an argument is on every call, or MISSING."""
+    def origin(self, value: Argument) -> Argument:
+        """What a region's operand is outside the region. Any other argument is its own origin."""
         while isinstance(value, fx.Node) and value in self._origins:
             value = self._origins[value]
+        return value
+
+    def static(self, value: Argument) -> Value:
+        """The object that an argument is on every call, or MISSING."""
+        value = self.origin(value)
         if not isinstance(value, fx.Node):
             return value
         if value.op == "get_attr":
@@ -116,7 +121,13 @@ class Effects:
             return self._of_call(node)
         if is_in_place(node) and self.is_number(node.args[0]):
             return PURE
+        return self._of_function(node)
+
+    def _of_function(self, node: fx.Node) -> Effect:
         return rules.of_function(node)
+
+    def _of_layer(self, layer: nn.Module, call: fx.Node) -> Effect:
+        return rules.of_layer(layer, [call])
 
     def _of_method(self, node: fx.Node) -> Effect:
         receiver, name = node.args[0], str(node.target)
@@ -164,7 +175,7 @@ class Effects:
             effect = self._of_graphs(node, [called])
             return effect._replace(own_state=True) if effect.writes else effect
         if called not in self._layers:
-            self._layers[called] = rules.of_layer(called, [node])
+            self._layers[called] = self._of_layer(called, node)
         effect = self._layers[called]
         return effect._replace(writes=tuple(inputs)) if effect.writes else effect
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -17,6 +17,7 @@ from astfx.ir.nodes import calls, first_argument, is_hashable, nodes_in
 from astfx.torch_private import modules, operators
 
 T = TypeVar("T")
+_ValueOf = Callable[[Argument], Argument]
 
 
 class Effect(NamedTuple):
@@ -76,8 +77,11 @@ def accesses_state(node: fx.Node) -> bool:
     return calls(node, ops.read_state, ops.write_state, ops.has_state, ops.delete_state)
 
 
-def of_function(node: fx.Node) -> Effect:
-    """The effect of a `call_function` node. A function that has no row in the operator table may do anything."""
+def of_function(node: fx.Node, value_of: _ValueOf | None = None) -> Effect:
+    """The effect of a `call_function` node. A function that has no row in the operator table may do anything.
+
+    `value_of` gives a literal for a switch that is a node, such as `training`, where the caller knows one.
+    """
     target, row = node.target, row_of(node)
     if is_marked_pure(target):
         return PURE
@@ -86,7 +90,7 @@ def of_function(node: fx.Node) -> Effect:
     home, name = str(getattr(target, "__module__", "")), str(getattr(target, "__name__", ""))
     if row is NO_ROW and home.partition(".")[0] == "torch" and name.lstrip("_").startswith(("set_", "use_")):
         return UNKNOWN | AMBIENT
-    return _by_row(node, row, target)
+    return _by_row(node, row, target, value_of)
 
 
 def of_method(node: fx.Node) -> Effect:
@@ -100,9 +104,9 @@ def _is_declared_effectful(target: object) -> bool:
     return is_hashable(target) and any(map(operators.is_declared_effectful, spellings))
 
 
-def _by_row(node: fx.Node, row: Operator, function: object) -> Effect:
+def _by_row(node: fx.Node, row: Operator, function: object, value_of: _ValueOf | None = None) -> Effect:
     if row.does is Does.AS_SCHEMA_SAYS:
-        return _by_schemas(node, row, function)
+        return _by_schemas(node, row, function, value_of)
     if row.does is Does.WRITE_FIRST:
         return _writing(node.args[:1])
     if row.does is Does.WRITE_OUT:
@@ -113,7 +117,7 @@ def _by_row(node: fx.Node, row: Operator, function: object) -> Effect:
     return _FIXED_EFFECTS[row.does] | _writing([used for used in node.all_input_nodes if calls(used, *_LAZY_ITERATORS)])
 
 
-def _by_schemas(node: fx.Node, row: Operator, function: object) -> Effect:
+def _by_schemas(node: fx.Node, row: Operator, function: object, value_of: _ValueOf | None) -> Effect:
     registered = operators.as_operator(function)
     facts = schemas.facts_of(
         tuple(operators.overloads(registered) if registered else schemas.tensor_overloads(row.name))
@@ -135,9 +139,10 @@ def _by_schemas(node: fx.Node, row: Operator, function: object) -> Effect:
         if given.get("inplace"):
             effect |= _writing(first_argument(node))
         switch, written = row.hidden_write or ("", ())
-        if given.get(switch) is not None and given[switch] is not False:  # a `max_norm` of 0.0 is on
+        switches = {name: value_of(each) for name, each in given.items()} if value_of else given
+        if switches.get(switch) is not None and switches[switch] is not False:  # a `max_norm` of 0.0 is on
             effect |= _writing([given.get(each) for each in written])
-        if (facts.random or row.draws) and _draws(row.name, given):
+        if (facts.random or row.draws) and _draws(row.name, switches):
             effect |= ORDERED
     return effect
 
@@ -161,13 +166,33 @@ def is_stock_layer(layer: nn.Module) -> bool:
     return type(layer).__module__.startswith(_STOCK_LAYERS)
 
 
-def of_layer(layer: nn.Module, inputs: Iterable[Argument]) -> Effect:
+def is_observer(layer: nn.Module | None) -> bool:
+    """Whether it is one of quantization's observers or fake quantizers."""
+    return type(layer).__module__.startswith("torch.ao.quantization.") and hasattr(layer, "calculate_qparams")
+
+
+def _parts(layer: nn.Module) -> Iterator[nn.Module]:
+    yield layer
+    for child in () if is_observer(layer) else layer.children():
+        yield from _parts(child)
+
+
+def of_layer(
+    layer: nn.Module,
+    inputs: Iterable[Argument],
+    may_train: Callable[[nn.Module], bool] = lambda part: True,
+    observing: bool = True,
+) -> Effect:
     """The effect of calling the layer on these arguments.
 
-    `training` is ignored: `train()` may be called after the pass, and the graph has to hold then too.
+    By default `training` is ignored: `train()` may be called after the pass, and the graph has to hold then too.
+    `observing` says whether it counts that an observer widens its range.
     """
     effect = PURE
-    for part in layer.modules():
+    for part in _parts(layer):
+        if is_observer(part) and not has_hooks(part):
+            effect |= Effect(own_state=observing)
+            continue
         if is_marked_pure(part) or is_marked_pure(type(part)):
             if part is layer:
                 return PURE
@@ -185,10 +210,10 @@ def of_layer(layer: nn.Module, inputs: Iterable[Argument]) -> Effect:
             return UNKNOWN
         if settings.get("inplace"):
             effect |= _writing(list(inputs))
-        if settings.get("track_running_stats") or settings.get("max_norm") is not None:
+        if (settings.get("track_running_stats") and may_train(part)) or settings.get("max_norm") is not None:
             effect |= Effect(own_state=True)
         rate = settings.get("p") if "Dropout" in type(part).__name__ else settings.get("dropout")
-        if rate or isinstance(part, (*_DRAWING_LAYERS, nn.SyncBatchNorm)):
+        if isinstance(part, _DRAWING_LAYERS) or (may_train(part) and (rate or isinstance(part, nn.SyncBatchNorm))):
             effect |= ORDERED
     return effect
 

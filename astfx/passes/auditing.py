@@ -1,0 +1,87 @@
+"""Checks that the graph which a pass gave still has each effect, and that no node has moved across one."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+
+from torch import fx
+
+from astfx.analysis.effects import Effect, Effects
+from astfx.analysis.effects.present import PresentEffects
+from astfx.ir import modes, ops
+from astfx.ir.nodes import describe
+from astfx.ir.tree import fetch
+from astfx.passes.constraints import Constraints
+
+ORIGIN = "original_node"
+"""The key in `meta` for the name of the node that this one was before the pass."""
+
+_FIX = "If the pass is meant to do that, call apply_pass with check=False."
+
+
+class PassError(RuntimeError):
+    """A pass has changed what a graph does."""
+
+
+def audit(result: fx.GraphModule, constraints: Constraints, held_before: Collection[str]) -> None:
+    """Raise PassError, which names the node. `held_before` are the paths that the graph named before the pass."""
+    calls = dict(_calls_in_order(result, held_before))
+    position = {node: number for number, node in enumerate(calls)}
+    found: dict[fx.Node, fx.Node] = {}
+    new: list[fx.Node] = []
+    for node in calls:
+        original = constraints.nodes.get(node.meta.get(ORIGIN, ""))
+        if original is None or original in found or not _is_same_call(original, node):
+            new.append(node)
+        elif original in constraints.effects and not _covers(calls[node].of(node), original, constraints):
+            raise PassError(f"after the pass, {describe(original)} has lost its effect. {_FIX}")
+        else:
+            found[original] = node
+    for original in constraints.position:
+        earlier = [each for each in constraints.earlier[original] if each in found]
+        last = max(earlier, key=lambda each: position[found[each]], default=None)
+        limit = -1 if last is None else position[found[last]]
+        if original in constraints.effects and original not in found:
+            # A pass may spell an effect in another way, as when it fuses a batch norm for training.
+            fitting = [node for node in new if _covers(calls[node].of(node), original, constraints)]
+            if not fitting:
+                raise PassError(f"the pass has removed {describe(original)}, which has an effect. {_FIX}")
+            found[original] = min(fitting, key=lambda node: (position[node] < limit, node.target != original.target))
+            new.remove(found[original])
+        if last is not None and original in found and position[found[original]] < limit:
+            raise PassError(f"the pass has {_move(last, original)}. {_FIX}")
+
+
+def _calls_in_order(module: fx.GraphModule, held_before: Collection[str]) -> Iterator[tuple[fx.Node, Effects]]:
+    """Also those that the pass moved into graphs of their own, as a partitioner does."""
+    effects = PresentEffects(module)
+    for node in module.graph.nodes:
+        called = fetch(module, str(node.target)) if node.op == "call_module" else None
+        if isinstance(called, fx.GraphModule) and node.target not in held_before:
+            yield from _calls_in_order(called, held_before)
+        elif node.op not in ("placeholder", "output") and node.target is not ops.after:
+            yield node, effects
+
+
+def _is_same_call(original: fx.Node, node: fx.Node) -> bool:
+    """Passes copy `meta` to nodes of their own, so the name alone is no proof."""
+    if node.op == "call_module":
+        return original.op == "call_module" or original.target is ops.call_module
+    return node.op == original.op and (node.target == original.target or node.op == "get_attr")
+
+
+def _covers(effect: Effect, original: fx.Node, constraints: Constraints) -> bool:
+    """Whether a node with this effect can stand for the original."""
+    wanted = constraints.effects[original]
+    if effect.unknown or wanted.unknown:
+        # Whoever replaces an opaque call for its result knows more about that call than astfx does.
+        return effect.unknown or bool(original.users)
+    return all(has or not needs for has, needs in zip(effect, wanted))
+
+
+def _move(earlier: fx.Node, later: fx.Node) -> str:
+    if later.target in (modes.enter_mode, modes.exit_mode):
+        return f"moved {describe(earlier)} across {describe(later)}, so it runs in another mode"
+    if earlier.target in (modes.enter_mode, modes.exit_mode):
+        return f"moved {describe(later)} across {describe(earlier)}, so it runs in another mode"
+    return f"put {describe(later)} before {describe(earlier)}, though their order matters because of an effect"

@@ -1,0 +1,102 @@
+"""What a pass has to respect in one graph. `shielding` makes it hard to break, and `auditing` finds what was broken."""
+
+from __future__ import annotations
+
+import operator
+from collections import defaultdict
+from collections.abc import Hashable
+
+from torch import Tensor, fx, nn
+from torch.fx.node import Argument
+
+from astfx.analysis.effects import Effect, Effects, aliases
+from astfx.ir.nodes import calls, is_hashable
+
+OUT_OF_PLACE = {operator.iadd: operator.add, operator.imul: operator.mul}
+"""What a pass sees for `a += b` and `a *= b` if `a` is private, since quantization has patterns only for these."""
+
+
+def is_private(value: Argument, effects: Effects) -> bool:
+    """Whether one node alone sees this tensor, so that nobody could tell a write to it from a new result."""
+    if not isinstance(value, fx.Node) or len(value.users) != 1:
+        return False
+    if calls(value, *OUT_OF_PLACE):
+        return False
+    return effects.is_fresh(value) and not effects.may_be_no_tensor(value) and not effects.is_number(value)
+
+
+class Constraints:
+    """The order of a graph's nodes, its effects, and the values that are changed in place."""
+
+    def __init__(self, graph: fx.Graph, effects: Effects) -> None:
+        self.nodes: dict[str, fx.Node] = {node.name: node for node in graph.nodes}
+        self.position = {node: position for position, node in enumerate(graph.nodes)}
+        self._groups = aliases.Aliases(graph, effects)
+        self.earlier: dict[fx.Node, dict[fx.Node, None]] = defaultdict(dict)
+        """For each node, those that have to run before it because of an effect."""
+        self.effects: dict[fx.Node, Effect] = {}
+        """The effects that somebody can see. Nobody sees a write to a tensor that is not read again by its old name."""
+        self.written: dict[fx.Node, set[Hashable]] = {}
+        """For each node with a write that can be seen, the groups of aliases that it changes."""
+        self.sources: set[fx.Node] = set()
+        """Where the values come from that are changed by such writes."""
+        self.own_calls: set[fx.Node] = set()
+        """Calls that look constant or redundant, though each has to run for itself."""
+        for earlier, later in aliases.ordering(graph, effects, _fixed_references(graph, effects)):
+            self.earlier[later][earlier] = None
+        self._find_effects(effects)
+
+    def group(self, node: fx.Node) -> Hashable:
+        return self._groups.group(node)
+
+    def _find_effects(self, effects: Effects) -> None:
+        needed_until: dict[Hashable, float] = defaultdict(float)  # by a value that exists already
+        changed: set[Hashable] = set()
+        for node, position in self.position.items():
+            effect = effects.of(node)
+            reached = node.all_input_nodes if effect.unknown else effect.writes
+            groups = {self.group(each) for each in reached if not effects.is_number(each)}
+            changed |= groups
+            is_unseen = not effect.unknown and all(is_private(each, effects) for each in reached)
+            if seen := {group for group in groups if needed_until[group] > position and not is_unseen}:
+                self.written[node] = seen
+            if effect := effect if seen else effect._replace(writes=()):
+                self.effects[node] = effect
+            outlives_call = node.op in ("placeholder", "get_attr")
+            last_use = float("inf") if outlives_call else max(map(self.position.__getitem__, node.users), default=0)
+            needed_until[self.group(node)] = max(needed_until[self.group(node)], last_use)
+        seen = set().union(*self.written.values())
+        starts = [
+            node for node in self.position if all(self.group(x) != self.group(node) for x in node.all_input_nodes)
+        ]
+        self.sources = {node for node in starts if self.group(node) in seen and node.users}
+        self.own_calls = _foldable(self.position) & {
+            *self.effects,
+            *(node for node in starts if self.group(node) in changed),
+        }
+
+
+def _fixed_references(graph: fx.Graph, effects: Effects) -> set[fx.Node]:
+    """The `get_attr` nodes that give the same object wherever they stand. Unknown code may replace a buffer."""
+    is_rebinding = any(effects.of(node).unknown for node in graph.nodes)
+    fixed = (nn.Module, nn.Parameter) if is_rebinding else (nn.Module, Tensor)
+    return {
+        node
+        for node in graph.find_nodes(op="get_attr")
+        if isinstance(effects.attribute(node), fixed) or not isinstance(effects.attribute(node), Tensor)
+    }
+
+
+def _foldable(nodes: dict[fx.Node, int]) -> set[fx.Node]:
+    """The calls that depend on no input, and those that another call repeats."""
+    varying: set[fx.Node] = set()
+    first: dict[fx.Node, fx.Node] = {}
+    by_spelling: dict[Hashable, fx.Node] = {}
+    for node in nodes:
+        if node.op == "placeholder" or not varying.isdisjoint(node.all_input_nodes):
+            varying.add(node)
+        arguments = repr(fx.node.map_arg((node.args, node.kwargs), first.__getitem__))
+        target = node.target if is_hashable(node.target) else id(node.target)
+        first[node] = by_spelling.setdefault((node.op, target, arguments), node)
+    repeated = {each for node, original in first.items() if original is not node for each in (node, original)}
+    return {node for node in nodes if node.op.startswith("call") and (node in repeated or node not in varying)}

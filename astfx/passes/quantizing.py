@@ -1,0 +1,137 @@
+"""Leaves in floating point what torch's FX quantization has observed but cannot quantize.
+
+`prepare_fx` goes by the names of operators and never sees a value. So it also observes the `+` of two sizes, the
+`view` of a mask, and a view that is written to, where a quantized copy would swallow the write.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Collection, Sequence
+
+import torch
+from torch import Tensor, fx, nn
+
+from astfx.analysis.effects import Effects, rules
+from astfx.analysis.effects.present import PresentEffects
+from astfx.analysis.operators import row_of
+from astfx.ir import ops
+from astfx.ir.nodes import calls, first_argument
+from astfx.passes.shielding import SOURCE
+from astfx.torch_private import quantization
+
+# The first operand and the result of these operators are floats.
+_ON_FLOATS = frozenset(
+    "linear conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d batch_norm layer_norm group_norm "
+    "instance_norm rms_norm softmax gelu silu elu leaky_relu hardswish hardsigmoid prelu dropout avg_pool1d avg_pool2d "
+    "avg_pool3d adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d scaled_dot_product_attention".split()
+)
+# These give floats if any operand holds them,
+_PROMOTING = frozenset("add sub mul div truediv pow matmul bmm cat stack".split())
+# and these if the first one does.
+_KEEPING = frozenset(
+    "relu relu6 hardtanh sigmoid tanh clamp exp neg rsqrt sum mean view reshape flatten permute transpose contiguous "
+    "squeeze unsqueeze repeat repeat_interleave expand clone detach chunk split unbind getitem pad roll interpolate "
+    "max_pool1d max_pool2d max_pool3d pixel_shuffle pixel_unshuffle narrow masked_fill".split()
+)
+_LAYERS_ON_FLOATS = (
+    nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d,
+    nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d,
+    nn.LayerNorm, nn.GroupNorm, nn.PReLU, nn.RNNCellBase, nn.RNNBase, nn.MultiheadAttention,
+)  # fmt: skip
+
+RegionResults = Callable[[fx.Node, Sequence[bool]], Sequence[bool] | None]
+"""Takes a call and which of its arguments are floats. For a region, it says the same of its results."""
+
+
+def floats_in(module: fx.GraphModule, given: Sequence[bool], results_of: RegionResults) -> set[fx.Node]:
+    """The nodes that surely give floating-point tensors. `given` says which placeholders do."""
+    effects, graph = Effects(module), module.graph
+    found = {node for node, is_float in zip(graph.find_nodes(op="placeholder"), given) if is_float}
+    for node in graph.nodes:
+        if _needs_floats(node, effects):
+            value = first_argument(node)
+            while isinstance(value, fx.Node):
+                found.add(value)
+                value = value.args[0] if _hands_on(value, effects) else None
+            found.add(node)
+    results: dict[fx.Node, Sequence[bool] | None] = {}
+    for node in graph.nodes:
+        if node.op == "call_module":
+            results[node] = results_of(node, [isinstance(each, fx.Node) and each in found for each in node.args])
+        whole = node.args[0] if node.target is operator.getitem else None
+        while isinstance(whole, fx.Node) and whole.target is ops.after:
+            whole = whole.args[0]
+        picked = results.get(whole) if isinstance(whole, fx.Node) else None
+        if picked[node.args[1]] if picked is not None else _gives_floats(node, found, effects):
+            found.add(node)
+    return found
+
+
+def _hands_on(node: fx.Node, effects: Effects) -> bool:
+    return node.target is ops.after or rules.is_observer(effects.called_module(node))
+
+
+def _needs_floats(node: fx.Node, effects: Effects) -> bool:
+    layer = effects.called_module(node)
+    if layer is None:
+        return row_of(node).name in _ON_FLOATS
+    return isinstance(layer[0] if quantization.is_fused(layer) else layer, _LAYERS_ON_FLOATS)
+
+
+def _gives_floats(node: fx.Node, found: set[fx.Node], effects: Effects) -> bool:
+    if node.op == "get_attr":
+        return isinstance(held := effects.attribute(node), Tensor) and held.is_floating_point()
+    layer, first = effects.called_module(node), first_argument(node)
+    name = row_of(node).name.rstrip("_") if node.op != "call_module" else ""
+    if isinstance(layer, (nn.Embedding, nn.EmbeddingBag)) or name in ("embedding", "float"):
+        return True
+    if name in _PROMOTING or calls(node, operator.iadd, operator.imul):
+        return not found.isdisjoint(node.all_input_nodes)
+    is_keeping = name in _KEEPING and torch.dtype not in map(type, (*node.args, *node.kwargs.values()))
+    if layer is not None:
+        is_keeping = rules.is_stock_layer(layer) and not vars(layer).get("return_indices")
+    return (is_keeping or _hands_on(node, effects)) and isinstance(first, fx.Node) and first in found
+
+
+def misplaced_observers(module: fx.GraphModule, floats: set[fx.Node]) -> set[fx.Node]:
+    """Those on values that may be no floats, and those between a tensor and a write to it, in a shielded graph."""
+    effects, changing, found = PresentEffects(module), set(), set()
+    for node in module.graph.nodes:
+        is_observer = rules.is_observer(effects.called_module(node))
+        if node.target is ops.after:
+            if node.args[1] == SOURCE or (isinstance(node.args[0], fx.Node) and node.args[0] in changing):
+                changing.add(node)
+        elif not changing.isdisjoint(node.all_input_nodes) and (is_observer or not effects.is_fresh(node)):
+            changing.add(node)
+        if is_observer and node not in floats and quantization.quantizes(effects.attribute(node)):
+            found.add(node)
+        elif is_observer and node in changing and not all(map(effects.is_fresh, node.users)):
+            found.add(node)
+    return found
+
+
+def uncalibrated_observers(module: fx.GraphModule) -> set[fx.Node]:
+    """Those that have seen no number. torch would give them a scale of 1, which rounds all values to integers."""
+    effects, nodes = Effects(module), module.graph.find_nodes(op="call_module")
+    observers = [node for node in nodes if rules.is_observer(effects.attribute(node))]
+    return {node for node in observers if not quantization.has_observed(effects.attribute(node))}
+
+
+def leave_in_float(module: fx.GraphModule, observers: Collection[fx.Node]) -> list[fx.Node]:
+    """Take these observers out of a prepared graph. Gives the operations beside them, which will not be quantized."""
+    effects = Effects(module)
+    wanted, qconfigs = quantization.observed_names(module), quantization.qconfigs(module)
+    beside = {each for node in observers for each in (*node.all_input_nodes, *node.users)}
+    left = [node for node in module.graph.nodes if node in beside and qconfigs.get(node.name) is not None]
+    qconfigs.update(dict.fromkeys(node.name for node in left))
+    for node in module.graph.find_nodes(op="call_module"):
+        if rules.is_observer(effects.attribute(node)):
+            value: fx.Node = node.all_input_nodes[0]
+            producers = [value] if value.name in wanted else []
+            if node in observers or not any(qconfigs.get(each.name) for each in (*producers, *node.users)):
+                node.replace_all_uses_with(value)
+                module.graph.erase_node(node)
+                module.delete_submodule(str(node.target))
+    module.recompile()
+    return left
