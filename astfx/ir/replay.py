@@ -97,13 +97,19 @@ def _record(
         if isinstance(called, fx.GraphModule) or (graphs.is_fx_tracing() and tracer.is_leaf_module(called, target)):
             result = called(*args, **kwargs)  # through the tracer's own hook, which keeps its scopes
             if isinstance(result, fx.Proxy) and result.node.target == target:
-                result.node.meta = {**node.meta, **result.node.meta}
+                _copy_meta(node, result.node)
             return result
     proxy = tracer.create_proxy(node.op, target, args, kwargs, name=node.name, type_expr=node.type)
-    proxy.node.meta = {**node.meta, **proxy.node.meta}
+    _copy_meta(node, proxy.node)
     if "module" in node.meta:
         proxy.node.meta["module"] = prefix + node.meta["module"]
     return proxy
+
+
+def _copy_meta(node: fx.Node, twin: fx.Node) -> None:
+    """The tracer's own notes win, but its stack trace would point at this file."""
+    line = {key: value for key, value in node.meta.items() if key == "stack_trace"}
+    twin.meta = {**node.meta, **twin.meta, **line}
 
 
 def _make_safe(graph: fx.Graph) -> None:

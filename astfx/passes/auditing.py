@@ -37,12 +37,14 @@ def audit(result: fx.GraphModule, constraints: Constraints, held_before: Collect
             raise PassError(f"after the pass, {describe(original)} has lost its effect. {_FIX}")
         else:
             found[original] = node
+            if original not in constraints.effects and calls[node].of(node):  # it may have been fused with one
+                new.append(node)
     for original in constraints.position:
         earlier = [each for each in constraints.earlier[original] if each in found]
         last = max(earlier, key=lambda each: position[found[each]], default=None)
         limit = -1 if last is None else position[found[last]]
         if original in constraints.effects and original not in found:
-            # A pass may spell an effect in another way, as when it fuses a batch norm for training.
+            # A pass may spell an effect in another way, as when it fuses a batch norm into its convolution.
             fitting = [node for node in new if _covers(calls[node].of(node), original, constraints)]
             if not fitting:
                 raise PassError(f"the pass has removed {describe(original)}, which has an effect. {_FIX}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Hashable
@@ -10,6 +11,7 @@ from torch import Tensor, fx, nn
 from torch.fx.node import Argument
 
 from astfx.analysis.effects import Effect, Effects, aliases
+from astfx.analysis.operators import row_of
 from astfx.ir.nodes import calls, is_hashable
 
 OUT_OF_PLACE = {operator.iadd: operator.add, operator.imul: operator.mul}
@@ -28,7 +30,8 @@ def is_private(value: Argument, effects: Effects) -> bool:
 class Constraints:
     """The order of a graph's nodes, its effects, and the values that are changed in place."""
 
-    def __init__(self, graph: fx.Graph, effects: Effects) -> None:
+    def __init__(self, graph: fx.Graph, effects: Effects, is_caught: bool = False) -> None:
+        """`is_caught` says that a `try` surrounds the graph, so that any call matters by raising."""
         self.nodes: dict[str, fx.Node] = {node.name: node for node in graph.nodes}
         self.position = {node: position for position, node in enumerate(graph.nodes)}
         self._groups = aliases.Aliases(graph, effects)
@@ -45,6 +48,11 @@ class Constraints:
         for earlier, later in aliases.ordering(graph, effects, _fixed_references(graph, effects)):
             self.earlier[later][earlier] = None
         self._find_effects(effects)
+        if is_caught:
+            every_call = [node for node in graph.nodes if node.op.startswith("call")]
+            for earlier, later in itertools.pairwise(every_call):
+                self.earlier[later][earlier] = None
+            self.effects = {**{node: Effect() for node in every_call if not node.users}, **self.effects}
 
     def group(self, node: fx.Node) -> Hashable:
         return self._groups.group(node)
@@ -70,10 +78,9 @@ class Constraints:
             node for node in self.position if all(self.group(x) != self.group(node) for x in node.all_input_nodes)
         ]
         self.sources = {node for node in starts if self.group(node) in seen and node.users}
-        self.own_calls = _foldable(self.position) & {
-            *self.effects,
-            *(node for node in starts if self.group(node) in changed),
-        }
+        made_to_change = [node for node in starts if self.group(node) in changed]
+        settings = [node for node in self.position if row_of(node).reads_setting]
+        self.own_calls = _foldable(self.position) & {*self.effects, *made_to_change, *settings}
 
 
 def _fixed_references(graph: fx.Graph, effects: Effects) -> set[fx.Node]:

@@ -20,9 +20,10 @@ from collections.abc import Callable, Mapping, Sequence
 from torch import fx, nn
 
 from astfx.errors import TraceWarning
-from astfx.ir import ops
+from astfx.ir import modes, ops, tree
+from astfx.ir.graph import copy_graph, with_graph
 from astfx.ir.nodes import describe
-from astfx.ir.regions import Try, While, results_of
+from astfx.ir.regions import CAUGHT, Try, While, results_of
 from astfx.ir.tree import fetch
 from astfx.passes import quantizing
 from astfx.passes.auditing import audit
@@ -70,7 +71,7 @@ class _Runner:
         view = self.binder.view(module, paths)
         named = [str(node.target) for node in references_in(view.graph)]
         bodies = self._run_regions(module, view)
-        constraints = Constraints(module.graph, self.binder.effects) if self.check else None
+        constraints = Constraints(module.graph, self.binder.effects, CAUGHT in module.meta) if self.check else None
         if not (quantization.is_prepared(view) and quantizing.uncalibrated_observers(view)):
             return Outcome(module, self._run_view(module, view, bodies, constraints), named)
         # Only its result tells whether the pass is the one that converts, and so needs calibrated observers.
@@ -164,19 +165,22 @@ def _floats(outcome: Outcome, given: Sequence[bool]) -> dict[fx.GraphModule, set
 
 
 def _finish(outcome: Outcome) -> None:
-    """Take the markers out, also of the graphs that the pass made.
-
-    Where such a graph calls a region, it is sealed in turn, so that the region's layers become its operands.
-    """
+    """Take the markers out, also of the graphs that the pass made, such as partitions."""
     module = outcome.result
     unshield(module.graph)
     if quantization.is_prepared(module):
         quantization.renew_notes(module)
-    for path in {str(node.target) for node in module.graph.find_nodes(op="call_module")} - set(outcome.named_before):
-        if isinstance(made := fetch(module, path), fx.GraphModule):
-            inner = Outcome(made, made, outcome.named_before)
-            _finish(inner)
-            made.recompile()
-            if inner.seals():
-                seal = modules.children(module)[path] = Sealed(None, {}, module)
-                seal.bodies = {"body": inner}
+    for call in module.graph.find_nodes(op="call_module"):
+        made = fetch(module, str(call.target))
+        if call.target in outcome.named_before or not isinstance(made, fx.GraphModule):
+            continue
+        inner = Outcome(made, made, outcome.named_before)
+        _finish(inner)
+        if not modes.are_nested(made.graph.nodes, len(made.graph.nodes)):
+            call.meta[modes.LEAVES_MODE_OPEN] = True
+        parent, name = tree.parent_and_name(module, str(call.target))
+        if inner.seals():  # it is sealed in turn, so that the layers of its regions become its operands
+            seal = modules.children(parent)[name] = Sealed(None, {}, module)
+            seal.bodies = {"body": inner}
+        elif type(made).__base__ is fx.GraphModule:  # torch's class would lose effects when it is saved
+            modules.children(parent)[name] = with_graph(made, copy_graph(made.graph))

@@ -22,6 +22,7 @@ import astfx
 from astfx import rewriting
 from astfx.ir.regions import all_graphs
 from benchmarks.shapes.watching import Watcher
+from tests.programs import stock_passes
 from tests.programs.observing import arguments
 
 _numbers = itertools.count()
@@ -163,6 +164,11 @@ def _split(subject: Subject) -> Prepared:
     return Prepared(astfx.split_module(traced, subject.model, pieces.__getitem__), traced)
 
 
+def _after_pass(subject: Subject, fx_pass: Callable[[Any], Any]) -> Prepared:
+    result = astfx.apply_pass(_example(subject).function, fx_pass)
+    return Prepared(result, result)
+
+
 def _saved(subject: Subject) -> Prepared:
     traced = pickle.loads(pickle.dumps(_example(subject).function))
     return Prepared(traced, traced)
@@ -196,10 +202,14 @@ MODES: dict[str, Callable[[Subject], Prepared]] = {
     "blind-shapes": _blind_with_shapes,
     "sized": _sized,
     "split": _split,
+    "partitioned": lambda subject: _after_pass(subject, stock_passes.partition_at_random(subject.seed)),
+    "optimized": lambda subject: _after_pass(subject, stock_passes.optimize),
+    "retraced": lambda subject: _after_pass(subject, stock_passes.retrace),
     "saved": _saved,
     "source": _source,
     "simplified-source": _simplified_source,
 }
 GUARD_THE_EXAMPLE = frozenset(
-    ["example", "specialized", "pruned", "simplified", "shapes", "sized", "split", "saved", "simplified-source"]
+    "example specialized pruned simplified shapes sized split partitioned optimized retraced saved "
+    "simplified-source".split()
 )

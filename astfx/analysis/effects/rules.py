@@ -208,7 +208,7 @@ def of_layer(
             or not all(map(operators.tensor_function_name, callbacks))
         ):
             return UNKNOWN
-        if settings.get("inplace"):
+        if settings.get("inplace") and not _follows_fresh_layer(part, layer):
             effect |= _writing(list(inputs))
         if (settings.get("track_running_stats") and may_train(part)) or settings.get("max_norm") is not None:
             effect |= Effect(own_state=True)
@@ -216,6 +216,12 @@ def of_layer(
         if isinstance(part, _DRAWING_LAYERS) or (may_train(part) and (rate or isinstance(part, nn.SyncBatchNorm))):
             effect |= ORDERED
     return effect
+
+
+def _follows_fresh_layer(part: nn.Module, layer: nn.Module) -> bool:
+    """In a fused convolution and relu, the relu changes the convolution's result and not the input."""
+    steps = list(layer) if isinstance(layer, nn.Sequential) else []
+    return part in steps and any(map(layer_is_fresh, steps[: steps.index(part)]))
 
 
 _FRESH_LAYER_HOMES = frozenset(
@@ -226,7 +232,12 @@ _FRESH_LAYER_HOMES = frozenset(
 def layer_is_fresh(layer: nn.Module) -> bool:
     """Whether every call of the layer gives a result that shares no memory with its inputs."""
     passes_input_on = isinstance(layer, nn.Identity) or vars(layer).get("inplace") or has_hooks(layer)
-    return type(layer).__module__ in _FRESH_LAYER_HOMES and not passes_input_on
+    if passes_input_on or not is_stock_layer(layer):
+        return False
+    if isinstance(layer, nn.Sequential):
+        return any(map(layer_is_fresh, layer))
+    home = type(layer).__module__
+    return home in _FRESH_LAYER_HOMES or (home.startswith("torch.ao.nn.") and hasattr(layer, "weight"))
 
 
 def call_is_fresh(node: fx.Node) -> bool:

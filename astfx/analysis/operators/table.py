@@ -260,7 +260,7 @@ _functions(*_of(ops, "pick given_or closure imported sorting_order read_state re
 _functions(ops.present, ops.present_items, raises=None)
 _functions(root.root_module, root.root_model, raises=None)
 _functions(ops.class_position, result=int, meta=kernels.position, raises=())
-_functions(ops.after, raises=())
+_functions(ops.after, does=Does.KEEP_ORDER, raises=())
 _functions(ops.has_state, result=bool, raises=())
 _functions(ops.write_state, does=Does.WRITE_FIRST, raises=())
 _functions(ops.delete_state, ops.refill, does=Does.WRITE_FIRST, raises=None)
