@@ -16,6 +16,7 @@ from astfx.integrations import handover, quantization
 from astfx.integrations.undoing import Undo
 from astfx.runtime import ACTIVE
 from astfx.torch_private.entry_points import is_proxy_tracer
+from astfx.torch_private.quantization import after_preparing, is_its_tracer
 
 _Leftovers = list[tuple[nn.Module, str]]
 
@@ -30,6 +31,14 @@ class _Patch:
         self._lock = threading.Lock()
         self._users = 0
         self._stock: Any = None
+        self._quantization: contextlib.ExitStack | None = None
+
+    def follow_quantization(self) -> None:
+        """Also see the graphs that quantization prepares. This waits for its tracer, since the import takes long."""
+        with self._lock:
+            if self._quantization is None:
+                self._quantization = contextlib.ExitStack()
+                self._quantization.enter_context(after_preparing(quantization.finish))
 
     def __enter__(self) -> None:
         with self._lock:
@@ -43,6 +52,9 @@ class _Patch:
             self._users -= 1
             if not self._users:
                 fx.Tracer.trace = self._stock  # type: ignore[method-assign]
+                if self._quantization is not None:
+                    self._quantization.close()
+                    self._quantization = None
 
 
 _PATCH = _Patch()
@@ -90,7 +102,9 @@ def _falling_back(stock_trace: Callable[..., fx.Graph]) -> Callable[..., fx.Grap
             if not isinstance(error, Exception):
                 raise
         graph = _trace_again(self, root, concrete_args, leftovers)
-        quantization.adapt(graph, self)
+        if is_its_tracer(self):
+            quantization.adapt(graph, self)
+            _PATCH.follow_quantization()
         handover.hand_over(graph, self.root)
         return graph
 

@@ -2,23 +2,55 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 from torch import fx, nn
 
 from astfx.analysis.effects import Effects
-from astfx.ir import checks, ops
-from astfx.ir.nodes import calls
+from astfx.analysis.effects.present import PresentEffects
+from astfx.capture.state.call_stack import level_of_caller
+from astfx.errors import TraceWarning
+from astfx.ir import ops
+from astfx.ir.nodes import calls, describe
+from astfx.ir.regions import all_graphs
 from astfx.ir.tree import fetch
-from astfx.passes.constraints import OUT_OF_PLACE, is_private
+from astfx.passes import quantizing
+from astfx.passes.constraints import OUT_OF_PLACE, Constraints, is_private
+from astfx.passes.shielding import shield
+
+_TRACED_BY_ASTFX = "traced_by_astfx"
+"""The key in the `meta` of an output node, which is all that `prepare_fx` takes over from the traced graph."""
 
 
 def adapt(graph: fx.Graph, tracer: fx.Tracer) -> None:
-    """Edit the graph, if the tracer is the one that `prepare_fx` uses."""
-    if any(cls.__name__ == "QuantizationTracer" for cls in type(tracer).__mro__):  # importing it takes long
-        _out_of_place(graph, tracer)
-        _separate_reads_of_facts(graph, tracer)
-        _name_children_of_operands(graph, tracer)
+    """Edit the graph for the tracer that `prepare_fx` uses."""
+    _out_of_place(graph, tracer)
+    _separate_reads_of_facts(graph, tracer)
+    # The markers stay in the graph, since `convert_fx` runs later and drops what nothing uses.
+    shield(graph, Constraints(graph, PresentEffects(tracer.root)), keeps_order=False)
+    _name_children_of_operands(graph, tracer)
+    for marker in graph.find_nodes(op="call_function", target=ops.after):
+        tracer.node_name_to_scope[marker.name] = ("", type(tracer.root))
+    graph.output_node().meta[_TRACED_BY_ASTFX] = True
+
+
+def finish(prepared: fx.GraphModule) -> None:
+    """Take out the observers that cannot work, and say which layers the tool has not seen."""
+    if not prepared.graph.output_node().meta.pop(_TRACED_BY_ASTFX, False):
+        return
+    floats = quantizing.floats_in(prepared, (), lambda call, arguments: None)
+    quantizing.leave_in_float(prepared, quantizing.misplaced_observers(prepared, floats))
+    inside = [node for body in list(all_graphs(prepared))[1:] for node in body.graph.nodes]
+    layers = {node.meta["module"]: node for node in inside if node.target is ops.call_module and "module" in node.meta}
+    if layers := {path: node for path, node in layers.items() if quantizing.has_weights(fetch(prepared, path))}:
+        warnings.warn(
+            "these layers run inside a branch or a loop, where torch's quantization does not look, so they stay in "
+            "floating point there; astfx.apply_pass quantizes them too:"
+            + "".join(f"\n  {path}: {describe(node)}" for path, node in layers.items()),
+            TraceWarning,
+            stacklevel=level_of_caller(),
+        )
 
 
 def _out_of_place(graph: fx.Graph, tracer: fx.Tracer) -> None:
@@ -54,8 +86,7 @@ def _name_children_of_operands(graph: fx.Graph, tracer: fx.Tracer) -> None:
     if paths:
         with graph.inserting_before(graph.output_node()):
             named = [tracer.create_node("get_attr", path, (), {}) for path in dict.fromkeys(paths)]
-            # A check that always holds, since dead code elimination would remove any other use.
-            tracer.create_node("call_function", checks.check, (named, "AssertionError"), {})
+            tracer.create_node("call_function", ops.after, (None, "layers", *named), {})
 
 
 def _may_call_layers(user: fx.Node) -> bool:

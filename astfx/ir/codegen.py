@@ -301,7 +301,7 @@ class CodeGen(ReplaceableCodeGen):
     """The code generator of astfx's graphs."""
 
     in_region = False  # other tracers never enter a region, so its graphs need no handover
-    always_hands_over = False  # whether another tracer has to get each node's `meta` too
+    is_view = False  # of `apply_pass`, which needs each node's `meta` back from a pass that traces again
 
     def write(self, nodes: Iterable[fx.Node], root: str) -> tuple[str, dict[str, Any], dict[int, int | None]]:
         nodes = list(nodes)
@@ -311,7 +311,7 @@ class CodeGen(ReplaceableCodeGen):
         if renamed := [node for node in placeholders if node.name != parameter_name(node)]:
             names, parameters = [node.name for node in renamed], map(parameter_name, renamed)
             body.append((None, f"{', '.join(names)} = {', '.join(parameters)}"))
-        if self.always_hands_over or not (self.in_region or all(map(replay.survives_retracing, nodes))):
+        if self.is_view or not (self.in_region or all(map(replay.survives_retracing, nodes))):
             body += _handover(placeholders, printer)
         body += _statements(nodes, printer)
         result = nodes[-1].type if nodes and nodes[-1].op == "output" else None

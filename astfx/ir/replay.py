@@ -18,16 +18,18 @@ from __future__ import annotations
 
 import operator
 import types
+import warnings
 from typing import Any
 
 import torch
 from torch import fx, nn
 
+from astfx.errors import TraceWarning
 from astfx.ir import hooks
-from astfx.ir.nodes import leaves_in
+from astfx.ir.nodes import describe, leaves_in
 from astfx.ir.regions import region_of
 from astfx.ir.tree import fetch
-from astfx.torch_private import graphs, operators
+from astfx.torch_private import graphs, operators, quantization
 from astfx.value import Value
 
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul and_ or_ xor neg invert eq ne lt le gt ge getitem"
@@ -42,7 +44,7 @@ def survives_retracing(node: fx.Node) -> bool:
         return True
     if node.op == "get_attr":
         return isinstance(fetch(owner, str(target)), nn.Parameter)
-    if not node.all_input_nodes:
+    if not node.all_input_nodes or not node.users:  # the other tracer's plain graph would take it for dead code
         return False
     if node.op == "call_module":
         return region_of(node, owner) is None
@@ -77,6 +79,8 @@ def run(module: fx.GraphModule, *arguments: Value) -> Value:
         return hooks.run_for_export(module, arguments)
     tracer: Any = proxies[0].tracer
     _make_safe(tracer.graph)
+    if quantization.is_its_tracer(tracer) and not getattr(graphs.codegen_of(module.graph), "is_view", False):
+        _warn_of_quantizing(module)
     prefix = "" if getattr(tracer, "root", module) is module else f"{tracer.path_of_module(module)}."
     values = dict(zip(module.graph.find_nodes(op="placeholder"), arguments))
     for node in module.graph.nodes:
@@ -110,6 +114,19 @@ def _copy_meta(node: fx.Node, twin: fx.Node) -> None:
     """The tracer's own notes win, but its stack trace would point at this file."""
     line = {key: value for key, value in node.meta.items() if key == "stack_trace"}
     twin.meta = {**node.meta, **twin.meta, **line}
+
+
+def _warn_of_quantizing(module: fx.GraphModule) -> None:
+    effect_of: Any = hooks.effects_of(module)
+    for node in module.graph.nodes:
+        if region_of(node, module) is not None:
+            problem = f"does not look inside {describe(node)}, so the layers there stay in floating point"
+        elif node.op != "output" and effect_of(node).writes and not node.users:
+            problem = f"loses the write {describe(node)}"
+        else:
+            continue
+        warnings.warn(f"torch's quantization {problem}; run it through astfx.apply_pass", TraceWarning, stacklevel=2)
+        return
 
 
 def _make_safe(graph: fx.Graph) -> None:

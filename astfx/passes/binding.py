@@ -102,7 +102,7 @@ class Binder:
                 if node.op == "call_function" and target is not node.target and target in OUT_OF_PLACE.values():
                     twin.meta[WAS_IN_PLACE] = True
         self._hold_targets(graph, holder, is_prepared=quantization.is_prepared(module))
-        vars(graphs.codegen_of(graph))["always_hands_over"] = True
+        vars(graphs.codegen_of(graph))["is_view"] = True
         view = adopt(holder, graph, type(module).__name__)
         view.meta = dict(module.meta)
         return view

@@ -48,16 +48,16 @@ def references_in(graph: fx.Graph) -> list[fx.Node]:
     return [node for node in graph.nodes if node.op in ("get_attr", "call_module")]
 
 
-def all_outcomes(outcome: Outcome) -> Iterator[Outcome]:
+def _all_outcomes(outcome: Outcome) -> Iterator[Outcome]:
     yield outcome
     for seal in outcome.seals():
         for body in seal.bodies.values():
-            yield from all_outcomes(body)
+            yield from _all_outcomes(body)
 
 
 def lift(outcome: Outcome) -> fx.GraphModule:
     """One GraphModule, from the outcome for a root graph."""
-    return _Lifter(outcome.original, list(all_outcomes(outcome))).root(outcome)
+    return _Lifter(outcome.original, list(_all_outcomes(outcome))).root(outcome)
 
 
 class _Lifter:
@@ -133,7 +133,7 @@ class _Lifter:
 
     def root(self, outcome: Outcome) -> fx.GraphModule:
         graph = empty_like(outcome.result.graph)
-        vars(graphs.codegen_of(graph)).pop("always_hands_over", None)
+        vars(graphs.codegen_of(graph)).pop("is_view", None)
         self._copy(outcome, graph, self.holder, None)
         for twin, original in zip(*(each.find_nodes(op="placeholder") for each in (graph, self.model.graph))):
             if twin.target == original.target:

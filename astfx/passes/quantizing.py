@@ -104,11 +104,22 @@ def misplaced_observers(module: fx.GraphModule, floats: set[fx.Node]) -> set[fx.
                 changing.add(node)
         elif not changing.isdisjoint(node.all_input_nodes) and (is_observer or not effects.is_fresh(node)):
             changing.add(node)
-        if is_observer and node not in floats and quantization.quantizes(effects.attribute(node)):
+        if is_observer and quantization.quantizes(effects.attribute(node)) and not _is_all_floats(node, floats):
             found.add(node)
         elif is_observer and node in changing and not all(map(effects.is_fresh, node.users)):
+            if readers := list(filter(effects.is_fresh, node.users)):  # they only read, so a copy will do for them
+                with module.graph.inserting_before(node):
+                    twin = module.graph.node_copy(node)
+                node.replace_all_uses_with(twin, delete_user_cb=readers.__contains__)
             found.add(node)
     return found
+
+
+def _is_all_floats(observer: fx.Node, floats: set[fx.Node]) -> bool:
+    """The observed value, and the operands if that is a sum or a product: `x * size` has no quantized kernel."""
+    value = observer.all_input_nodes[0]
+    is_arithmetic = value.op != "call_module" and row_of(value).name in _PROMOTING
+    return observer in floats and (not is_arithmetic or floats.issuperset(value.all_input_nodes))
 
 
 def uncalibrated_observers(module: fx.GraphModule) -> set[fx.Node]:
@@ -123,8 +134,12 @@ def leave_in_float(module: fx.GraphModule, observers: Collection[fx.Node]) -> li
     effects = Effects(module)
     wanted, qconfigs = quantization.observed_names(module), quantization.qconfigs(module)
     beside = {each for node in observers for each in (*node.all_input_nodes, *node.users)}
+    # A layer is swapped for all of its calls or for none.
+    layers = {node.target for node in beside if node.op == "call_module" and has_weights(effects.attribute(node))}
+    beside |= {node for node in module.graph.find_nodes(op="call_module") if node.target in layers}
     left = [node for node in module.graph.nodes if node in beside and qconfigs.get(node.name) is not None]
     qconfigs.update(dict.fromkeys(node.name for node in left))
+    unused = set()
     for node in module.graph.find_nodes(op="call_module"):
         if rules.is_observer(effects.attribute(node)):
             value: fx.Node = node.all_input_nodes[0]
@@ -132,6 +147,12 @@ def leave_in_float(module: fx.GraphModule, observers: Collection[fx.Node]) -> li
             if node in observers or not any(qconfigs.get(each.name) for each in (*producers, *node.users)):
                 node.replace_all_uses_with(value)
                 module.graph.erase_node(node)
-                module.delete_submodule(str(node.target))
+                unused.add(node.target)
+    for path in unused - {node.target for node in module.graph.find_nodes(op="call_module")}:
+        module.delete_submodule(str(path))
     module.recompile()
     return left
+
+
+def has_weights(layer: object) -> bool:
+    return isinstance(layer, nn.Module) and next(layer.parameters(), None) is not None

@@ -172,7 +172,8 @@ class _Shield:
         """An arm often returns a literal such as `True`, which quantization refuses in an output."""
         output = self.graph.output_node()
         output.args = fx.node.map_aggregate(
-            output.args, lambda each: each if each is None or isinstance(each, fx.Node) else self._marker(output, each, ())
+            output.args,
+            lambda each: each if each is None or isinstance(each, fx.Node) else self._marker(output, each, ()),
         )
 
 

@@ -29,7 +29,7 @@ from astfx.passes import quantizing
 from astfx.passes.auditing import audit
 from astfx.passes.binding import Binder, Sealed
 from astfx.passes.constraints import Constraints
-from astfx.passes.lifting import Outcome, all_outcomes, lift, references_in
+from astfx.passes.lifting import Outcome, lift, references_in
 from astfx.passes.shielding import shield, unshield
 from astfx.quiet import warnings_ignored
 from astfx.torch_private import modules, quantization
@@ -54,8 +54,7 @@ def apply_pass(module: fx.GraphModule, fx_pass: Pass, *, check: bool = True) -> 
         for each, floats in _floats(outcome, ()).items():
             if quantization.is_prepared(each):
                 quantizing.leave_in_float(each, quantizing.misplaced_observers(each, floats))
-    for each in list(all_outcomes(outcome)):
-        _finish(each)
+    _finish(outcome)
     for message in runner.warnings:
         warnings.warn(message, TraceWarning, stacklevel=2)
     return lift(outcome)
@@ -168,6 +167,9 @@ def _finish(outcome: Outcome) -> None:
     """Take the markers out, also of the graphs that the pass made, such as partitions."""
     module = outcome.result
     unshield(module.graph)
+    for seal in outcome.seals():
+        for body in seal.bodies.values():
+            _finish(body)
     if quantization.is_prepared(module):
         quantization.renew_notes(module)
     for call in module.graph.find_nodes(op="call_module"):

@@ -2,14 +2,38 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import fx, nn
 
 _NOTES = "_observed_graph_module_attrs"
+
+
+def is_its_tracer(tracer: object) -> bool:
+    """Whether this is the tracer that `prepare_fx` uses. Importing its class would take long."""
+    return any(cls.__name__ == "QuantizationTracer" for cls in type(tracer).__mro__)
+
+
+@contextlib.contextmanager
+def after_preparing(finish: Callable[[fx.GraphModule], None]) -> Iterator[None]:
+    """In this block, `finish` sees each graph that `prepare_fx` or `prepare_qat_fx` has put observers in."""
+    from torch.ao.quantization import quantize_fx
+
+    stock = quantize_fx.prepare
+
+    def prepare(*args: Any, **kwargs: Any) -> fx.GraphModule:
+        finish(prepared := stock(*args, **kwargs))
+        return prepared
+
+    quantize_fx.prepare = prepare
+    try:
+        yield
+    finally:
+        quantize_fx.prepare = stock
 
 
 def is_prepared(module: fx.GraphModule) -> bool:

@@ -93,7 +93,11 @@ def _judge(mode: str, module: ModuleType, source: str, seed: int, expected: list
             return Outcome(mode, "mismatch", f"tracing changed {changed}")
 
         for index, wanted in enumerate(expected):
-            if mode in ("pruned", "partitioned", "optimized") and wanted.error and not observing.is_planned(wanted.error):
+            if (
+                mode in ("pruned", "partitioned", "optimized")
+                and wanted.error
+                and not observing.is_planned(wanted.error)
+            ):
                 break  # the operation that fails may be dead, and removing it removes its error
             got = observing.run(function, owner, model, seed, index)
             specialized = mode == "specialized" or any(issubclass(each.category, TraceWarning) for each in caught)
