@@ -8,13 +8,13 @@ from collections import defaultdict
 from collections.abc import Hashable
 
 from torch import Tensor, fx, nn
-from torch.fx.node import Argument
+from torch.fx.node import Argument, Target
 
 from astfx.analysis.effects import Effect, Effects, aliases
 from astfx.analysis.operators import row_of
 from astfx.ir.nodes import calls, is_hashable
 
-OUT_OF_PLACE = {operator.iadd: operator.add, operator.imul: operator.mul}
+OUT_OF_PLACE: dict[Target, Target] = {operator.iadd: operator.add, operator.imul: operator.mul}
 """What a pass sees for `a += b` and `a *= b` if `a` is private, since quantization has patterns only for these."""
 
 

@@ -76,7 +76,7 @@ def _needs_floats(node: fx.Node, effects: Effects) -> bool:
     layer = effects.called_module(node)
     if layer is None:
         return row_of(node).name in _ON_FLOATS
-    return isinstance(layer[0] if quantization.is_fused(layer) else layer, _LAYERS_ON_FLOATS)
+    return isinstance(next(layer.children()) if quantization.is_fused(layer) else layer, _LAYERS_ON_FLOATS)
 
 
 def _gives_floats(node: fx.Node, found: set[fx.Node], effects: Effects) -> bool:

@@ -43,9 +43,8 @@ def unshield(graph: fx.Graph) -> None:
     for marker in reversed(graph.find_nodes(op="call_function", target=ops.after)):
         value, *awaited = marker.args
         for user in list(marker.users):
-            user.args, user.kwargs = fx.node.map_arg(
-                (user.args, user.kwargs), lambda each, marker=marker, value=value: value if each is marker else each
-            )
+            replacements: dict[fx.Node, Argument] = {**{each: each for each in user.all_input_nodes}, marker: value}
+            user.args, user.kwargs = fx.node.map_arg((user.args, user.kwargs), replacements.__getitem__)
         graph.erase_node(marker)
         for each in dict.fromkeys(each for each in awaited if isinstance(each, fx.Node)):
             if not each.users and each.target == "dequantize":
@@ -76,7 +75,8 @@ class _Shield:
             if original is not None and node.op.startswith("call"):
                 self._tie(node, original)
             self._note(node)
-            self._last_write.update(dict.fromkeys(self.constraints.written.get(original, ()), node))
+            if original in self.constraints.written:
+                self._last_write.update(dict.fromkeys(self.constraints.written[original], node))
             if original in self.constraints.sources:
                 sources.append(node)
         self._keep()
@@ -159,7 +159,8 @@ class _Shield:
 
     def _keep(self) -> None:
         """One last marker uses the effects that the result does not depend on."""
-        output, kept = self.graph.output_node(), []
+        output = self.graph.output_node()
+        kept: list[fx.Node] = []
         alive = self._ancestors[output]
         for node in reversed(self.graph.nodes):
             if self.originals.get(node) in self.constraints.effects and not alive & self._bits[node]:

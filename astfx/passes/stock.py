@@ -138,8 +138,8 @@ def _result_of(fx_pass: Pass, view: fx.GraphModule) -> fx.GraphModule:
     returned = returned if isinstance(returned, nn.Module) else getattr(returned, "graph_module", view)
     if not isinstance(returned, fx.GraphModule):
         raise TypeError(f"the pass gave a {type(returned).__name__}, and apply_pass needs a GraphModule")
-    if hasattr(returned, "run_folding"):  # torch's constant folding leaves the work to the module's first call
-        returned.run_folding()
+    if fold := getattr(returned, "run_folding", None):  # torch leaves constant folding to the module's first call
+        fold()
     return returned
 
 

@@ -10,15 +10,17 @@ from tests.ir.building import assert_agree
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_quantize_branch():
+def test_quantize_sentiment():
     pytest.importorskip("torch.ao.quantization.quantize_fx")
-    from examples.quantize_branch import Gated, quantize
+    transformers = pytest.importorskip("transformers")
+    from examples.quantize_sentiment import quantize
 
     torch.manual_seed(0)
-    model, batches = Gated(), [torch.randn(4, 3, 8, 8) + shift for shift in (1, -1)]
-    quantized = quantize(model, batches)
-    assert not any(type(layer) in (nn.Conv2d, nn.BatchNorm2d, nn.Linear) for layer in quantized.modules())
-    assert_agree(quantized, model, batches, atol=0.05, rtol=0)
+    config = transformers.DistilBertConfig(vocab_size=50, dim=16, hidden_dim=32, n_layers=1, n_heads=2)
+    model, ids = transformers.DistilBertForSequenceClassification(config), torch.randint(50, (3, 9))
+    quantized = quantize(model, {"input_ids": ids[:2, :4]})
+    assert not any(type(layer) is nn.Linear for layer in quantized.modules())
+    torch.testing.assert_close(quantized(input_ids=ids).logits, model(input_ids=ids).logits, atol=1e-3, rtol=0)
 
 
 def test_export_onnx(tmp_path):
