@@ -15,6 +15,7 @@ from astfx.ir.guards import Guard, guards_in, is_guard, set_guards
 from astfx.ir.nodes import calls, nodes_in
 from astfx.ir.regions import CAUGHT
 from astfx.ir.tree import MISSING
+from astfx.passes.simplification import numpy_constants
 from astfx.passes.simplification.facts import IMMUTABLE, Facts
 from astfx.passes.simplification.rules import are_same
 from astfx.value import Value
@@ -46,6 +47,8 @@ def _shown_before(subject: Any, aspect: str, expected: Value, facts: Facts) -> b
         return True
     if not isinstance(subject, fx.Node) or (expected := facts.constant(expected)) is MISSING:
         return False
+    if aspect == "type" and (computed := numpy_constants.value_of(subject, facts)) is not MISSING:
+        return checks.type_name(computed) == expected
     if aspect == "type" and expected in _TYPES:
         # The tracer guards a result of an operator whose row it does not trust, so only another guard counts.
         is_known = facts.get("type", facts.number(subject)) is _TYPES[expected]
