@@ -19,9 +19,20 @@ def with_declared_sizes(module: fx.GraphModule, options: Options) -> fx.GraphMod
         from astfx.passes.declared_sizes import apply_declaration
 
         args, kwargs = options.example_args or (), options.example_kwargs or {}
-        declaration = declare(inspect.signature(module.forward), args, kwargs, options.dynamic_shapes)
-        apply_declaration(module, args, kwargs, declaration)
+        signature = inspect.signature(module.forward)
+        declaration = declare(signature, args, kwargs, options.dynamic_shapes)
+        apply_declaration(module, args, {**_stand_ins(signature, len(args)), **kwargs}, declaration)
     return module
+
+
+def _stand_ins(signature: inspect.Signature, given: int) -> dict[str, object]:
+    """The example may leave out what `concrete_args` fixes. The graph does not read those, so any object will do."""
+    named = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+    return {
+        name: object()
+        for position, (name, each) in enumerate(signature.parameters.items())
+        if each.kind in named and each.default is each.empty and (position >= given or each.kind is each.KEYWORD_ONLY)
+    }
 
 
 def graph_with_declared_sizes(root: nn.Module, graph: fx.Graph, options: Options) -> fx.Graph:

@@ -355,3 +355,11 @@ def test_einops_leaves_only_its_operations(monkeypatch):
         return einops.rearrange(x, "b (h d) -> h b d", h=3)
 
     assert targets(traced(model, *rows(2), ({0: BATCH},), rows(5))) == ["guard_sizes", "size", "reshape", "permute"]
+
+
+def test_the_example_may_leave_out_a_concrete_argument():
+    def model(x, scaled):
+        return x * x.size(0) if scaled else x
+
+    gm = astfx.symbolic_trace(model, {"scaled": True}, example_args=(torch.ones(2),), dynamic_shapes={})
+    assert gm(torch.ones(2), True).tolist() == [2.0, 2.0] and "size" not in targets(gm)

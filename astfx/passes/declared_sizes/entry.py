@@ -29,7 +29,8 @@ def add_guard(
         return
     graph, example = module.graph, bind(inspect.signature(module.forward), args, kwargs)
     nodes, first = _entry_nodes(graph, declaration)
-    rows, ranges = [], {}
+    rows: list[Any] = []
+    ranges: dict[str, Any] = {}
     with graph.inserting_before(first):
         for each in declaration.inputs:
             node, value = nodes[each.parameter, ()], example[each.parameter]

@@ -225,7 +225,7 @@ class Folder(Simplifier):
         if node.target is operator.getitem and source in self._axes and type(node.args[1]) in (int, slice):
             if (index := self.facts.constant(node.args[1])) is MISSING:
                 return None
-            picked = self._axes[source][index]
+            picked: Any = self._axes[source][index]
             return picked if type(index) is slice else (picked,)
         row = row_of(node)
         if source is None or row.reads is not Metadata.SIZE or type(tensor := answer_for(source)) is not TensorValue:

@@ -38,7 +38,7 @@ class Spelling:
 
     def find(self, size: Size, editor: Editor) -> Argument:
         """An int, a node that is there already, or a read of an argument's size. None if there is no such thing."""
-        if type(size) is int or size.is_Integer:
+        if isinstance(size, (int, sympy.Integer)):
             return int(size)
         if (node := self._facts.get("size", size, editor.graph)) is not MISSING:
             return node
@@ -59,7 +59,7 @@ class Spelling:
         return cost is not None and cost <= _MOST_OPERATIONS
 
     def _cost(self, size: Size, editor: Editor) -> int | None:
-        if type(size) is int or size.is_Integer or self._has_source(size, editor):
+        if isinstance(size, (int, sympy.Integer)) or self._has_source(size, editor):
             return 0
         if self._facts.get("size", size, editor.graph) is not MISSING:
             return 0
