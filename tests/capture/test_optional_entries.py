@@ -143,6 +143,27 @@ def loop_moves_a_key_to_the_end(x):
     return spell(**table)
 
 
+@plain
+def loop_assigns_an_optional_key_again(x):
+    table, mask = {"x": x}, x.abs() if x.sum() > 0 else None
+    while table["x"].abs().max() > 0.5:
+        if mask is not None:
+            table["mask"] = mask
+        table["count"] = table.get("count", 0) + 1
+        table["x"] = table["x"] / 2
+    return spell(**table)
+
+
+@plain
+def absent_number_is_not_computed_with(x):
+    table = {}
+    if x.sum() > 0:
+        table["rows"] = x.shape[0]
+    if x.max() > 2:
+        table["rows"] = 1
+    return table["rows"] + 1 if "rows" in table else 0
+
+
 class Scale:
     def __init__(self, factor):
         self.factor = factor
@@ -224,6 +245,18 @@ def changed_while_it_is_iterated(x):
         if x.min() < -2.9:
             inputs[name + "_"] = 1
     return inputs
+
+
+@escaping
+def loop_swaps_two_keys_in_some_iterations(x):
+    table = {"a": x, "b": 1}
+    while table["a"].abs().max() > 0.5:
+        if table["a"].sum() > 3:
+            table["a"] = table.pop("a")
+        elif table["a"].sum() > 0:
+            table["b"] = table.pop("b")
+        table["a"] = table["a"] / 2
+    return spell(**table)
 
 
 @escaping

@@ -62,45 +62,31 @@ def entries_of(pairs: Iterable[tuple[Value, Value]]) -> Pairs:
     return Entries(kept) if any(type(value) is MaybeUnbound or type(key) is Place for key, value in kept) else kept
 
 
-def common_order(states: Sequence[Pairs]) -> list[Value] | None:
-    """All the keys of these states of a dict, in an order that agrees with each; None if there is no such order."""
-    if not all(map(has_plain_keys, states)):
-        return None
-    order: list[Value] = []
+def common_order(states: Sequence[Pairs]) -> list[Value]:
+    """An order of entries into which each of these states of a dict fits. A key that comes again leaves a Place.
+
+    For the keys `a b` and `b a`, it is `Place(b) a b`.
+    """
+    keys: list[Value] = []
     for state in states:
         position = 0
-        for key, _ in state:
-            if key not in order:
-                order.insert(position, key)
-            elif order.index(key) < position:
-                return None
-            position = order.index(key) + 1
+        for entry, _ in state:
+            try:
+                position = keys.index(key_of(entry), position)
+            except ValueError:
+                keys.insert(position, key_of(entry))
+            position += 1
+    last, order = {key: position for position, key in enumerate(keys)}, list[Value]()
+    for position, key in enumerate(keys):
+        order.append(key if position == last[key] else next_place(key, order))
     return order
 
 
-def aligned(states: Sequence[Pairs]) -> list[Pairs]:
-    """The same states, rewritten to have a common order. A key gets a Place wherever it stands earlier in one of them.
-
-    For the keys `a b` and `b a`, that order is `Place(b) a b`, and only the second state has the Place.
-    """
-    keys: list[Value] = []
-    columns: list[dict[int, Value]] = []  # for each position, what the states that have the key there store
-    for index, state in enumerate(states):
-        position = 0
-        for entry, stored in state:
-            if key_of(entry) in keys[position:]:
-                position = keys.index(key_of(entry), position)
-            else:
-                keys.insert(position, key_of(entry))
-                columns.insert(position, {})
-            columns[position][index] = stored
-            position += 1
-    rows = [dict[Value, Value]() for _ in states]
-    for position, (key, column) in enumerate(zip(keys, columns)):
-        place = next_place(key, rows[0]) if key in keys[position + 1 :] else None
-        for index, (row, state) in enumerate(zip(rows, states)):
-            if place is None:
-                row[key] = dict(state).get(key, UNBOUND)
-            else:
-                row[place] = join_bound(split_bound(column.get(index, UNBOUND))[0], None, str(key))
-    return [tuple(row.items()) for row in rows]
+def fitted(state: Pairs, order: Sequence[Value]) -> dict[Value, Value]:
+    """What the state stores for the entries of an order that it fits into."""
+    found, free = {key: stored for key, stored in state if type(key) is not Place}, iter(order)
+    for entry, stored in state if Place in map(type, order) else ():
+        taken = next(each for each in free if key_of(each) == key_of(entry))
+        if type(taken) is Place:
+            found[taken] = join_bound(split_bound(stored)[0], None, str(taken.key))
+    return found

@@ -19,6 +19,7 @@ from astfx.capture.state.notes import Note
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import UNSET
 from astfx.ir import checks, ops
+from astfx.ir.nodes import calls
 
 
 class Pruner:
@@ -35,7 +36,8 @@ class Pruner:
         self.live: set[fx.Node] = set()
         self._parameters: dict[fx.Node, tuple[StagedRegion, int]] = {}
         self._guards: dict[fx.Node, fx.Node] = {}
-        self._merged: dict[fx.Node, list[Output]] = {}  # what each result and carried value may be, UNSET included
+        self._merged: dict[fx.Node, tuple[StagedRegion, list[Output]]] = {}
+        """For each result and carried value: its region and what it may be, UNSET included."""
         self._own = set(trace.own_nodes())
         self._sizes: list[fx.Node] = []  # the model's size arithmetic
         roots: list[fx.Node] = []
@@ -67,9 +69,10 @@ class Pruner:
 
     def _note_merges(self, staged: StagedRegion) -> None:
         for index, result in enumerate(staged.results):
-            self._merged[result] = [block.results[index] for block in staged.blocks]
+            sources = [block.results[index] for block in staged.blocks]
+            self._merged[result] = staged, sources
             if staged.kind == "while":
-                self._merged[result].append(staged.initial[index])
+                sources.append(staged.initial[index])
                 self._merged[staged.blocks[0].parameters[index]] = self._merged[result]
 
     def _mark(self, nodes: Iterable[fx.Node]) -> None:
@@ -155,15 +158,18 @@ class Pruner:
 
     def _may_be_unset(self, node: fx.Node, visible: list[Block]) -> bool:
         """Whether some path leaves None in its place, which only the test that guards its uses keeps from them."""
-        if node.op != "get_attr" and self.block_of[node] not in visible:
-            return True  # it comes out of a Try region
-        pending, seen = [node], {node}
-        for each in pending:
-            if any(source is UNSET for source in self._merged.get(each, ())):
+        pending, seen = [(node, visible)], set()
+        for each, blocks in pending:
+            if each.op != "get_attr" and self.block_of[each] not in blocks:
+                return True  # it comes out of a Try region, or out of the one arm that computes it
+            if each in seen or (each not in self._merged and not calls(each, ops.choose, ops.pick)):
+                continue
+            seen.add(each)
+            staged, sources = self._merged.get(each) or (None, each.args)
+            if any(source is UNSET for source in sources):
                 return True
-            sources = [source for source in inputs_of(self._merged.get(each, ())) if source not in seen]
-            pending += sources
-            seen.update(sources)
+            around = self.blocks_around(self.block_of[each]) + ([] if staged is None else staged.blocks)
+            pending += [(source, around) for source in inputs_of(sources)]
         return False
 
     def _as_choices(self, staged: StagedRegion, block: Block) -> list[fx.Node]:

@@ -23,7 +23,7 @@ from __future__ import annotations
 import builtins
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -32,7 +32,7 @@ from torch.fx.node import Argument
 from astfx import structures
 from astfx.analysis.abstract import NOT_NONE, Basis, join, type_of_object
 from astfx.capture.state import objects
-from astfx.capture.state.entries import Entries, Pairs, Place, common_order, entries_of, has_plain_keys
+from astfx.capture.state.entries import Entries, Pairs, Place, common_order, entries_of, fitted, has_plain_keys
 from astfx.capture.state.journal import Escaped
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import UNBOUND, UNSET, Choice, GraphValue, MaybeUnbound, Poison, join_bound, split_bound
@@ -179,10 +179,12 @@ class Widener:
         if isinstance(state, Escaped) or isinstance(template, Gone):
             return GONE
         if isinstance(template, Keyed):
-            order = common_order([tuple(zip(template.keys, template.parts)), state])
-            if order is None or any(type(key) is Place and key.number > _MOST_PLACES for key in order):
+            if not has_plain_keys(state):
                 return GONE
-            return self._keyed(template, order, state)
+            order = common_order([tuple(zip(template.keys, template.parts)), state])
+            if any(type(key) is Place and key.number > _MOST_PLACES for key in order):
+                return GONE
+            return self._keyed(template, order if len(order) > len(template.keys) else template.keys, state)
         assert isinstance(template, Items)
         if type(state) is Entries or len(state) != len(template.parts) or isinstance(owner, set):
             return GONE
@@ -191,10 +193,12 @@ class Widener:
             return GONE
         return wider
 
-    def _keyed(self, template: Keyed, order: list[Value], pairs: Pairs) -> Template:
-        known, given = dict(zip(template.keys, template.parts)), dict(pairs)
+    def _keyed(self, template: Keyed, order: Sequence[Value], pairs: Pairs) -> Template:
+        known, given = dict(zip(template.keys, template.parts)), fitted(pairs, order)
+        if len(order) > len(template.keys):  # the states seen so far may fit into other places now
+            known |= {key: Sometimes(Fixed(None)) for key in order if type(key) is Place}
         parts = [self.widen(known.get(key, Fixed(UNBOUND)), given.get(key, UNBOUND)) for key in order]
-        return _with_parts(template, parts) if len(order) == len(known) else Keyed(tuple(order), tuple(parts))
+        return _with_parts(template, parts) if len(order) == len(template.keys) else Keyed(tuple(order), tuple(parts))
 
     def _first(self, value: Value) -> Template:
         if objects.is_plain_tuple(value):
@@ -320,7 +324,7 @@ def flatten(trace: Trace, template: Template, value: Value, path: Path, found: l
     if value is UNSET:
         value = [UNSET] * len(template.parts)
     elif isinstance(template, Keyed):
-        table = dict(value)
+        table = fitted(value, template.keys)
         value = [table.get(key, UNBOUND) for key in template.keys]
     elif isinstance(template, Record) and type(value) is Choice:
         rows = [flatten(trace, template, option, path, found) for option in value.options]

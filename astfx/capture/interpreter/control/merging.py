@@ -30,7 +30,7 @@ from torch.fx.node import Argument
 from astfx import structures
 from astfx.capture.state import objects
 from astfx.capture.state.blocks import Block, Output, StagedRegion, as_argument
-from astfx.capture.state.entries import Entries, Pairs, aligned, common_order, entries_of, has_plain_keys
+from astfx.capture.state.entries import Entries, Pairs, common_order, entries_of, fitted, has_plain_keys
 from astfx.capture.state.journal import Attribute, Changes, Contents, Escaped, PathFact, Slot
 from astfx.capture.state.objects import same
 from astfx.capture.state.provenance import Past
@@ -122,11 +122,7 @@ class Merger:
         given = [state for state in states if state is not UNSET]
         if same_layout(owner, given) and Entries not in map(type, given):
             return tuple(self._columns(states, name))
-        if (order := common_order(given)) is None:
-            rewritten = aligned(given)
-            order = [key for key, _ in rewritten[0]]
-            states = [state if state is UNSET else rewritten.pop(0) for state in states]
-        return self._entries(states, order)
+        return self._entries(states, common_order(given))
 
     def _optional_items(self, owner: Value, states: list[Value]) -> Pairs | None:
         """For a list that the arms have added objects to: what it held before, and then each arm's own items.
@@ -146,7 +142,7 @@ class Merger:
         return entries_of((None, item) for item in (*rows[0][:shared], *(self.merge(each, "item") for each in columns)))
 
     def _entries(self, states: list[Value], keys: list[Value]) -> Pairs:
-        tables: list[Value] = [state if state is UNSET else dict(state) for state in states]
+        tables: list[Value] = [state if state is UNSET else fitted(state, keys) for state in states]
         columns = {key: [table if table is UNSET else table.get(key, UNBOUND) for table in tables] for key in keys}
         return entries_of((key, self.merge(column, str(key))) for key, column in columns.items())
 

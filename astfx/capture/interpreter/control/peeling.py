@@ -19,7 +19,7 @@ from __future__ import annotations
 
 from astfx import structures
 from astfx.capture.state import objects
-from astfx.capture.state.entries import common_order, has_plain_keys
+from astfx.capture.state.entries import Place
 from astfx.capture.state.journal import Attribute, Change, Contents, Escaped, Variable
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import GraphValue, MaybeUnbound
@@ -27,7 +27,7 @@ from astfx.value import Value
 
 
 def settles_structure(trace: Trace, change: Change) -> bool:
-    """Whether this change of the first iteration fills something that was left empty for it, or moves a key."""
+    """Whether this change of the first iteration fills something that was left empty for it."""
     slot, before, after = change
     if isinstance(slot, Variable):
         return _takes_shape(trace, before, after)
@@ -39,10 +39,10 @@ def settles_structure(trace: Trace, change: Change) -> bool:
         return False
     if isinstance(slot.owner, dict):
         known = dict(before)
-        is_reordered = has_plain_keys((*before, *after)) and common_order([before, after]) is None
-        return is_reordered or any(
+        return any(
             _is_filled(trace, known[key], value) if key in known else type(value) is not MaybeUnbound
             for key, value in after
+            if type(key) is not Place
         )
     if isinstance(slot.owner, list) and len(before) == len(after):
         return any(_is_filled(trace, *pair) for pair in zip(before, after))
