@@ -13,7 +13,7 @@ from astfx.ir.regions import If, While
 from benchmarks.recipes import Subject, build, call
 from benchmarks.speed.rows import Effort, Measure, Row, at_most, duration
 from benchmarks.speed.timing import race, sprint
-from benchmarks.speed.tracing import LANGUAGE_MODELS
+from benchmarks.speed.tracing import LANGUAGE_MODELS, with_declared_sizes
 from benchmarks.tracers import with_astfx
 
 _LOOP_ROUNDS = 100
@@ -29,6 +29,16 @@ def _graph(name: str, effort: Effort) -> Iterator[Row]:
     yield at_most(1, ours, "eager", eager)
     for theirs in others:
         yield at_most(1.1, ours, "torch.fx", theirs)
+
+
+def _simplified(name: str, effort: Effort) -> Iterator[Row]:
+    model, (example, *_) = build(f"transformers/{name}")
+    simplified = with_astfx(model, example)
+    astfx.simplify(simplified)
+    contenders = simplified, with_declared_sizes(model, example), model
+    *ours, eager = sprint(effort.rounds, *(partial(example.on, contender) for contender in contenders))
+    for seconds, detail in zip(ours, ("simplify", "dynamic_shapes")):
+        yield at_most(0.75, seconds, "eager", eager)._replace(detail=detail)
 
 
 def _mlp() -> Subject:
@@ -88,6 +98,7 @@ def _long_input(name: str, effort: Effort) -> Iterator[Row]:
 
 MEASURES = {
     "run": Measure("run the graph", (*LANGUAGE_MODELS, "mlp"), _graph),
+    "simplified": Measure("run the simplified graph", ("llama",), _simplified),
     "region": Measure("run a region", ("one If", "one loop round"), _region),
     "decorator": Measure("call through `@astfx.trace`", ("llama",), _decorated),
     "long": Measure(f"run on {_LONG_INPUT:,} tokens", ("llama",), _long_input),

@@ -9,15 +9,17 @@ import tempfile
 from collections.abc import Iterator
 
 import torch
+from torch import fx, nn
 
 import astfx
 from benchmarks.isolation import isolated
-from benchmarks.recipes import build
+from benchmarks.recipes import Call, build, text_call, tiny_config
 from benchmarks.speed.rows import Effort, Measure, Row, at_most, faster
 from benchmarks.speed.timing import race, seconds
 from benchmarks.tracers import exported, with_astfx
 
 LANGUAGE_MODELS = ("llama", "bert", "t5")
+_DEEP = "deep llama"
 # What "imports aside" leaves out. Whatever else a first trace imports counts against it, and that includes libcst.
 IMPORTS = (
     __name__,
@@ -38,6 +40,26 @@ def _with_example(name: str, effort: Effort) -> Iterator[Row]:
     model, (example, *_) = build(f"transformers/{name}")
     ours, theirs = race(effort.rounds, lambda: with_astfx(model, example), lambda: exported(model, example))
     yield faster(10, ours, "torch.export", theirs)
+
+
+def with_declared_sizes(model: nn.Module, example: Call) -> fx.GraphModule:
+    """For a language model, whose batch size and lengths vary."""
+    batch, length, target = torch.export.dims("batch", "length", "target", min=1)
+    sizes = {name: (batch, target if name.startswith("decoder") else length) for name in example.kwargs}
+    return with_astfx(model, example, dynamic_shapes=sizes)
+
+
+def _with_sizes(name: str, effort: Effort) -> Iterator[Row]:
+    if name == _DEEP:
+        from transformers import AutoModelForCausalLM
+
+        config = tiny_config("llama", num_hidden_layers=20 if effort.quick else 80)
+        model, example, rounds = AutoModelForCausalLM.from_config(config).eval(), text_call(2, 8), 1
+    else:
+        (model, (example, *_)), rounds = build(f"transformers/{name}"), effort.rounds
+    ours, theirs = race(rounds, lambda: with_declared_sizes(model, example), lambda: exported(model, example))
+    row = faster(5 if name == _DEEP else 2, ours, "torch.export", theirs)
+    yield row._replace(detail=f"{config.num_hidden_layers} layers") if name == _DEEP else row
 
 
 def _first(name: str, effort: Effort) -> Iterator[Row]:
@@ -68,5 +90,6 @@ def _first_here(tracer: str, name: str, cache: str) -> tuple[float, bool]:
 MEASURES = {
     "blind": Measure("trace without an example", ("resnet50", "densenet121", "vit_b_32"), _without_example),
     "example": Measure("trace with an example", LANGUAGE_MODELS, _with_example),
+    "sized": Measure("trace with declared sizes", (*LANGUAGE_MODELS, _DEEP), _with_sizes),
     "first": Measure("first trace in a process", LANGUAGE_MODELS, _first),
 }
