@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 from torch import fx
 
@@ -103,13 +104,11 @@ def require(builder: Builder, test: Atom, failure: Raises) -> None:
 def _narrowed(builder: Builder, test: fx.Node, usual: bool | None) -> bool | None:
     """The one answer that is kept, behind a check, if the plan says so."""
     found, symbols, origin = builder.abstract(test), builder.symbols, builder.origin
-    is_rare = usual is not None
+    is_rare, is_empty = usual is not None, False
     if all(symbols.info[symbol].is_input for symbol in found.free_symbols):
         usual = symbols.holds_at_hints(found)
-        facts = builder.path.facts
-        for symbol in found.free_symbols:
-            facts = facts.assume(facts.compare(operator.ge, symbol, 2)) or facts
-        is_rare |= facts.decide(found) is usual
+        is_empty, is_tiny = (_decided_from(builder, found, least) is usual for least in (1, 2))
+        is_rare |= is_tiny
     if usual is None or origin is None:
         return None
     if is_rare:
@@ -118,9 +117,17 @@ def _narrowed(builder: Builder, test: fx.Node, usual: bool | None) -> bool | Non
         return None
     place = describe(origin)
     builder.check(test if usual else builder.negation(test), RuntimeError, f"these sizes were not exported: {place}")
-    if not is_rare:
-        builder.program.notes[f"it raises for the sizes that take the other arm of {place}"] = None
+    if not is_empty:
+        builder.program.notes[f"it raises for sizes that take another path than the example at {place}"] = None
     return usual
+
+
+def _decided_from(builder: Builder, test: Any, least: int) -> bool | None:
+    """The test's answer where none of its sizes is below `least`."""
+    facts = builder.path.facts
+    for symbol in test.free_symbols:
+        facts = facts.assume(facts.compare(operator.ge, symbol, least)) or facts
+    return facts.decide(test)
 
 
 def _run(builder: Builder, test: fx.Node, holds: bool, arm: Arm) -> Outcome | Raises:

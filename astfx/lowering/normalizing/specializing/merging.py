@@ -199,7 +199,7 @@ class Merger:
         return type(value) if type(value) in (slice, Range, Rows) else constant_key(value) or id(value)
 
     def _of_one_kind(self, found: Sequence[Value], first: Value) -> Value:
-        if type(first) is Choice:  # its options differ only in a branch that keeps tensors apart
+        if any(type(value) is Choice for value in found):  # an earlier branch has kept its options apart
             return self._merge(self._each(lambda value: self._performed(lambda settled: settled, value), found))
         if type(first) is fx.Node or self._builder.is_number(first):
             return self._leaf(found)
@@ -214,7 +214,13 @@ class Merger:
         return tuple_of(type(first), parts) if isinstance(first, tuple) else type(first)(*parts)
 
     def _performed(self, function: Callable[[Value], Value], value: Value) -> Value:
-        return self._perform(self._builder, lambda: function(self._builder.settled(value)))
+        """The function's results for each option of a `Choice`, merged even if this region keeps its own apart."""
+        builder = self._builder
+        chosen, builder.plan.chosen = builder.plan.chosen, set()
+        try:
+            return self._perform(builder, lambda: function(builder.settled(value)))
+        finally:
+            builder.plan.chosen = chosen
 
     def _cell(self, found: Sequence[Value], first: Cell) -> Cell:
         key = Cell, *found
