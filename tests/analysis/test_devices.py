@@ -30,6 +30,7 @@ PLACEMENTS = {
     "a factory on its device": lambda x, name: torch.arange(x.size(0), device=x.device),
     "as_tensor": lambda x, name: torch.as_tensor(x),
     "a tensor of its size": lambda x, name: torch.tensor([x.size(0)]),
+    "a list that a loop fills": lambda x, name: torch.stack([row * 2 for row in x]),
     "one of several results": lambda x, name: x.max(0)[1],
 }
 
@@ -55,7 +56,7 @@ def assert_same_arms(graph, model, x):
 def test_a_device_is_folded_as_torch_has_it(placement, name):
     model, x = branching_on(PLACEMENTS[placement], name), torch.ones(3, 4, device=name)
     graph = astfx.symbolic_trace(model, example_args=(x,), strict=True)
-    assert regions(graph) == []
+    assert "If" not in regions(graph)
     assert_same_arms(graph, model, x)
 
 

@@ -85,6 +85,20 @@ def test_prefix_tuning():
     whole(model.generate, calls(max_new_tokens=[4, 9, 1]))
 
 
+def test_whisper_with_long_form_audio():
+    torch.manual_seed(0)
+    sizes = {"d_model": 8, "vocab_size": 48, "num_mel_bins": 4, "max_source_positions": 10, "init_std": 0.5}
+    sizes |= {f"{part}_{size}": 1 for part in ("encoder", "decoder") for size in ("layers", "attention_heads")}
+    tokens = {"pad_token_id": 20, "bos_token_id": 20, "eos_token_id": 20, "decoder_start_token_id": 21}
+    model = transformers.WhisperForConditionalGeneration(transformers.WhisperConfig(**sizes, **tokens)).eval()
+    model.generation_config = transformers.GenerationConfig(**tokens, no_timestamps_token_id=30)
+    given = [
+        {"input_features": torch.randn(batch, 4, frames), "attention_mask": torch.ones(batch, frames, dtype=torch.long)}
+        for batch, frames in [(1, 20), (2, 20), (2, 50)]  # a window has 20 frames
+    ]
+    whole(functools.partial(model.generate, return_timestamps=True, max_new_tokens=6), given)
+
+
 def test_example():
     from examples.generate import trace
 

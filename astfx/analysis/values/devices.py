@@ -61,8 +61,10 @@ class Devices:
         if (one_of := declared.options(node)) is not None and node not in declared.unknown:
             found = {self._known.get(each) for each in nodes_in(list(one_of.options))} - {Device.NONE}
             return found.pop() if len(found) == 1 else None if found else Device.NONE
-        is_open = node.op == "placeholder" or node in declared.items  # a list may yet get tensors from anywhere
-        return None if is_open else self._of_call(node)
+        if node in declared.items:  # a list is taken to keep to the device of its tensors so far
+            found = {self._known.get(each) for each in nodes_in(declared.items[node])} - {Device.NONE, None}
+            return found.pop() if len(found) == 1 else None
+        return None if node.op == "placeholder" else self._of_call(node)
 
     def _of_call(self, node: fx.Node) -> _Place:
         row, first = row_of(node), first_argument(node)
