@@ -59,10 +59,10 @@ def _export(model: Model, example: Call, dynamic_shapes: Any) -> Exported:
     holder = holder_of(owner)
     graphs.share_tensor_tables(owner, holder)
 
-    def call(*leaves: Value) -> Value:
+    def call(leaves: list[Value], assumptions: Assumptions) -> Value:
         args, kwargs = layout.build(leaves)
         result = model(*args, **kwargs)
-        Assumptions().assert_guards()
+        assumptions.assert_guards()
         return result, (*args, *kwargs.values())
 
     return export_function(call, holder, Interface(signature, inputs, layout, type(owner)))

@@ -17,6 +17,8 @@ from astfx import structures
 from astfx.analysis.shapes.declaration import Attribute, name_of
 from astfx.errors import GuardError
 from astfx.ir import checks
+from astfx.lowering.aten import repairs
+from astfx.lowering.aten.assuming import only_excludes_tiny_sizes
 from astfx.lowering.aten.program import Exported
 from astfx.lowering.layouts import Constant, Layout, Nested, parts_of, plain_from, update
 from astfx.torch_private import shape_env
@@ -33,8 +35,12 @@ class Program(ExportedProgram):
         return module if self.conversions is None else self.conversions.attach(module)
 
     def run_decompositions(self, *args: Any, **kwargs: Any) -> ExportedProgram:
-        with shape_env.small_sizes_are_symbolic():  # or else the new program would refuse a size of 1
-            return _as_program(super().run_decompositions(*args, **kwargs), self.conversions)
+        """torch's own would refuse a size of 1 afterwards, where it takes it for a program of `torch.export`."""
+        with shape_env.small_sizes_are_symbolic():
+            program = super().run_decompositions(*args, **kwargs)
+        shape_env.drop_guards(program, self, only_excludes_tiny_sizes)
+        repairs.prepare_for_onnx(program.graph_module, program.graph)
+        return _as_program(program, self.conversions)
 
 
 class _Conversions:

@@ -15,9 +15,9 @@ from astfx.capture.state.signals import TraceError
 from astfx.deployment import checking, direct, front, objects
 from astfx.errors import TraceWarning
 from astfx.ir.regions import LoweringError
-from astfx.lowering.aten.program import Exported, Interface, describe_reset, export_graph
+from astfx.lowering.aten.program import Exported, Interface, export_graph, remarks_on
 from astfx.lowering.inputs import flatten
-from astfx.lowering.normalizing import normalize
+from astfx.lowering.normalizing import Normalized, normalize
 from astfx.value import Value
 from astfx.verification.calls import Call
 from astfx.verification.sandbox import module_of
@@ -45,23 +45,21 @@ def export(
         max_rounds: the most iterations of a loop that makes a list or a tensor grow, and has no bound of its own.
         check: hold the program against eager, also on other sizes and arms, and raise if they differ.
     """
-    if max_rounds is not None and (type(max_rounds) is not int or max_rounds < 1):
-        raise ValueError(f"max_rounds must be a positive int, not {max_rounds!r}")
     example, traced = front.example_of(model, args, kwargs), None
     with front.for_inference():
         try:
             traced = front.trace(model, example)
-            exported, reset = _export_graph(model, traced, example, dynamic_shapes, max_rounds)
-            remarks = [reset] if reset else []
+            exported, normal = _export_graph(model, traced, example, dynamic_shapes, max_rounds)
+            remarks, fresh = remarks_on(normal), bool(normal.reset)
         except (TraceError, LoweringError) as refusal:
             if not (found := direct.export(model, traced, example, dynamic_shapes)):
                 raise
-            exported, reset, check = found, "", True
+            exported, fresh, check = found, False, True
             remarks = [f"torch.export alone made this program, so it may hold only for the example's path: {refusal}"]
         program = objects.program_of(exported)
         if check:
             run = program.module()
-            checking.check(run, model, *example, graph=traced or model, target=_TARGET, fresh=bool(reset))
+            checking.check(run, model, *example, graph=traced or model, target=_TARGET, fresh=fresh)
     for remark in (*remarks, *objects.lost_changes(exported)):
         warnings.warn(remark, TraceWarning, stacklevel=level_of_caller())
     return program
@@ -69,9 +67,8 @@ def export(
 
 def _export_graph(
     model: front.Model, traced: fx.GraphModule, example: Call, dynamic_shapes: Any, max_rounds: int | None
-) -> tuple[Exported, str]:
-    """The program, and what the user has to be told about state that it does not keep."""
+) -> tuple[Exported, Normalized]:
     flat = front.widened(flatten(traced, *example, dynamic_shapes, with_arguments=True))
     normal = normalize(flat.module, flat.args, {}, flat.declaration, max_rounds=max_rounds, target=_TARGET)
     interface = Interface(inspect.signature(traced.forward), flat.inputs, flat.layout, type(module_of(model) or traced))
-    return export_graph(normal, interface), describe_reset(normal)
+    return export_graph(normal, interface), normal

@@ -289,11 +289,11 @@ def _unwinding(lines: list[_Line], printer: Printer) -> list[_Line]:
 
 def _handover(placeholders: list[fx.Node], printer: Printer) -> list[_Line]:
     """Tracers that would misread this code get the nodes instead. TorchScript skips the block only in this form."""
-    names = [node.name for node in placeholders]
+    names = ", ".join([printer.root, *(node.name for node in placeholders)])
     wanted, run = printer.reference(replay.wanted), printer.reference(replay.run)
     return [
         (None, f"if not {printer.global_name('torch', torch)}.jit.is_scripting():"),
-        (None, f"    if {wanted}({', '.join(names)}): return {run}({', '.join([printer.root, *names])})"),
+        (None, f"    if {wanted}({names}): return {run}({names})"),
     ]
 
 

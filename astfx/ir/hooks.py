@@ -13,6 +13,7 @@ from typing import Any
 
 from torch import fx, nn
 
+from astfx.torch_private import graphs
 from astfx.value import Value
 
 
@@ -42,7 +43,8 @@ def write_folder(module: fx.GraphModule, folder: str | os.PathLike[str], module_
 
 
 def run_for_export(module: fx.GraphModule, arguments: Sequence[Value]) -> Value:
-    from astfx.lowering.exporting import run_for_export
+    with graphs.builtins_unpatched():  # tables are keyed by them
+        from astfx.lowering.aten.entry import run_for_export
 
     return run_for_export(module, arguments)
 
@@ -61,6 +63,18 @@ def trace_inside(
         return symbolic_trace(function, fixed, example_args=args, example_kwargs=kwargs, strict=True)
     except fx.proxy.TraceError:
         return None
+
+
+def dynamo_needs_lowering(module: fx.GraphModule, arguments: Sequence[Value]) -> bool:
+    from astfx.lowering.dynamo.entry import is_needed
+
+    return is_needed(module, arguments)
+
+
+def run_for_dynamo(module: fx.GraphModule, arguments: Sequence[Value]) -> Value:
+    from astfx.lowering.dynamo.entry import run
+
+    return run(module, arguments)
 
 
 def globals_of_source(module: fx.GraphModule) -> dict[str, Any]:

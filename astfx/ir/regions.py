@@ -18,7 +18,6 @@ from torch.jit import is_tracing
 from astfx.ir import modes
 from astfx.ir.tree import fetch
 from astfx.torch_private import modules
-from astfx.torch_private.graphs import is_exporting
 from astfx.value import Value
 
 R = TypeVar("R", bound="Region")
@@ -81,14 +80,6 @@ class Region(nn.Module):
         return tracer.create_proxy("call_module", tracer.path_of_module(self), arguments, {})
 
 
-def _unshared(value: Value) -> Value:
-    return value.clone() if isinstance(value, torch.Tensor) else value
-
-
-def _flag(test: Any) -> torch.Tensor:
-    return (test != 0).reshape(()) if isinstance(test, torch.Tensor) else torch.scalar_tensor(test, dtype=torch.bool)
-
-
 class If(Region):
     """`if_0(test, *operands)` runs `then` or `orelse`."""
 
@@ -100,18 +91,7 @@ class If(Region):
     def forward(self, test: Value, *operands: Value) -> tuple[Value, ...]:
         if isinstance(test, fx.Proxy) or is_tracing():
             return self._record(test, *operands)
-        if type(test) is not bool and is_exporting():
-            return self._cond(test, operands)
         return self.graphs()["then" if test else "orelse"].forward(*operands)
-
-    def _cond(self, test: Any, operands: tuple[Value, ...]) -> tuple[Value, ...]:
-        """For `torch.export(strict=True)`, which reads this code. The default export goes through `exporting`."""
-        graphs = self.graphs()
-        return torch.cond(
-            test != 0 if isinstance(test, torch.Tensor) else test,
-            lambda: tuple(map(_unshared, graphs["then"].forward(*operands))),
-            lambda: tuple(map(_unshared, graphs["orelse"].forward(*operands))),
-        )
 
 
 class Switch(Region):
@@ -145,22 +125,10 @@ class While(Region):
             return self._record(test, *operands)
         body = self.graphs()["body"].forward
         carried, fixed = operands[: self.carried], operands[self.carried :]
-        if is_exporting():
-            return self._while_loop(test, carried, fixed)
         while test:
             results = body(*carried, *fixed)
             test, carried = results[0], results[1:]
         return tuple(carried)
-
-    def _while_loop(self, test: Value, carried: tuple[Value, ...], fixed: tuple[Value, ...]) -> tuple[Value, ...]:
-        """For `torch.export(strict=True)`, which reads this code. The default export goes through `exporting`."""
-        body = self.graphs()["body"].forward
-
-        def one_iteration(_: torch.Tensor, *values: Value) -> tuple[Value, ...]:
-            again, *results = body(*values, *fixed)
-            return _flag(again), *map(_unshared, results)
-
-        return tuple(torch.while_loop(lambda again, *_: again.clone(), one_iteration, (_flag(test), *carried))[1:])
 
 
 class Try(Region):

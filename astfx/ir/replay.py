@@ -6,12 +6,13 @@ node starts with a handover:
 
     def forward(self, x):
         if not torch.jit.is_scripting():
-            if replay.wanted(x): return replay.run(self, x)
+            if replay.wanted(self, x): return replay.run(self, x)
         rand = torch.rand(3)
         ...
 
 Under an fx tracer, `run` copies each node into that tracer's graph, `rand` included, and prefixes the names of
-attributes with the module's path in the outer model. Under torch.export it calls the export interpreter instead.
+attributes with the module's path in the outer model. Under torch.export it lowers the graph instead, and
+so it does under `torch.compile(fullgraph=True)` if a test depends on data.
 """
 
 from __future__ import annotations
@@ -56,10 +57,10 @@ def survives_retracing(node: fx.Node) -> bool:
     return function is not None and (function in vars(nn.functional) or hasattr(torch.Tensor, function))
 
 
-def wanted(*arguments: object) -> bool:
-    """Whether a call with these arguments comes from an fx tracer or from export. Dynamo needs no replay."""
+def wanted(module: fx.GraphModule, *arguments: object) -> bool:
+    """Whether a call with these arguments comes from an fx tracer, from export, or from Dynamo when it needs help."""
     if torch.compiler.is_dynamo_compiling():
-        return False
+        return hooks.dynamo_needs_lowering(module, arguments)
     for argument in arguments:
         if isinstance(argument, fx.Proxy):
             return True
@@ -74,6 +75,8 @@ def _proxies_in(value: Value) -> list[fx.Proxy]:
 
 def run(module: fx.GraphModule, *arguments: Value) -> Value:
     """The module's result for one value per placeholder, with its nodes recorded by whoever is tracing."""
+    if torch.compiler.is_dynamo_compiling():
+        return hooks.run_for_dynamo(module, arguments)
     proxies = _proxies_in(arguments)
     if not proxies:
         return hooks.run_for_export(module, arguments)

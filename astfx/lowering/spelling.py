@@ -81,6 +81,11 @@ def flag(test: Value) -> Tensor:
     return test.reshape(()) if test.dim() else test
 
 
+def message_of(error: str | type[BaseException], *texts: str) -> str:
+    """The message of an assertion, from the arguments of `checks.check` after its test."""
+    return ": ".join([error if isinstance(error, str) else error.__name__, *texts[:1]])
+
+
 def _setitem(container: Value, key: Value, value: Value) -> None:
     """torch reads `x[symbol]`, but to assign to it, it would ask the symbol for its value."""
     parts = key if isinstance(key, tuple) else (key,)
@@ -112,7 +117,13 @@ def _squeeze(function: Callable[..., Tensor], input: Tensor, *axes: Value, **nam
     return function(input, *axes, **named)
 
 
+def _getattr(owner: Value, name: str, *default: Value) -> Value:
+    """torch would lose track of `x.data`."""
+    return owner.detach() if name == "data" and isinstance(owner, Tensor) else getattr(owner, name, *default)
+
+
 _REPLACEMENTS: dict[Target, Callable[..., Any]] = {
+    getattr: _getattr,
     operator.setitem: _setitem,
     operator.pow: _pow,
     torch.squeeze: functools.partial(_squeeze, torch.squeeze),

@@ -150,11 +150,6 @@ def _forget_source(key: str) -> None:
     linecache.cache.pop(key, None)
 
 
-def is_exporting() -> bool:
-    """In torch 2.9, Dynamo takes `torch.compiler.is_exporting()` for True under `torch.compile` as well."""
-    return torch.compiler._is_exporting_flag
-
-
 _UNPATCHED = [(home, name, getattr(home, name)) for home, name in ((builtins, "min"), (builtins, "max"), (math, "pow"))]
 
 

@@ -14,6 +14,8 @@ from torch._higher_order_ops.utils import reenter_make_fx
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_mode, track_tensor_tree
 from torch.utils import _pytree as pytree
 
+from astfx.torch_private.shape_env import settled
+
 ModuleStack = dict[str, tuple[str, str]]
 
 _ROOT = "_export_root"  # where torch.export keeps the exported module in a wrapper of its own
@@ -107,9 +109,27 @@ def _register(graphs: Sequence[fx.GraphModule], names: Sequence[str]) -> None:
 
 def _record(operator: Any, args: tuple[object, ...], results: Sequence[Tensor]) -> Sequence[Tensor]:
     tracer = _tracer()
-    proxies = pytree.tree_map(tracer.unwrap_proxy, args)
+    proxies = pytree.tree_map(lambda each: tracer.unwrap_proxy(settled(each)), args)
     call = tracer.create_proxy("call_function", operator, proxies, {}, name=operator.name())
     return track_tensor_tree(tuple(results), call, constant=None, tracer=tracer)
+
+
+def recorded_so_far() -> tuple[nn.Module, fx.Graph]:
+    """The module that has the graph's attributes, and the graph."""
+    return _tracer().root, _tracer().graph
+
+
+def keep(result: Tensor) -> None:
+    """Keep the last operation from dead code elimination, which misses a write that the schema does not declare."""
+    schema = getattr(last_recorded().target, "_schema", None)
+    if schema is not None and not schema.is_mutable:
+        torch.ops.aten._assert_tensor_metadata.default(result, dtype=result.dtype)
+
+
+def keep_message() -> None:
+    """Have torch use the assertion that was recorded last, and not add one for the same fact with its own words."""
+    if (last := last_recorded()).target is torch.ops.aten._assert_scalar.default:
+        last.meta["_fx_runtime_assert_preserve"] = True
 
 
 def storage_of(tensor: Tensor) -> int:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import sympy
 import torch
-from torch.export import ExportedProgram
+from torch.export import ExportedProgram, exported_program
 from torch.fx.experimental import _config
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, RuntimeAssert, ShapeEnv, free_symbols
@@ -17,6 +17,7 @@ from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
 from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
+from torch.utils._sympy.value_ranges import bound_sympy
 from torch.utils._traceback import CapturedTraceback
 
 __all__ = ["GuardOnDataDependentSymNode"]
@@ -51,6 +52,15 @@ def computed(expression: sympy.Basic, values: Mapping[sympy.Basic, Any]) -> Any:
     return sympy_interp(PythonReferenceAnalysis, values, expression)  # type: ignore[arg-type]
 
 
+def drop_guards(program: ExportedProgram, kept: ExportedProgram, is_idle: Callable[[sympy.Basic], bool]) -> None:
+    """Take the idle guards, other than those of `kept`, from those that the program's `module()` tests."""
+    env = exported_program._get_shape_env(program.graph_module)
+    if env is not None:
+        env.guards[:] = [guard for guard in env.guards if not is_idle(guard.expr)]
+        code = exported_program._convert_guards_to_code(program.graph_module)
+        program._guards_code = [each for each in program._guards_code if each in code or each in kept._guards_code]
+
+
 def drop_unused_ranges(program: ExportedProgram) -> None:
     """Loading a program logs a warning for the range of each symbol that its graphs do not name."""
     parts = (each for each in program.graph_module.modules() if isinstance(each, torch.fx.GraphModule))
@@ -74,6 +84,8 @@ class Assumptions:
     def __init__(self) -> None:
         self._env: Any = torch._guards.detect_fake_mode().shape_env  # type: ignore[union-attr]
         self.tested: set[sympy.Basic] = set()  # the symbols that the model compares with something
+        self.copies_of_inputs: set[sympy.Basic] = set()  # the symbols that an arm has for sizes of the inputs
+        self._messages: dict[str, str] = {}
         self._typical: dict[sympy.Basic, sympy.Basic] = {}
 
     def mark(self) -> Mark:
@@ -94,6 +106,11 @@ class Assumptions:
     def has_examples(self, expression: sympy.Basic) -> bool:
         """Whether it depends only on the sizes of the inputs, and on no data."""
         return expression.free_symbols <= _hints(self._env).keys()
+
+    def is_about_data_sizes(self, fact: sympy.Basic) -> bool:
+        """Whether it names an int that depends on data, other than one that stands for a bool."""
+        unknown = fact.free_symbols - _hints(self._env).keys()
+        return any(each.is_integer and self.bounds(each) != (0, 1) for each in unknown)
 
     def bounds(self, size: sympy.Basic) -> tuple[int | None, int | None]:
         """The least and the greatest value, where there is one."""
@@ -129,12 +146,12 @@ class Assumptions:
         self._typical[size.node.expr] = sympy.Max(self.typical(one), self.typical(other), 2)
         return size
 
-    def liken(self, symbol: sympy.Basic, original: sympy.Basic) -> None:
-        """Give a new symbol the range and the typical value of the one whose value it has."""
-        self._typical[symbol] = self.typical(original)
-        for limit, fact in zip(self.bounds(original), (sympy.Ge, sympy.Le)):
-            if limit is not None:
-                self.assume(fact(symbol, limit))
+    def liken(self, symbol: sympy.Basic, *originals: sympy.Basic) -> None:
+        """Give a new symbol the range and a typical value of the sizes, one of whose values it has."""
+        self._typical[symbol] = sympy.Max(*map(self.typical, originals))
+        for limits, widest, fact in zip(zip(*map(self.bounds, originals)), (min, max), (sympy.Ge, sympy.Le)):
+            if None not in limits:
+                self.assume(fact(symbol, widest(limits)))
 
     def typical(self, expression: sympy.Basic) -> sympy.Basic:
         """The value for the example, where sizes that depend on data are taken not to be tiny."""
@@ -145,6 +162,8 @@ class Assumptions:
             elif symbol.is_integer:
                 bounds = self._env.var_to_range[symbol]
                 values[symbol] = sorted([bounds.lower, self._typical.get(symbol, _GENERIC_SIZE), bounds.upper])[1]
+            else:
+                values[symbol] = sympy.Float(1)
         return expression.xreplace(values)
 
     def assert_guards(self) -> None:
@@ -166,7 +185,21 @@ class Assumptions:
                 insert_deferred_runtime_asserts(body, self._env, "body", export=True)
         finally:
             table[None] = of_the_root
-        body.recompile()
+        self.reword_assertions(body)
+
+    def note_message(self, mark: Mark, message: str) -> None:
+        """All that has been assumed since the mark follows from a check with this message."""
+        facts = mark.new_facts()
+        for symbol in mark.constrained():
+            ends = zip(self.bounds(symbol), mark.bounds(symbol), (sympy.Ge, sympy.Le))
+            facts += [relation(symbol, new) for new, old, relation in ends if new is not None and new != old]
+        self._messages |= {f"Runtime assertion failed for expression {fact}": message for fact in facts}
+
+    def reword_assertions(self, module: torch.fx.GraphModule) -> None:
+        """torch asserts what it has learnt from a check before the check itself, in words that mean little."""
+        for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_scalar.default):
+            node.update_arg(1, self._messages.get(node.args[1].partition(" on node")[0], node.args[1]))
+        module.recompile()
 
 
 class Mark:
@@ -183,6 +216,9 @@ class Mark:
         """Those that existed then."""
         return self._ranges.keys()
 
+    def bounds(self, symbol: sympy.Symbol) -> tuple[sympy.Basic, sympy.Basic]:
+        return self._ranges[symbol].lower, self._ranges[symbol].upper
+
     def new_facts(self) -> list[sympy.Basic]:
         """What has been assumed since."""
         env = self._env
@@ -198,6 +234,20 @@ class Mark:
         found |= {symbol for symbol, bounds in old.items() if env.var_to_range[symbol] != bounds}
         found |= (env.replacements.keys() - self._saved["replacements"].keys()) & old.keys()
         return {symbol: int(value) if (value := env.replace(symbol)).is_Integer else None for symbol in found}
+
+    def only_not_empty(self) -> set[sympy.Symbol]:
+        """The sizes of the inputs of which nothing is known now but that they are not 0."""
+        inputs = _hints(self._env).keys() - self._env.replacements.keys()
+        ranges = {
+            symbol: type(each)(sympy.Max(1, each.lower), each.upper)
+            for symbol, each in self._ranges.items()
+            if symbol in inputs and each.upper >= 1
+        }
+        for fact in self.new_facts():
+            if fact.free_symbols <= self._ranges.keys():
+                if not fact.free_symbols <= ranges.keys() or bound_sympy(fact, ranges).lower is not sympy.true:
+                    inputs -= fact.free_symbols
+        return inputs
 
     def has_narrowed(self) -> bool:
         """Whether more is known of an old symbol than that a size of the inputs is fixed, or equal to another."""

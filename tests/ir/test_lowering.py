@@ -163,17 +163,24 @@ def aliased(g, x):
         (torch.jit.script, build(lambda g, x: g(ops.draw, "random", "random")), "draw"),
         (exported, build(catching), "`try`"),
         (exported, build(lambda g, x: x * g(ops.draw, "random", "random")), "draw"),
-        (exported, branching(lambda g, x: (x,), lambda g, x: (None,)), "None on another"),
-        (exported, branching(lambda g, x: (x,), lambda g, x: (x[0],)), r"shape \(3,\) on another"),
-        (exported, branching(lambda g, x, n: (g.leaf(n, x),), lambda g, x, n: (x,), n=nn.BatchNorm1d(3)), "training"),
-        (exported, build(lambda g, x: g.loop(True, lambda g, x: (x.sum() > 0, x[1:]), (x,))[0]), "after a round"),
-        (exported, build(aliased), "second name"),
+        (exported, branching(lambda g, x: (x,), lambda g, x: (None,)), "sometimes None"),
+        (exported, branching(lambda g, x: (x,), lambda g, x: (x[0],)), "sometimes a float32 tensor with 1 ax"),
+        (exported, branching(lambda g, x, n: (g.leaf(n, x),), lambda g, x, n: (x,), n=nn.BatchNorm1d(3)), "eval"),
         (lambda module: torch.jit.trace(module, GATED_INPUTS[0]), gated(), "only one path"),
     ],
 )
 def test_what_cannot_be_lowered_is_named(lower, module, construct):
     with pytest.raises(LoweringError, match=construct):
         lower(module)
+
+
+def shrinking(g, x):
+    return g.loop(True, lambda g, x: (x.sum() > 0, x[1:]), (x,))[0]
+
+
+@pytest.mark.parametrize("forward", [aliased, shrinking])
+def test_export_of_a_second_name_and_of_a_carry_that_shrinks(forward):
+    assert_agree(exported(build(forward)), build(forward))
 
 
 def test_script_takes_an_optional_argument_into_a_branch():

@@ -23,12 +23,14 @@ from tabulate import tabulate
 from tqdm import tqdm
 
 from tests.programs import grammar, harness
+from tests.programs.exports import TARGETS
 from tests.programs.generator import features_up_to, generate
 from tests.programs.harness import Outcome
 from tests.programs.modes import MODES
 from tests.programs.shrinking import shrink_failure
 
 _ALL_FEATURES = features_up_to(len(grammar.LEVELS))
+_ALL_MODES = [*MODES, *TARGETS]
 
 
 class _OutOfTime(BaseException):
@@ -50,7 +52,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--only", type=int, nargs="+", metavar="SEED", help="run these seeds")
     add("--level", type=int, choices=range(1, len(grammar.LEVELS) + 1), default=len(grammar.LEVELS))
     add("--without", nargs="+", default=[], choices=_ALL_FEATURES, metavar="FEATURE")
-    add("--modes", nargs="+", default=list(MODES), choices=MODES, metavar="MODE", help=" ".join(MODES))
+    add("--modes", nargs="+", default=list(MODES), choices=_ALL_MODES, metavar="MODE", help=" ".join(_ALL_MODES))
     add("--jobs", type=int, default=1, help="worker processes")
     add("--log", type=Path, help="add each outcome to this file as it comes, and go on from where it ends")
     add("--show", type=int, default=5, metavar="N", help="shrink and print this many failures (default: 5)")
@@ -93,7 +95,7 @@ def _check(options: argparse.Namespace, seed: int) -> tuple[int, list[Outcome], 
 
 def _report(options: argparse.Namespace, seed: int, outcome: Outcome) -> str:
     source = _source(options, seed)
-    if not options.no_shrink and outcome.mode in MODES:
+    if not options.no_shrink and outcome.mode in _ALL_MODES:
         with contextlib.suppress(_OutOfTime), _time_limit(5 * options.timeout):
             source = shrink_failure(source, seed, outcome)
             (outcome,) = harness.check(source, seed, [outcome.mode])

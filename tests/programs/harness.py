@@ -16,7 +16,7 @@ import astfx
 from astfx.capture.state.blame import is_models_own
 from astfx.errors import GuardError, TraceWarning
 from astfx.rewriting import NotRewritable
-from tests.programs import observing
+from tests.programs import exports, observing
 from tests.programs.modes import GUARD_THE_EXAMPLE, MODES, Subject, loaded
 from tests.programs.observing import CALLS, Run
 
@@ -41,7 +41,12 @@ def check(source: str, seed: int, modes: Iterable[str] = MODES) -> list[Outcome]
     """The program's outcome in each mode. `seed` chooses the inputs."""
     with loaded(source) as module:
         expected = _eager(module, seed)
-        return [_judge(mode, module, source, seed, expected) for mode in modes]
+        return [
+            Outcome(mode, *exports.judge(mode, module, seed))
+            if mode in exports.TARGETS
+            else _judge(mode, module, source, seed, expected)
+            for mode in modes
+        ]
 
 
 def eager_errors(source: str, seed: int) -> set[str]:

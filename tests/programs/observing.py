@@ -47,7 +47,7 @@ def state(owner: Any, model: Any) -> dict[str, Any]:
     for path in grammar.STATE if isinstance(model, nn.Module) else ():
         for holder in (model, owner):
             with contextlib.suppress(AttributeError):
-                seen.update(_leaves(operator.attrgetter(path)(holder), f"self.{path}", {}))
+                seen.update(leaves(operator.attrgetter(path)(holder), f"self.{path}", {}))
     return seen
 
 
@@ -63,8 +63,8 @@ def run(function: Callable[..., Any], owner: Any, model: Any, seed: int, index: 
             error = raised
         seen = {"grad mode": torch.is_grad_enabled()}
     tensors: dict[int, tuple[str, torch.Tensor]] = {}
-    seen.update(_leaves(given, "arguments", tensors))
-    seen.update(_leaves(result, "result", tensors))
+    seen.update(leaves(given, "arguments", tensors))
+    seen.update(leaves(result, "result", tensors))
     seen.update(state(owner, model), printed=printed.getvalue(), draws=(torch.rand(()).item(), random.random()))
     if is_planned(error):
         seen["message"] = str(error)
@@ -86,7 +86,7 @@ def difference(expected: dict[str, Any], found: dict[str, Any]) -> str:
     return ""
 
 
-def _leaves(value: Any, path: str, tensors: dict[int, tuple[str, torch.Tensor]]) -> Iterator[tuple[str, Any]]:
+def leaves(value: Any, path: str, tensors: dict[int, tuple[str, torch.Tensor]]) -> Iterator[tuple[str, Any]]:
     yield f"type of {path}", type(value).__name__
     if isinstance(value, torch.Tensor):
         yield path, value.detach().clone()
@@ -97,7 +97,7 @@ def _leaves(value: Any, path: str, tensors: dict[int, tuple[str, torch.Tensor]])
         parts = parts if isinstance(parts, dict) else dict(enumerate(parts))
         yield f"keys of {path}", list(parts)
         for key, part in parts.items():
-            yield from _leaves(part, f"{path}[{key!r}]", tensors)
+            yield from leaves(part, f"{path}[{key!r}]", tensors)
     else:
         yield path, value.__qualname__ if inspect.isroutine(value) else value
 

@@ -7,5 +7,7 @@
 | `recording` | runs the nodes on export's fake tensors, with the model's lines and modules |
 | `assuming` | which of torch's assumptions about sizes become assertions |
 | `control_flow`, `bodies` | branches and loops, and the graphs inside them |
+| `indexing` | indices that are symbols |
+| `repairs` | what later passes of torch's need of the finished graph |
 | `own_sizes` | keeps an arm's needs in that arm |
 """

@@ -44,7 +44,12 @@ def _with_answers(operation: Callable[[], Value], assumptions: Assumptions) -> V
             answer = assumptions.typical(question.cond)
             if answer not in (sympy.true, sympy.false) or not proxies.erase_after(last):
                 raise
-            assumptions.assume(question.cond if answer else sympy.Not(question.cond))
+            assumptions.assume(fact := question.cond if answer else sympy.Not(question.cond))
+            if isinstance(fact, sympy.Ne) and fact.rhs == 0:
+                # Decomposing the program asks again. An input is hardly ever empty, so the program may assert that.
+                for size in sympy.Mul.make_args(fact.lhs):
+                    if size in assumptions.copies_of_inputs:
+                        assumptions.assume(size >= 1)
     return operation()
 
 
@@ -54,4 +59,6 @@ def only_excludes_tiny_sizes(fact: sympy.Basic) -> bool:
         return False
     if isinstance(fact, sympy.Or):
         return any(map(only_excludes_tiny_sizes, fact.args))
-    return isinstance(fact, sympy.Ne) or (isinstance(fact, (sympy.Lt, sympy.Gt)) and fact.lts == 1)
+    if isinstance(fact, (sympy.Lt, sympy.Gt, sympy.Le, sympy.Ge)):
+        return fact.lts == (1 if isinstance(fact, (sympy.Lt, sympy.Gt)) else 2)
+    return isinstance(fact, sympy.Ne)

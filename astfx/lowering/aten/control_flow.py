@@ -39,7 +39,7 @@ class ControlFlow:
         self._hopeless: LoweringError | None = None
 
     def branch(self, test: Value, then: Body, orelse: Body, given: Sequence[Value]) -> Sequence[Value]:
-        condition = _condition(test)
+        condition = condition_of(test)
         if (known := self._assumptions.decide(condition)) is not None:
             return (then if known else orelse)(given)
         operands, outer = Operands(given, self._assumptions), set(self._assumptions.mark().symbols)
@@ -63,7 +63,11 @@ class ControlFlow:
             mark = self._assumptions.mark()
             try:
                 arm = self._arm_with(body, operands, condition, packings, wanted)
-                needs = {symbol: value for symbol, value in mark.constrained().items() if symbol in operands.symbols}
+                # That an input is not empty may be asked of all calls, unless it is tested. This spares most copies.
+                harmless = mark.only_not_empty() - tested.keys()
+                needs = {
+                    each: value for each, value in mark.constrained().items() if each in operands.symbols - harmless
+                }
                 # What the arm makes of a tested size says nothing, since the example's may be one that it never sees.
                 more = {each: tested.get(each, needs[each]) for each in needs.keys() - wanted} | arm.own.found_fixed()
                 if not more:
@@ -96,7 +100,7 @@ class ControlFlow:
 
     def loop(self, test: Value, body: Body, count: int, given: Sequence[Value]) -> Sequence[Value]:
         """The first `count` of the given operands are carried."""
-        known = self._assumptions.decide(_condition(test))
+        known = self._assumptions.decide(condition_of(test))
         if known is False:
             return given[:count]
         mark, last = self._assumptions.mark(), proxies.last_recorded()
@@ -131,7 +135,7 @@ class ControlFlow:
         return [packing.unpack(result) for packing, result in zip(packings, results[1:])]
 
 
-def _condition(test: Value) -> sympy.Basic:
+def condition_of(test: Value) -> sympy.Basic:
     """The test in terms of sizes. One on a tensor is a symbol of which nothing is known."""
     if isinstance(test, Tensor):
         return sympy.Ne(sympy.Dummy(), 0)

@@ -14,7 +14,7 @@ from torch import Tensor, fx
 from astfx.analysis.shapes.declaration import Axis
 from astfx.errors import TraceWarning
 from astfx.ir.regions import LoweringError
-from astfx.lowering.aten.program import describe_reset
+from astfx.lowering.aten.program import remarks_on, state_outside
 from astfx.lowering.aten.recording import record
 from astfx.lowering.inputs import Input, declaration_of, with_flat_inputs
 from astfx.lowering.layouts import DYNAMIC, split, update
@@ -36,7 +36,7 @@ def run_for_export(module: fx.GraphModule, arguments: Sequence[Value]) -> Value:
             inputs = {key: _input(f"input_{at}", given[key], axes[key]) for at, key in enumerate(given)}
             values = layout.build(inputs.get(id(each), each) for each in leaves)
             normal = _normalized(module, values, list(inputs.values()))
-        result, finals = record(normal.module, list(given.values()), module, assumptions)
+        result, finals = record(normal.module, module, list(given.values()), assumptions)
     for argument, final in zip(arguments, finals):
         update(argument, final)  # the code that called the graph may go on to read it
     return result
@@ -65,12 +65,11 @@ def _normalized(module: fx.GraphModule, values: Sequence[Value], inputs: Sequenc
     flat, examples = with_flat_inputs(module, values, inputs, watched=values), [each.example for each in inputs]
     state = "reset" if for_onnx else "buffers"
     normal = normalize(flat, examples, {}, declaration_of(inputs), state=state, target=target)
-    buffers = set(map(id, module.buffers()))
-    if new := [each.name for each in normal.state if id(normal.module.get_buffer(each.target)) not in buffers]:
+    if new := state_outside(normal, module):
         raise LoweringError(
             f"{target} cannot express a write to {new[0]!r}, which is no buffer and which the next call reads\n"
             "Fix: use astfx.export, which makes it one"
         )
-    if normal.reset:
-        warnings.warn(describe_reset(normal), TraceWarning, stacklevel=1)
+    for remark in remarks_on(normal):
+        warnings.warn(remark, TraceWarning, stacklevel=1)
     return normal

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -11,13 +12,14 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
 from astfx import structures
+from astfx.ir import tree
 from astfx.ir.graph import holder_of
 from astfx.ir.regions import Region
 from astfx.lowering.aten.recording import record
 from astfx.lowering.inputs import Input
 from astfx.lowering.layouts import Layout, Nested, parts_of, split, unique_names
 from astfx.lowering.normalizing import Normalized
-from astfx.torch_private import exporting, graphs, modules, shape_env
+from astfx.torch_private import exporting, graphs, modules, proxies, shape_env
 from astfx.torch_private.shape_env import Assumptions
 from astfx.value import Value
 
@@ -42,27 +44,37 @@ class Exported(NamedTuple):
     and its place in `structures.walk` of the result if the model also returns it."""
 
 
-def describe_reset(normal: Normalized) -> str:
-    """What the user has to be told about state that the program does not keep, if there is any."""
-    names = ", ".join(normal.reset)
-    return names and f"the program does not keep {names} from call to call; each call starts from the present value"
+def remarks_on(normal: Normalized) -> list[str]:
+    """What the user has to be told about ways in which the program differs from the model."""
+    reset = [f"each call starts from the present value of {', '.join(normal.reset)}"] if normal.reset else []
+    return [f"the exported program differs from the model: {each}" for each in (*reset, *normal.notes)]
+
+
+def state_outside(normal: Normalized, module: nn.Module) -> list[str]:
+    """The names of the state that is no buffer or parameter of the module."""
+    registered = set(map(id, (*module.parameters(), *module.buffers())))
+    return [each.name for each in normal.state if id(tree.fetch(normal.module, each.target)) not in registered]
 
 
 def export_graph(normal: Normalized, interface: Interface) -> Exported:
     """The graph returns the pair of the model's result and its arguments, as they are after the call."""
     module = normal.module
     for state in normal.state:  # or else running the program would change the model
-        path, _, name = state.target.rpartition(".")
-        modules.buffers(module.get_submodule(path))[name] = state.value.clone()
+        parent, name = tree.parent_and_name(module, state.target)
+        own = state.value.clone()
+        is_weight = name in modules.parameters(parent)
+        modules.table_holding(parent, name)[name] = nn.Parameter(own, requires_grad=False) if is_weight else own
     holder = holder_of(module)
     graphs.share_tensor_tables(module, holder)  # export puts its fake tensors into these
     for name, child in list(holder.named_children()):
         if isinstance(child, Region):
             del modules.children(holder)[name]
-    return export_function(lambda *leaves: record(module, leaves, holder, Assumptions()), holder, interface)
+    return export_function(functools.partial(record, module, holder), holder, interface)
 
 
-def export_function(function: Callable[..., Value], holder: nn.Module, interface: Interface) -> Exported:
+def export_function(
+    function: Callable[[list[Value], Assumptions], Value], holder: nn.Module, interface: Interface
+) -> Exported:
     """Export a function of the inputs that returns such a pair. The holder of its tensors is what torch exports."""
     inputs, layout = interface.inputs, interface.layout
     args, kwargs = layout.plain(each.example for each in inputs)
@@ -74,16 +86,17 @@ def export_function(function: Callable[..., Value], holder: nn.Module, interface
 
     def forward(self: nn.Module, /, *args: Value, **kwargs: Value) -> Value:
         leaves = [leaf for leaf, wanted in zip(exporting.leaves_of((args, kwargs)), is_input) if wanted]
-        _impose(inputs, leaves)
+        with proxies.unrecorded():
+            _impose(inputs, leaves)
         given, named = layout.build(leaves)
-        result, finals = function(*leaves)
+        result, finals = function(leaves, assumptions := Assumptions())
         result, outputs = split(result)
         changed = {
             name: (place, _place_in(result.build(outputs), final))
             for (name, place), first, final in zip(places.items(), (*given, *named.values()), finals)
             if parts_of(first) is not None and not _is_alike(first, final)
         }
-        found[:] = result, changed
+        found[:] = assumptions, result, changed
         return result.plain(outputs)
 
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
@@ -97,7 +110,8 @@ def export_function(function: Callable[..., Value], holder: nn.Module, interface
     with shape_env.small_sizes_are_symbolic():
         program = torch.export.export(holder, args, kwargs, dynamic_shapes=dict(zip(parameters, sizes[0])) | sizes[1])
     shape_env.drop_unused_ranges(program)
-    return Exported(program, layout, *found)
+    found[0].reword_assertions(program.graph_module)
+    return Exported(program, layout, *found[1:])
 
 
 def _names(signature: inspect.Signature, count: int) -> list[str]:

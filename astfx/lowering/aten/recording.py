@@ -3,26 +3,27 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Sequence
 
 import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
 from astfx.analysis.execution import with_values
-from astfx.ir import checks, modes
+from astfx.ir import checks, modes, ops
 from astfx.ir.nodes import calls
 from astfx.ir.regions import LoweringError, While, region_of
 from astfx.ir.tree import fetch
 from astfx.lowering import spelling
-from astfx.lowering.aten import assuming
-from astfx.lowering.aten.control_flow import ControlFlow
+from astfx.lowering.aten import assuming, indexing, repairs
+from astfx.lowering.aten.control_flow import ControlFlow, condition_of
 from astfx.torch_private import exporting, operators, proxies
 from astfx.torch_private.shape_env import Assumptions, expression_of
 from astfx.torch_private.symbolic import Max, Min, failures_unlogged
 from astfx.value import Value
 
 
-def record(module: fx.GraphModule, arguments: Sequence[Value], place: nn.Module, assumptions: Assumptions) -> Value:
+def record(module: fx.GraphModule, place: nn.Module, arguments: Sequence[Value], assumptions: Assumptions) -> Value:
     """The module's result for one value per placeholder. `place` stands for it in the module that is exported."""
     depth = modes.depth()
     try:
@@ -31,6 +32,8 @@ def record(module: fx.GraphModule, arguments: Sequence[Value], place: nn.Module,
     finally:
         modes.unwind(depth)
     assumptions.assert_guards()
+    repairs.inline_fixed_operands(*proxies.recorded_so_far())
+    repairs.prepare_for_onnx(*proxies.recorded_so_far())
     return result
 
 
@@ -64,11 +67,20 @@ class _Recorder:
                 return self._control_flow.loop(args[0], bodies[0], region.carried, args[1:])
             return self._control_flow.branch(args[0], bodies[0], bodies[1], args[1:])
         if calls(node, checks.check):
-            return self._check(*args)
+            return self._check(args[0], spelling.message_of(*args[1:]))
+        if calls(node, ops.choose):
+            return self._choose(*args)
+        if calls(node, operator.getitem, operator.setitem) and isinstance(args[0], Tensor):
+            args = assuming.run_kernel(functools.partial(indexing.simplified, *args), self._assumptions)
         run = functools.partial(spelling.run, node, args, kwargs, functools.partial(fetch, module))
         if spelling.is_torchs(module, node, args):
-            return assuming.run_kernel(run, self._assumptions)
+            result = assuming.run_kernel(run, self._assumptions)
+            if isinstance(result, Tensor) and not node.users:  # so it is there for an effect, as `batch_norm` may be
+                proxies.keep(result)
+            return result
         result = run()
+        if isinstance(result, torch.SymInt) and not all(each.is_integer for each in expression_of(result).free_symbols):
+            return spelling.as_tensor(result).item()  # a body cannot take the float that a size is made of
         if isinstance(result, (torch.SymBool, torch.SymInt)) and not all(
             calls(each, checks.check) for each in node.users
         ):
@@ -76,18 +88,28 @@ class _Recorder:
                 self._assumptions.tested |= part.free_symbols
         return result
 
-    def _check(self, holds: Value, error: str | type[BaseException], *texts: str) -> None:
+    def _check(self, holds: Value, message: str) -> None:
         """torch learns from an assertion on a symbol. It needs that only for a size that depends on data.
 
         For any other it would narrow the range that the user has asked for, and that for all paths.
         """
-        message = ": ".join([getattr(error, "__name__", error), *texts[:1]])
         fact = expression_of(holds) if isinstance(holds, (bool, torch.SymBool)) else None
         known = None if fact is None else self._assumptions.decide(fact)
-        if known is None and fact is not None and not self._assumptions.has_examples(fact):
+        if known is None and fact is not None and self._assumptions.is_about_data_sizes(fact):
+            mark = self._assumptions.mark()
             exporting.assert_scalar(holds, message)
+            self._assumptions.note_message(mark, message)
+            proxies.keep_message()
         elif not known:
             operators.assert_async(spelling.flag(holds), message)
+
+    def _choose(self, test: Value, if_true: Value, if_false: Value) -> Value:
+        if (known := self._assumptions.decide(condition_of(test))) is not None:
+            return if_true if known else if_false
+        chosen = torch.where(spelling.flag(test), spelling.as_tensor(if_true), spelling.as_tensor(if_false)).item()
+        if isinstance(chosen, torch.SymInt):
+            self._assumptions.liken(expression_of(chosen), expression_of(if_true), expression_of(if_false))
+        return chosen
 
     def _note_origin(self, node: fx.Node, recorded: list[fx.Node]) -> None:
         """Give export's nodes the model's modules and lines, in place of this interpreter's."""

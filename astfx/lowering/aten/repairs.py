@@ -1,0 +1,81 @@
+"""Changes to a recorded graph, without which later passes of torch's would fail on it."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from astfx.torch_private.shape_env import settled
+
+_COND, _LOOP, _ATEN = torch.ops.higher_order.cond, torch.ops.higher_order.while_loop, torch.ops.aten
+
+
+def _regions(owner: nn.Module, graph: fx.Graph) -> Iterator[tuple[Any, list[Any]]]:
+    """Each `cond` and `while_loop` node with its two bodies, outermost first."""
+    for target, start in ((_COND, 1), (_LOOP, 0)):
+        call: Any
+        for call in graph.find_nodes(op="call_function", target=target):
+            bodies: list[Any] = [owner.get_submodule(each.target) for each in call.args[start : start + 2]]
+            yield call, bodies
+            for body in bodies:
+                yield from _regions(body, body.graph)
+
+
+def inline_fixed_operands(owner: nn.Module, graph: fx.Graph) -> None:
+    """Move each int operand that has turned out to be fixed into the bodies, or the program cannot be decomposed."""
+    for call, bodies in _regions(owner, graph):
+        values = [settled(each.meta.get("val")) if isinstance(each, fx.Node) else each for each in call.args[-1]]
+        for body in bodies:
+            inputs = zip(reversed(body.graph.find_nodes(op="placeholder")), reversed(values))
+            fixed = {placeholder: value for placeholder, value in inputs if type(value) is int}
+            for user in [user for placeholder in fixed for user in placeholder.users]:
+                user.args, user.kwargs = _replaced((user.args, user.kwargs), fixed)
+            for placeholder in fixed:
+                body.graph.erase_node(placeholder)
+            body.recompile()
+        call.args = (
+            *call.args[:-1],
+            tuple(each for each, value in zip(call.args[-1], values) if type(value) is not int),
+        )
+
+
+def _replaced(argument: Any, values: dict[fx.Node, int]) -> Any:
+    return fx.node.map_arg(argument, lambda node: values.get(node, node))
+
+
+def prepare_for_onnx(owner: nn.Module, graph: fx.Graph) -> None:
+    """In a model with a loop, torch.onnx gives a body that has a branch but no loop an opset that it then rejects.
+
+    So there, a test passes through a loop that never runs.
+    """
+    regions = list(_regions(owner, graph))
+    if torch.onnx.is_in_onnx_export() and any(call.target is _LOOP for call, _ in regions):
+        for body in (body for _, bodies in regions for body in bodies):
+            branches = body.graph.find_nodes(op="call_function", target=_COND)
+            if branches and not body.graph.find_nodes(op="call_function", target=_LOOP):
+                _add_idle_loop(body, branches[0])
+
+
+def _add_idle_loop(body: fx.GraphModule, branch: Any) -> None:
+    test, graph = branch.args[0], body.graph
+
+    def add(to: fx.Graph, target: Any, *args: Any) -> fx.Node:
+        node = to.call_function(target, args)
+        node.meta = {key: branch.meta[key] for key in ("nn_module_stack", "stack_trace") if key in branch.meta}
+        node.meta["val"] = (test.meta["val"],) if target is _LOOP else test.meta["val"]
+        return node
+
+    for name in "idle_test", "idle_body":
+        inner = fx.Graph()
+        (flag := inner.placeholder("flag")).meta["val"] = test.meta["val"]
+        never = add(inner, _ATEN.logical_xor.default, flag, flag)
+        inner.output(never if name == "idle_test" else (never,))
+        body.add_module(name, fx.GraphModule({}, inner))
+    with graph.inserting_before(branch):
+        loop = add(graph, _LOOP, graph.get_attr("idle_test"), graph.get_attr("idle_body"), (test,), ())
+        branch.update_arg(0, add(graph, operator.getitem, loop, 0))
+    body.recompile()
