@@ -124,10 +124,13 @@ class _Lifter:
         return place
 
     def _drop_unused(self, named_before: set[str]) -> None:
-        """A layer that the pass fused away leaves `state_dict`, as it does under the pass alone."""
+        """A layer that the pass fused away leaves `state_dict`. One that it moved into a partition keeps its name."""
         still_named = {prefix for path in self.paths.values() for prefix in tree.prefixes(path)}
+        named = (fetch(self.holder, path) for path in set(self.paths.values()))
+        moved = {layer for each in named if isinstance(each, fx.GraphModule) for layer in each.modules()}
         for path in sorted(named_before - still_named):
-            if not self._is_claimed(path) and isinstance(fetch(self.holder, path), nn.Module):
+            layer = fetch(self.holder, path)
+            if not self._is_claimed(path) and isinstance(layer, nn.Module) and layer not in moved:
                 parent, name = tree.own_parent(self.holder, path, self._own)
                 modules.children(parent).pop(name, None)
 

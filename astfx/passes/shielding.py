@@ -15,10 +15,11 @@ from __future__ import annotations
 
 import itertools
 import operator
+import sys
 from collections.abc import Hashable, Iterable
 
 from torch import fx
-from torch.fx.node import Argument
+from torch.fx.node import Argument, Target
 
 from astfx.ir import ops
 from astfx.passes.constraints import Constraints
@@ -28,6 +29,8 @@ SOURCE = "source"
 
 Quantization gives each use of a result a dequantized copy of its own. Behind this marker they share one.
 """
+
+_CALLED_BY_NAME = "called_by_name"
 
 
 def shield(graph: fx.Graph, constraints: Constraints, keeps_order: bool = True) -> None:
@@ -49,6 +52,12 @@ def unshield(graph: fx.Graph) -> None:
         for each in dict.fromkeys(each for each in awaited if isinstance(each, fx.Node)):
             if not each.users and each.target == "dequantize":
                 graph.erase_node(each)
+    for node in list(graph.nodes):
+        if node.target is ops.draw and _CALLED_BY_NAME in node.meta:
+            with graph.inserting_before(node):
+                call = graph.call_function(node.meta.pop(_CALLED_BY_NAME))
+            node.replace_all_uses_with(call, propagate_meta=True)
+            graph.erase_node(node)
 
 
 class _Shield:
@@ -143,7 +152,7 @@ class _Shield:
         return node
 
     def _wait(self, node: fx.Node, awaited: list[fx.Node], is_shared: bool) -> None:
-        """Pass one of the node's arguments through a marker. A call without any is left to the audit."""
+        """Pass one of the node's arguments through a marker. A function without any is called by its name instead."""
         if (value := _operand(node)) is not None:
             marker = self._marker(node, value, awaited)
             node.replace_input_with(value, marker)
@@ -156,6 +165,9 @@ class _Shield:
         elif node.kwargs:
             key, first = next(iter(node.kwargs.items()))
             node.update_kwarg(key, self._marker(node, first, awaited))
+        elif node.op == "call_function" and (path := _public_name(node.target)):
+            node.meta[_CALLED_BY_NAME], node.target = node.target, ops.draw
+            node.args = (self._marker(node, path[0], awaited), path[1])
 
     def _keep(self) -> None:
         """One last marker uses the effects that the result does not depend on."""
@@ -181,6 +193,12 @@ class _Shield:
 def _operand(node: fx.Node) -> fx.Node | None:
     """The input that is best passed through a marker. Passes look for weights right at the call."""
     return min(node.all_input_nodes, key=lambda each: each.op == "get_attr", default=None)
+
+
+def _public_name(function: Target) -> tuple[str, str] | None:
+    """The module and the name under which the function can be imported."""
+    module, name = str(getattr(function, "__module__", "")), str(getattr(function, "__name__", ""))
+    return (module, name) if getattr(sys.modules.get(module), name, None) is function else None
 
 
 def _shared_by_getitems(graph: fx.Graph) -> list[fx.Node]:

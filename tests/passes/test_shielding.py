@@ -76,6 +76,12 @@ def probing(x):
     return x
 
 
+def asking(x):
+    with torch.no_grad():
+        inside = torch.is_grad_enabled()
+    return torch.mul(x, 1 + inside) + torch.is_grad_enabled()
+
+
 def outcome(function, x):
     x = x.clone().requires_grad_()
     torch.manual_seed(0)
@@ -84,7 +90,7 @@ def outcome(function, x):
 
 
 @pytest.mark.parametrize("fx_pass", [optimize, only_torchs_functions, all_calls, retrace])
-@pytest.mark.parametrize("function", [collect, frozen, read_twice, accumulate, into_scratch, noisy, probing])
+@pytest.mark.parametrize("function", [collect, frozen, read_twice, accumulate, into_scratch, noisy, probing, asking])
 def test_a_pass_that_goes_by_data_edges_keeps_the_effects(function, fx_pass):
     result = astfx.apply_pass(astfx.symbolic_trace(function, example_args=(X,)), fx_pass)
     parts = [part for part in result.modules() if isinstance(part, fx.GraphModule)]

@@ -117,7 +117,7 @@ def _judge(mode: str, module: ModuleType, source: str, seed: int, expected: list
 
 
 def _is_refusal(error: Exception | None) -> bool:
-    return isinstance(error, NotRewritable) or isinstance(error, astfx.TraceError)
+    return isinstance(error, (NotRewritable, astfx.TraceError, astfx.passes.PassError))
 
 
 def _compare(mode: str, index: int, wanted: Run, got: Run) -> Outcome | None:

@@ -1,26 +1,34 @@
 """Passes of torch's that know nothing of effects, and lose or reorder them when they run alone."""
 
-import operator
 import random
 
 from torch import fx
 from torch.fx.experimental.const_fold import split_const_subgraphs
 from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
 from torch.fx.passes.operator_support import create_op_support
+from torch.fx.passes.utils.fuser_utils import validate_partition
+
+from astfx.ir import ops
+
+
+def partitioner(module, accepts):
+    support = create_op_support(lambda _, node: node.op.startswith("call") and accepts(node))
+    return CapabilityBasedPartitioner(module, support, allows_single_node_partition=True)
 
 
 def partition(module, accepts):
-    support = create_op_support(lambda _, node: node.op.startswith("call") and accepts(node))
-    return CapabilityBasedPartitioner(module, support, allows_single_node_partition=True).partition_and_fuse()
+    return partitioner(module, accepts).partition_and_fuse()
 
 
 def partition_at_random(seed):
-    def accepts(node):
-        # torch moves a getitem into the partition of its index, and then finds a cycle, on graphs of its own too.
-        is_index = any(user.target is operator.getitem and user.args[0] is not node for user in node.users)
-        return not is_index and random.Random(f"{seed} {node.name}").random() < 0.7
+    def fx_pass(module):
+        tool = partitioner(module, lambda node: random.Random(f"{seed} {node.name}").random() < 0.7)
+        # torch moves each getitem to the partition of its input, which may close a cycle, in its own graphs too.
+        return tool.fuse_partitions(
+            [each for each in tool.propose_partitions() if validate_partition(list(each.nodes))]
+        )
 
-    return lambda module: partition(module, accepts)
+    return fx_pass
 
 
 def optimize(module):
@@ -30,7 +38,9 @@ def optimize(module):
             module.graph.erase_node(node)
     seen = {}
     for node in list(module.graph.nodes):
-        if node.op in ("call_function", "call_method"):
+        # Two results have to stay two tensors.
+        is_returned = any(user.op == "output" or user.target is ops.rebuild for user in node.users)
+        if node.op in ("call_function", "call_method") and not is_returned:
             first = seen.setdefault((id(node.target), repr((node.args, node.kwargs))), node)
             if first is not node:
                 node.replace_all_uses_with(first)
