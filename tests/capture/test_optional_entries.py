@@ -71,6 +71,14 @@ def required_parameter_is_missing_on_one_path(x):
 
 
 @plain
+def call_does_not_fit_with_or_without_the_keyword(x):
+    def needs(x, bias, **more):
+        return x + bias
+
+    return x if x.shape[0] < 5 else needs(**sometimes(x))
+
+
+@plain
 def reads(x):
     inputs = sometimes(x)
     return "mask" in inputs, len(inputs), inputs.get("scale", 5), inputs.setdefault("mask", x), inputs.pop("mask")

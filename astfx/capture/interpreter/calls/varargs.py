@@ -122,7 +122,10 @@ def call_with_optional(
             given[name] = optional_keys.or_else(trace, stored, lambda name=name: given.get(name, defaults.get(name)))  # type: ignore[misc]
     if not has_optional(others):
         return native.run(function, *args, **given, **others)
-    bound = native.run(inspect.signature(function).bind, *args, **given)
+    try:
+        bound = inspect.signature(function, follow_wrapped=False).bind(*args, **given)
+    except TypeError:  # the optional keywords cannot mend the call, so let Python word its error
+        return native.run(function, *args, **given)
     return _call_with_stars(trace, function, bound, False, [as_mapping(trace, others)])
 
 
