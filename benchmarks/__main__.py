@@ -9,10 +9,12 @@ import sys
 import torch
 
 from benchmarks import isolation, report
-from benchmarks.speed import generating, growth, rewriting, running, tracing
+from benchmarks.speed import generating, growth, onnx, rewriting, running, tracing
 from benchmarks.speed.rows import Effort
 
-MEASURES = tracing.MEASURES | running.MEASURES | generating.MEASURES | growth.MEASURES | rewriting.MEASURES
+MEASURES = (
+    tracing.MEASURES | running.MEASURES | generating.MEASURES | growth.MEASURES | rewriting.MEASURES | onnx.MEASURES
+)
 _MET = {True: "yes", False: "**no**", None: ""}
 
 

@@ -26,8 +26,7 @@ class Refiner(nn.Module):
 
 def export(model: nn.Module, example: torch.Tensor, path: Path) -> Callable[[torch.Tensor], torch.Tensor]:
     """Write the model to `path`. Returns a function that runs that file."""
-    graph = astfx.symbolic_trace(model.eval(), example_args=(example,))
-    torch.onnx.export(graph, (example,), path, dynamo=True, input_names=["x"], verbose=False)
+    astfx.export_onnx(model.eval(), (example,), f=path)
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     return lambda x: torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
 
@@ -36,8 +35,8 @@ def main() -> None:
     model = Refiner()
     with tempfile.TemporaryDirectory() as folder:
         run = export(model, torch.ones(2, 4), Path(folder) / "refiner.onnx")
-        for value in (0.1, -3.0, 500.0):
-            x = torch.full((2, 4), value)
+        for rows, value in ((1, 0.1), (2, -3.0), (9, 500.0)):
+            x = torch.full((rows, 4), value)
             print(f"x = {value}: largest error {(run(x) - model(x)).abs().max():.1e}")
 
 

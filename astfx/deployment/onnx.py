@@ -2,24 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import logging
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from torch import nn
+from torch import fx, nn
 
 from astfx.capture.state.call_stack import level_of_caller
-from astfx.deployment import files, front
+from astfx.capture.state.signals import TraceError
+from astfx.deployment import direct, files, front
 from astfx.errors import TraceWarning
-from astfx.lowering.normalizing import normalize
+from astfx.ir.regions import LoweringError
+from astfx.lowering.inputs import Flat, flatten
+from astfx.lowering.layouts import Nested
+from astfx.lowering.normalizing import Normalized, normalize
 from astfx.value import Value
+from astfx.verification.calls import Call
 
 if TYPE_CHECKING:
     import onnx_ir as ir
     from torch.onnx import ONNXProgram
+
+    from astfx.lowering.onnx.model import Translated
 
 _log = logging.getLogger(__name__)
 
@@ -65,45 +73,81 @@ def export_onnx(
     require_packages(check)
     # These need the packages.
     from astfx.deployment.onnx_program import Program, check_in_onnxruntime
-    from astfx.lowering.onnx.model import TARGET, opset_for, translate
+    from astfx.lowering.onnx.model import opset_for
     from astfx.lowering.onnx.optimizing import optimize
 
-    opset = opset_for(opset_version)
-    _log.info("tracing")
-    prepared = front.prepare(model, args, kwargs, dynamic_shapes)
-    flat = prepared.flat
+    example, opset = front.example_of(model, args, kwargs), opset_for(opset_version)
     with front.for_inference():
-        _log.info("lowering")
-        normal = normalize(
-            flat.module, flat.args, {}, flat.declaration, carries_may_grow=True, state=state, target=TARGET
-        )
-        kept = normal.state if state == "io" else ()
-        _log.info("translating")
-        translated = translate(normal.module, flat.inputs, kept, opset, custom_translation_table or {})
+        lowered = _lower(model, example, dynamic_shapes, state, opset, custom_translation_table or {})
+    translated, reset = lowered.translated, (*lowered.normal.reset, *lowered.translated.reset)
     _log.info("optimizing")
     optimize(translated.model, opset)
     _rename(translated.model, input_names, output_names)
-    program = Program(translated.model, flat.layout, translated.result, [each.value.clone() for each in kept])
+    program = Program(
+        translated.model, lowered.arguments, translated.result, [each.value for each in lowered.normal.state]
+    )
 
-    reset = [*normal.reset, *(each.name for each in normal.state if state == "reset" and each.name not in normal.reset)]
+    with contextlib.ExitStack() as stack:
+        path = None if f is None else stack.enter_context(files.replacing(f))
+        if path is not None:
+            _log.info("writing")
+            program.save(path, external_data=external_data)
+        if check or lowered.refusal:
+            _log.info("checking")
+            check_in_onnxruntime(program, path, model, example, lowered.traced or model, fresh=bool(reset))
+        # Where warnings are errors, the old file stays.
+        for remark in _remarks(lowered, reset, state):
+            warnings.warn(remark, TraceWarning, stacklevel=level_of_caller())
+    return program
+
+
+class _Lowered(NamedTuple):
+    translated: Translated
+    arguments: Nested
+    normal: Normalized
+    traced: fx.GraphModule | None
+    refusal: Exception | None = None
+    """Why the model has no normal form, if it was translated without one."""
+
+
+def _lower(
+    model: front.Model, example: Call, dynamic_shapes: Any, state: Literal["reset", "io"], *options: Any
+) -> _Lowered:
+    from astfx.lowering.onnx.model import TARGET, translate
+
+    traced = None
+    try:
+        _log.info("tracing")
+        traced = front.trace(model, example)
+        _log.info("lowering")
+        flat = front.widened(flatten(traced, *example, dynamic_shapes))
+        normal = normalize(
+            flat.module, flat.args, {}, flat.declaration, carries_may_grow=True, state=state, target=TARGET
+        )
+        _log.info("translating")
+        return _Lowered(translate(normal.module, flat.inputs, normal.state, *options), flat.layout, normal, traced)
+    except (TraceError, LoweringError) as error:
+        refusal = error
+
+    def as_it_is(flat: Flat) -> _Lowered:
+        translated = translate(flat.module, flat.inputs, (), *options)
+        return _Lowered(translated, flat.layout, Normalized(flat.module), traced, refusal)
+
+    if found := direct.translate(model, traced, example, dynamic_shapes, as_it_is):
+        return found
+    raise refusal
+
+
+def _remarks(lowered: _Lowered, reset: Sequence[str], state: str) -> Iterator[str]:
+    """How the ONNX model differs from the model."""
+    if lowered.refusal:
+        yield f"the ONNX model has only the example's path, and fails on sizes that take another: {lowered.refusal}"
+    yield from (f"the ONNX model differs from the model: {note}" for note in lowered.normal.notes)
     if reset:
         advice = "; pass state='io' to make it an input and an output" if state == "reset" else ""
-        _warn(f"each call of the ONNX model starts from the present value of {', '.join(reset)}{advice}")
-    if translated.changed:
-        _warn(f"the model changes {', '.join(translated.changed)} in place, which the ONNX model's caller will not see")
-
-    if f is None:
-        if check:
-            _log.info("checking")
-            check_in_onnxruntime(program, prepared, None, fresh=bool(reset))
-        return program
-    with files.replacing(f) as scratch:
-        _log.info("writing")
-        program.save(scratch, external_data=external_data)
-        if check:
-            _log.info("checking")
-            check_in_onnxruntime(program, prepared, scratch, fresh=bool(reset))
-    return program
+        yield f"each call of the ONNX model starts from the present value of {', '.join(reset)}{advice}"
+    if changed := lowered.translated.changed:
+        yield f"the model changes {', '.join(changed)} in place, which the ONNX model's caller will not see"
 
 
 def require_packages(check: bool) -> None:
@@ -130,7 +174,3 @@ def _rename(model: ir.Model, input_names: Sequence[str], output_names: Sequence[
         raise ValueError(f"two of the model's inputs and outputs would have the name {repeated[0]!r}")
     if input_names or output_names:
         NameFixPass()(model)  # a weight may have had one of the names
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, TraceWarning, stacklevel=level_of_caller())

@@ -24,6 +24,7 @@ from astfx.lowering.onnx.model import TARGET, Result
 from astfx.lowering.onnx.optimizing import drawn_values
 from astfx.torch_private import translation
 from astfx.value import Value
+from astfx.verification.calls import Call
 
 
 class Program(ONNXProgram):
@@ -45,7 +46,9 @@ class Program(ONNXProgram):
         return super().__call__(*inputs_for(self.arguments, args[:count], kwargs), *args[count:])
 
 
-def check_in_onnxruntime(program: Program, prepared: front.Prepared, path: Path | None, fresh: bool) -> None:
+def check_in_onnxruntime(
+    program: Program, path: Path | None, model: front.Model, example: Call, graph: front.Model, fresh: bool
+) -> None:
     """Raise LoweringError if the program, which is saved at `path` if that is given, differs from the model."""
     import onnxruntime
 
@@ -68,9 +71,8 @@ def check_in_onnxruntime(program: Program, prepared: front.Prepared, path: Path 
             message = f"the export to {TARGET} could not be checked, because onnxruntime lacks a kernel: {cause}"
             return warnings.warn(message, TraceWarning, stacklevel=level_of_caller())
         with front.for_inference():
-            model, args, kwargs, traced, _ = prepared
             run = _Stateful(_runner(session, program), program.initial_state)
-            checking.check(run, model, args, kwargs, graph=traced, target=TARGET, fresh=fresh)
+            checking.check(run, model, *example, graph=graph, target=TARGET, fresh=fresh)
 
 
 class _Stateful(nn.Module):

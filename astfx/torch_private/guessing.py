@@ -23,16 +23,34 @@ class GuessingEnv(ShapeEnv):
 
     def __init__(self) -> None:
         super().__init__(specialize_zero_one=False, duck_shape=False)
+        self._answers: dict[tuple[sympy.Basic, int], sympy.Basic | None] = {}
 
-    def new_integer(self, is_size: bool) -> torch.SymInt:
+    def new_integer(self, least: int | None) -> torch.SymInt:
         number = self.create_unbacked_symint()
-        if is_size:
-            self.var_to_range[number.node.expr] = ValueRanges(0, int_oo)
+        if least is not None:
+            self.var_to_range[number.node.expr] = ValueRanges(least, int_oo)
         return number
 
     def known(self, expression: sympy.Basic) -> sympy.Basic | None:
         """The expression's value if what has been assumed decides it."""
-        return self._maybe_evaluate_static(expression) if expression.free_symbols else expression
+        found = self.plainly_known(expression)
+        return self._maybe_evaluate_static(expression) if found is None else found
+
+    def plainly_known(self, expression: sympy.Basic) -> sympy.Basic | None:
+        """The same by the symbols' ranges alone, which is many times as fast."""
+        if expression.is_Atom and not expression.is_Symbol:
+            return expression
+        key = expression, self._version_counter
+        if key not in self._answers:
+            found = self.axioms.get(simple := self.replace(expression))
+            if found is None and (values := self.bound_sympy(simple)).is_singleton():
+                found = values.lower
+            self._answers[key] = found
+        return self._answers[key]
+
+    def least(self, size: sympy.Basic) -> int:
+        lower = self.bound_sympy(size).lower
+        return int(lower) if lower.is_Integer and lower > 0 else 0
 
     def bounds(self, symbol: sympy.Symbol) -> tuple[sympy.Basic, sympy.Basic]:
         return self.var_to_range[symbol].lower, self.var_to_range[symbol].upper
@@ -47,7 +65,8 @@ class GuessingEnv(ShapeEnv):
         **options: Any,
     ) -> sympy.Basic:
         if fallback_value is not None:
-            return super().evaluate_expr(expression, hint, fx_node, False, fallback_value, **options)
+            known = self.plainly_known(expression)
+            return fallback_value if known is None else known
         known = self.known(expression)
         return self.answer(expression) if known is None else known
 

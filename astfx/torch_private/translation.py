@@ -182,5 +182,14 @@ def functional_form(op: Operator) -> tuple[Operator, str | None] | None:
     return None
 
 
+def fake_tensor(
+    mode: Any, shape: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """Several times as fast as `torch.empty_strided` under the fake mode."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        blank = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+        return torch._subclasses.FakeTensor(mode, blank, device)
+
+
 def is_fake(tensor: Tensor) -> bool:
     return isinstance(tensor, torch._subclasses.FakeTensor)

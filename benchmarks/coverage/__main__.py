@@ -24,6 +24,9 @@ Results = dict[str, dict[str, Verdict]]  # by tracer, then by model
 _IMPORTS = {
     "astfx": "astfx.api",
     "torch.export": "torch.export._trace",
+    "astfx.export": "astfx.deployment.program",
+    "torch.onnx": "onnxscript.optimizer",
+    "astfx.export_onnx": "astfx.deployment.onnx_program",
     "torchvision": "torchvision",
     "timm": "timm",
     "transformers": "transformers.models.bert.modeling_bert",
@@ -35,7 +38,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.coverage", description=__doc__)
     parser.add_argument("-k", default="", metavar="REGEX", help="only the models whose name matches")
     parser.add_argument("--tracers", nargs="+", choices=TRACERS, default=list(TRACERS), help="only these")
-    parser.add_argument("--seconds", type=float, default=60, help="limit for one model and tracer (default: 60)")
+    parser.add_argument("--seconds", type=float, default=180, help="limit for one model and tracer (default: 180)")
     parser.add_argument("--verify", action="store_true", help="also report what astfx.verify says of astfx's graphs")
     return parser
 
@@ -106,7 +109,8 @@ def main() -> int:
     print(*_summary(entries, results), *_failures(results), sep="\n")
     if args.verify:
         print(*_verifications(entries, args.seconds), sep="\n")
-    return int(any(verdict.kind == "wrong" for verdict in results.get("astfx", {}).values()))
+    ours = (verdicts.values() for tracer, verdicts in results.items() if tracer.startswith("astfx"))
+    return int(any(verdict.kind == "wrong" for verdicts in ours for verdict in verdicts))
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ Each function takes the operator's arguments, and may return NotImplemented to l
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -50,6 +51,101 @@ def _as_strided(tensor: Tensor, *args: Value, **kwargs: Value) -> Value:
     return NotImplemented
 
 
+def _adaptive_average(tensor: Tensor, counts: Sequence[Size]) -> Value:
+    """torch's decomposition holds for few sizes. Along one axis, any such pooling is a product with a matrix."""
+    if all(isinstance(size, int) for size in (*tensor.shape[-len(counts) :], *counts)) and len(counts) == 2:
+        return NotImplemented
+    for count in counts:  # each pass takes the first axis that is left, and puts it last
+        tensor = tensor.movedim(-len(counts), -1)
+        size = tensor.shape[-1]
+        bins, positions = (
+            torch.arange(count, device=tensor.device),
+            torch.arange(size, device=tensor.device).unsqueeze(1),
+        )
+        is_inside = (((positions + 1) * count > bins * size) & (positions * count < (bins + 1) * size)).to(tensor.dtype)
+        tensor = tensor @ (is_inside / is_inside.sum(0))
+    return tensor
+
+
+def _roll(tensor: Tensor, shifts: Sequence[Size], dims: Sequence[int] = ()) -> Value:
+    """The translation takes only fixed shifts, which must be less than the size."""
+    if not dims:
+        return tensor.reshape(-1).roll(shifts, 0).view(tensor.shape)
+    for shift, dim in zip(shifts, dims, strict=True):
+        size = tensor.shape[dim]
+        tensor = tensor.index_select(dim, (torch.arange(size, device=tensor.device) - shift) % torch.sym_max(size, 1))
+    return tensor
+
+
+def _grouped_product(
+    rows: Tensor, matrices: Tensor, offs: Tensor | None = None, bias: None = None, out_dtype: None = None
+) -> Value:
+    """The rows up to each offset go with one matrix. torch's fake kernel takes only 16-bit floats."""
+    if offs is None or rows.dim() != 2 or matrices.dim() != 3 or bias is not None or out_dtype is not None:
+        return NotImplemented
+    ends = [offs[group].item() for group in range(matrices.shape[0])]
+    parts = [
+        aten.slice(rows, 0, start, end) @ matrix for start, end, matrix in zip([0, *ends], ends, matrices.unbind())
+    ]
+    result = torch.cat([*parts, rows.new_zeros(aten.slice(rows, 0, ends[-1]).shape[0], matrices.shape[2])])
+    return result.view(rows.shape[0], matrices.shape[2])
+
+
+def _median(tensor: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    values, indices = tensor.kthvalue((tensor.shape[dim] + 1) // 2, dim, keepdim)
+    return values.masked_fill(
+        tensor.isnan().any(dim, keepdim), math.nan
+    ) if values.is_floating_point() else values, indices
+
+
+def _over_all_axes(op: Callable[..., Tensor], tensor: Tensor, dim: Sequence[int] = (), keepdim: bool = False) -> Value:
+    """The translation needs the axes spelled out."""
+    if not tensor.dim():
+        return tensor.clone()
+    return NotImplemented if dim else op(tensor, list(range(tensor.dim())), keepdim)
+
+
+def _kthvalue(tensor: Tensor, k: Size, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, ...]:
+    found = (each.select(dim, k - 1) for each in tensor.sort(dim))
+    return tuple((each.unsqueeze(dim) if keepdim else each).clone() for each in found)
+
+
+def _masked_select(tensor: Tensor, mask: Tensor) -> Tensor:
+    tensor, mask = torch.broadcast_tensors(tensor, mask)
+    return tensor.reshape(-1).index_select(0, mask.reshape(-1).nonzero().view(-1))
+
+
+def _equal(a: Tensor, b: Tensor) -> Value:
+    if a.dim() != b.dim():
+        return False
+    count = torch.sym_min(a.numel(), b.numel())
+    same = (a.reshape(-1).narrow(0, 0, count) == b.reshape(-1).narrow(0, 0, count)).all()
+    for one, other in zip(a.shape, b.shape):
+        same = same & torch.scalar_tensor(one == other, dtype=torch.bool)
+    return same.item()
+
+
+def _isin(elements: Tensor, tests: Tensor, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
+    """torch chooses by the sizes between this and a search, which has no translation."""
+    found = (elements.unsqueeze(-1) == tests.reshape(-1)).any(-1)
+    return ~found if invert else found
+
+
+def _searchsorted(
+    bounds: Tensor,
+    values: Tensor,
+    *,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Tensor | None = None,
+) -> Tensor:
+    """The position in a sorted row is the count of what comes before, in whatever order."""
+    rows, values = bounds.unsqueeze(-2) if bounds.dim() > 1 else bounds, values.unsqueeze(-1)
+    is_after = rows > values if right or side == "right" else rows >= values
+    return (~is_after).sum(-1).to(torch.int32 if out_int32 else torch.int64)
+
+
 def _attention(
     query: Tensor,
     key: Tensor,
@@ -79,7 +175,8 @@ def _attention(
         scores = scores.where(attn_mask, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask.to(scores)
     weights = scores.softmax(-1)
     if attn_mask is not None:
-        weights = torch.where(scores.amax(-1, keepdim=True) == -math.inf, 0.0, weights)
+        is_open = attn_mask if attn_mask.dtype == torch.bool else attn_mask != -math.inf
+        weights = weights.where(is_open.any(-1, keepdim=True), 0.0)
     weights = torch.dropout(weights, dropout_p, True) if dropout_p else weights
     if not is_grouped:
         return weights @ value
@@ -98,5 +195,22 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "aten::unbind.int": lambda tensor, dim=0: [tensor.select(dim, at) for at in range(tensor.shape[dim])],
     "aten::as_strided": _as_strided,
     "aten::scaled_dot_product_attention": _attention,
+    "aten::_adaptive_avg_pool2d": _adaptive_average,
+    "aten::_adaptive_avg_pool3d": _adaptive_average,
+    "aten::_grouped_mm": _grouped_product,
+    "aten::allclose": lambda *args, **kwargs: torch.isclose(*args, **kwargs).all().item(),
+    "aten::amax": functools.partial(_over_all_axes, aten.amax.default),
+    "aten::amin": functools.partial(_over_all_axes, aten.amin.default),
+    "aten::equal": _equal,
+    "aten::is_nonzero": lambda tensor: (tensor != 0).item(),
+    "aten::isin.Tensor_Tensor": _isin,
+    "aten::kthvalue": _kthvalue,
+    "aten::masked_select": _masked_select,
+    "aten::median": lambda tensor: _median(tensor.reshape(-1), 0)[0],
+    "aten::median.dim": _median,
+    "aten::roll": _roll,
+    "aten::searchsorted.Tensor": _searchsorted,
+    "aten::sort.stable": lambda tensor, stable, dim=-1, descending=False: tensor.sort(dim, descending),  # as TopK is
+    "aten::uniform": lambda tensor, low=0.0, high=1.0, **_: torch.rand_like(tensor) * (high - low) + low,
 }
 """By the operator's name."""

@@ -20,7 +20,7 @@ from astfx.ir.regions import If, LoweringError, While, region_of
 from astfx.ir.tree import fetch
 from astfx.lowering import spelling
 from astfx.lowering.onnx.operators import Operators
-from astfx.lowering.onnx.sizes import NeedsOne, Size
+from astfx.lowering.onnx.sizes import Size
 from astfx.lowering.onnx.writer import Scope, Writer
 from astfx.lowering.refusing import Refusal
 from astfx.torch_private.shape_env import expression_of
@@ -37,6 +37,7 @@ _ON_FLOATS: dict[Any, Callable[..., Tensor]] = {
         for name in "sqrt exp log log2 log10 log1p expm1 sin cos tan tanh atan erf isnan isinf isfinite pow".split()
     },
 }
+_MOST_KNOWN = 2  # a greater lower bound is of little use, and a size that shrinks would take a pass for each step
 _SQUEEZES = dict.fromkeys([torch.squeeze, "squeeze"], True)
 
 
@@ -47,8 +48,18 @@ class _Body(NamedTuple):
     results: Sequence[Value]
     values: list[ir.Value]
     shapes: list[list[sympy.Basic]]
+    least: dict[sympy.Basic, int]
+    """The least value of each of those sizes."""
     simplified: dict[sympy.Basic, sympy.Basic]
     """What symbols are known to be inside it."""
+
+
+class _Varying(NamedTuple):
+    """A group of axes of carried tensors, whose sizes change together."""
+
+    seen: Hashable
+    hint: int | None
+    least: int
 
 
 class Interpreter:
@@ -92,12 +103,12 @@ class Interpreter:
             return self._memory.twin(found) if isinstance(found, Tensor) else found
         run = run_node if row_for(node, _SQUEEZES) else spelling.run  # `operators` knows the example's sizes
         self._sizes.in_kernel = spelling.is_torchs(module, node, args)
+        operation, writes = (
+            functools.partial(run, node, args, kwargs, functools.partial(fetch, module)),
+            self._memory.writes,
+        )
         try:
-            while True:
-                try:
-                    return run(node, args, kwargs, functools.partial(fetch, module))
-                except NeedsOne as needed:
-                    self._sizes.assume(sympy.Eq(needed.symbol, 1))
+            return self._sizes.with_ones_if_needed(operation, lambda: self._memory.writes > writes)
         finally:
             self._sizes.in_kernel = False
 
@@ -132,7 +143,8 @@ class Interpreter:
             self._writer.described(self._writer.add("Identity", self._memory.read(each)), each) for each in tensors
         ]
         shapes = [list(map(expression_of, each.shape)) for each in tensors]
-        return _Body(self._writer.scope, results, values, shapes, dict(self._sizes.env.replacements))
+        least = {size: self._sizes.env.least(size) for shape in shapes for size in shape}
+        return _Body(self._writer.scope, results, values, shapes, least, dict(self._sizes.env.replacements))
 
     def _graph(self, body: _Body, inputs: Sequence[ir.Value], has_token: bool) -> ir.Graph:
         outputs, outer = list(body.values), self._writer.scope
@@ -171,7 +183,8 @@ class Interpreter:
                 if all(each.xreplace(arm.simplified) == own for arm, own in zip(arms, sizes)):
                     return self._sizes.size(each)
             if sizes not in merged:
-                merged[sizes] = self._sizes.fresh(self._sizes.hint(self._sizes.size(sizes[likely is arms[1]])))
+                hint = self._sizes.hint(self._sizes.size(sizes[likely is arms[1]]))
+                merged[sizes] = self._sizes.fresh(hint, min(arm.least[each] for arm, each in zip(arms, sizes)))
             return merged[sizes]
 
         made = [
@@ -216,7 +229,10 @@ class Interpreter:
 
         def variables() -> list[tuple[Value, ir.Value]]:
             keys = dict.fromkeys(key for axes in groups for key in axes)
-            sizes = {key: self._sizes.fresh(key[-1]) if type(key) is tuple else self._sizes.size(key) for key in keys}
+            sizes = {
+                key: self._sizes.fresh(key.hint, key.least) if type(key) is _Varying else self._sizes.size(key)
+                for key in keys
+            }
             shapes = [[sizes[key] for key in axes] for axes in groups]
             return [self._variable(like, shape, self._hint(like)) for like, shape in zip(first, shapes)]
 
@@ -226,7 +242,7 @@ class Interpreter:
                 again, *results = self.run(region.graphs()["body"], [*(each for each, _ in carried), *operands])
                 body = self._finished([spelling.flag(again), *results])
                 before = [list(map(expression_of, getattr(each, "shape", ()))) for each, _ in carried]
-            refined = self._regrouped(groups, before, body.shapes[1:])
+            refined = self._regrouped(groups, before, body)
             if refined is None:
                 break
             groups = refined
@@ -241,17 +257,20 @@ class Interpreter:
         return tuple(result for result, _ in last)
 
     def _regrouped(
-        self, groups: list[list[Any]], before: list[list[sympy.Basic]], after: list[list[sympy.Basic]]
+        self, groups: list[list[Any]], before: list[list[sympy.Basic]], body: _Body
     ) -> list[list[Any]] | None:
         """The groups for the next pass, or None if these hold."""
-        ends: dict[Hashable, set[sympy.Basic]] = {}
+        after, ends = body.shapes[1:], dict[Hashable, set[sympy.Basic]]()
         for keys, sizes in zip(groups, after):
             for key, size in zip(keys, sizes):
                 ends.setdefault(key, set()).add(size)
 
         def refined(key: Any, old: sympy.Basic, new: sympy.Basic) -> Any:
-            holds = len(ends[key]) == 1 if type(key) is tuple else old == new
-            return key if holds else (key, new, self._sizes.hint(self._sizes.size(new)))
+            is_varying = type(key) is _Varying
+            if (len(ends[key]) == 1 and body.least[new] >= key.least) if is_varying else old == new:
+                return key
+            least = min(key.least if is_varying else self._sizes.env.least(key), body.least[new], _MOST_KNOWN)
+            return _Varying((key, new), self._sizes.hint(self._sizes.size(new)), least)
 
         found = [list(map(refined, *axes)) for axes in zip(groups, before, after)]
         return None if found == groups else found

@@ -1,14 +1,17 @@
 """The fake results of an operator that is about to be translated.
 
 torch's fake kernels give most of them. But for sizes that it cannot compare, one assumes that neither is broadcast,
-or that no view is possible. ONNX needs neither assumption, so the operators here have rules of their own.
+or that no view is possible. ONNX needs neither assumption, so the operators here have rules of their own. The
+commonest ones have a rule for speed.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import sympy
@@ -16,7 +19,7 @@ import torch
 from torch import Tensor
 
 from astfx import structures
-from astfx.lowering.onnx.sizes import NeedsOne, Size, Sizes
+from astfx.lowering.onnx.sizes import Size, Sizes, dense_strides
 from astfx.lowering.onnx.writer import Writer
 from astfx.torch_private import translation
 from astfx.torch_private.shape_env import expression_of
@@ -25,6 +28,38 @@ from astfx.value import Value
 
 aten = torch.ops.aten
 
+_UNTAGGED = (aten.where, aten.masked_fill, aten.floor_divide, aten.silu, aten.gelu)
+"""Pointwise operators that torch does not tag as such, or not in all their overloads."""
+_NUMBERS = {bool: bool, int: int, float: float, torch.SymBool: bool, torch.SymInt: int, torch.SymFloat: float}
+
+
+@dataclass(frozen=True)
+class _Tiny:
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class _Number:
+    kind: type
+
+
+@functools.lru_cache(4096)
+def _layouts(
+    op: Operator, args: tuple[Value, ...], kwargs: tuple[Value, ...], default: torch.dtype
+) -> list[tuple[torch.dtype, list[int]]]:
+    """For each result of a pointwise operator, its dtype and its axes from the outermost to the innermost."""
+
+    def made(leaf: Value) -> Value:
+        if isinstance(leaf, _Tiny):
+            return torch.empty_strided(leaf.shape, leaf.strides, dtype=leaf.dtype, device="meta")
+        return leaf.kind(1) if isinstance(leaf, _Number) else leaf
+
+    args, kwargs = structures.map_leaves((args, kwargs), made)
+    results = tensors_in(op(*args, **dict(kwargs)))
+    return [(each.dtype, sorted(range(each.dim()), key=lambda axis: -each.stride(axis))) for each in results]
+
 
 class Kernels:
     def __init__(self, writer: Writer, sizes: Sizes) -> None:
@@ -32,6 +67,10 @@ class Kernels:
         self._parts: dict[sympy.Basic, frozenset[sympy.Basic]] = {}  # the sizes that a symbol is the broadcast of
         self._rules: dict[Operator, Callable[..., Any]] = {
             aten.view.default: self._view,
+            aten.alias.default: lambda op, tensor: self._permute(op, tensor, range(tensor.dim())),
+            aten.permute.default: self._permute,
+            aten.transpose.int: self._transpose,
+            aten.unsqueeze.default: self._unsqueeze,
             aten.expand.default: self._expand,
             aten.slice.Tensor: self._slice,
             aten.matmul.default: self._matmul,
@@ -43,8 +82,10 @@ class Kernels:
     def results(self, op: Operator, args: Sequence[Value], kwargs: Mapping[str, Value]) -> Value:
         if op in self._rules:
             found = self._rules[op](op, *args, **kwargs)
+        elif (torch.Tag.pointwise in op.tags or op.overloadpacket in _UNTAGGED) and tensors_in(args):
+            found = self._pointwise(op, *args, **kwargs)
         else:
-            found = op(*(self._broadcast_operands(args) if torch.Tag.pointwise in op.tags else args), **kwargs)
+            found = op(*args, **kwargs)
         for position, tensor in enumerate(tensors_in(found)):
             for axis, size in enumerate(tensor.shape):
                 if self._sizes.hint(size) is None and not self._writer.is_bound(symbol := expression_of(size)):
@@ -89,18 +130,42 @@ class Kernels:
         axes = range(-max(map(len, shapes), default=0), 0)
         return [self._broadcast_size([shape[axis] for shape in shapes if len(shape) >= -axis]) for axis in axes]
 
-    def _broadcast_operands(self, args: Sequence[Value]) -> Sequence[Value]:
-        """Stand-ins that have the result's size wherever the operands' may differ from it."""
-        shape = self._broadcast_shape([each.shape for each in args if isinstance(each, Tensor)])
+    def _pointwise(self, op: Operator, *args: Value, **kwargs: Value) -> Value:
+        """The dtype and the order of the axes in memory come from tiny stand-ins, which saves most of the time."""
+        operands = tensors_in((args, kwargs))
+        shape = self._broadcast_shape([each.shape for each in operands])
+        given = structures.map_leaves((args, tuple(kwargs.items())), self._stand_in)
+        device = next((each.device for each in operands if each.dim()), operands[0].device)
+        with translation.without_modes():
+            layouts = _layouts(op, *given, torch.get_default_dtype())
+        made = [
+            translation.fake_tensor(self._sizes.world.mode, shape, dense_strides(shape, order), dtype, device)
+            for dtype, order in layouts
+        ]
+        return made[0] if len(made) == 1 else tuple(made)
 
-        def stand_in(operand: Tensor) -> Tensor:
-            own = list(map(expression_of, operand.shape))
-            sizes = [1 if size == 1 else shape[axis - len(own)] for axis, size in enumerate(own)]
-            if own == list(map(expression_of, sizes)):
-                return operand
-            return torch.empty_strided(sizes, operand.stride(), dtype=operand.dtype, device=operand.device)
+    def _stand_in(self, leaf: Value) -> Value:
+        if not isinstance(leaf, Tensor):
+            return _Number(_NUMBERS[type(leaf)]) if type(leaf) in _NUMBERS else leaf
+        strides = list(map(self._sizes.typical, leaf.stride()))
+        ranks = sorted({*strides} - {0})
+        shape = tuple(1 if expression_of(size) == 1 else 2 for size in leaf.shape)
+        return _Tiny(leaf.dtype, shape, tuple(stride and 2 ** ranks.index(stride) for stride in strides))
 
-        return [stand_in(each) if isinstance(each, Tensor) else each for each in args]
+    def _permute(self, op: Operator, tensor: Tensor, dims: Sequence[int]) -> Tensor:
+        return self._sizes.tensor([tensor.shape[dim] for dim in dims], tensor, [tensor.stride(dim) for dim in dims])
+
+    def _transpose(self, op: Operator, tensor: Tensor, first: int, second: int) -> Tensor:
+        dims = list(range(tensor.dim()))
+        if dims:
+            dims[first], dims[second] = dims[second], dims[first]
+        return self._permute(op, tensor, dims)
+
+    def _unsqueeze(self, op: Operator, tensor: Tensor, dim: int) -> Tensor:
+        shape, strides, at = list(tensor.shape), list(tensor.stride()), range(tensor.dim() + 1)[dim]
+        strides.insert(at, strides[at] * shape[at] if at < len(shape) else 1)
+        shape.insert(at, 1)
+        return self._sizes.tensor(shape, tensor, strides)
 
     def _view(self, op: Operator, tensor: Tensor, shape: Sequence[Size]) -> Tensor:
         """The model takes this view, so the strides allow it. `Reshape` checks the number of elements."""
@@ -109,7 +174,7 @@ class Kernels:
             self._sizes.assume(size >= 0)
         sizes = [tensor.numel() // math.prod(given) if expression_of(size) == -1 else size for size in shape]
         if not translation.is_contiguous(tensor):
-            with contextlib.suppress(RuntimeError, ValueError, NeedsOne):
+            with contextlib.suppress(RuntimeError, ValueError):
                 return op(tensor, sizes)
         return self._sizes.tensor(sizes, tensor)
 
@@ -121,7 +186,7 @@ class Kernels:
             if expression_of(size) != 1:
                 self._sizes.assume((size == sizes[axis]) | (size == 1))
                 strides[axis] = stride
-        return torch.empty_strided(sizes, strides, dtype=tensor.dtype, device=tensor.device)
+        return self._sizes.tensor(sizes, tensor, strides)
 
     def _slice(
         self, op: Operator, tensor: Tensor, dim: int = 0, start: Value = None, end: Value = None, step: Size = 1
@@ -141,7 +206,7 @@ class Kernels:
         first, last = position(start, 0), position(end, length)
         if first is None or last is None:
             size: Size = self._sizes.fresh(None)
-        elif end is None and isinstance(start, int) and start < 0:
+        elif last is length and isinstance(start, int) and start < 0:
             size = -start if holds(length >= -start) else torch.sym_min(-start, length)
         else:
             size = last - first if last is length or holds(last >= first) else torch.sym_max(last - first, 0)
@@ -149,7 +214,7 @@ class Kernels:
         shape, strides = list(tensor.shape), list(tensor.stride())
         shape[dim], strides[dim] = (size + step - 1) // step, strides[dim] * step
         self._sizes.know(expression_of(shape[dim] >= 0))
-        return torch.empty_strided(shape, strides, dtype=tensor.dtype, device=tensor.device)
+        return self._sizes.tensor(shape, tensor, strides)
 
     def _matmul(self, op: Operator, a: Tensor, b: Tensor) -> Tensor:
         if min(a.dim(), b.dim()) < 2 or a.dtype != b.dtype:

@@ -61,6 +61,7 @@ class Memory:
 
     def __init__(self, writer: Writer, names: Mapping[int, str], run: Callable[..., Tensor]) -> None:
         self.weights: list[ir.Value] = []
+        self.writes = 0
         self._writer, self._names, self._run = writer, names, run
         self._tensors: dict[int, Tensor] = {}  # keeps them alive, so that their ids stay their own
         self._views: dict[int, View] = {}
@@ -69,8 +70,8 @@ class Memory:
     def __contains__(self, tensor: Tensor) -> bool:
         return id(tensor) in self._tensors
 
-    def twin(self, tensor: Tensor, value: ir.Value | None = None) -> Tensor:
-        """The fake tensor for a real one. Its value is an initializer of the main graph, unless one is given."""
+    def twin(self, tensor: Tensor) -> Tensor:
+        """The fake tensor for a real one. Its value is an initializer of the main graph."""
         if translation.is_fake(tensor):
             return tensor
         with translation.without_modes():
@@ -79,14 +80,18 @@ class Memory:
             key = tensor.data_ptr(), tensor.dtype, tensor.device, tensor.shape, tensor.stride(), tensor.is_conj()
             if key not in self._twins:
                 twin = self._twins[key] = self._writer.sizes.tensor(tensor.shape, tensor)
-                if value is None:
-                    self.weights.append(value := self._writer.value(twin))
-                    value.name = self._names.get(id(tensor), f"constant_{len(self.weights)}")
-                    real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-                    value.const_value = translation.onnx_tensor(real.detach())
+                self.weights.append(value := self._writer.value(twin))
+                value.name = self._names.get(id(tensor), f"constant_{len(self.weights)}")
+                real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+                value.const_value = translation.onnx_tensor(real.detach())
                 self._tensors |= {id(tensor): tensor, id(twin): twin}
                 self._writer.root.known[id(twin)] = value, None
         return self._twins[key]
+
+    def changed_weights(self) -> list[str]:
+        return [
+            str(value.name) for value, twin in zip(self.weights, self._twins.values()) if self.read(twin) is not value
+        ]
 
     def add(self, tensor: Tensor, value: ir.Value, view: View | None = None) -> Tensor:
         """Note a new tensor, and where the new symbols in its shape come from."""
@@ -108,6 +113,7 @@ class Memory:
         if view := self._views.get(id(tensor)):
             self.write(view.base, self._run(view.written, new))
         else:
+            self.writes += 1
             self._set(tensor, self.read(new))
 
     def _set(self, tensor: Tensor, value: ir.Value) -> None:

@@ -19,6 +19,7 @@ from astfx.lowering.layouts import Constant, Layout, Nested, split, unique_names
 from astfx.lowering.normalizing import State
 from astfx.lowering.onnx.interpreter import TARGET, Interpreter
 from astfx.lowering.onnx.operators import Operators
+from astfx.lowering.onnx.optimizing import unlogged
 from astfx.lowering.onnx.sizes import Sizes
 from astfx.lowering.onnx.writer import Writer
 from astfx.torch_private import translation
@@ -42,6 +43,8 @@ class Translated(NamedTuple):
     result: Result
     changed: tuple[str, ...]
     """The names of the inputs that the graph writes to, which in ONNX no caller sees."""
+    reset: tuple[str, ...]
+    """Those of the weights that it writes to. A graph in normal form has none."""
 
 
 def opset_for(version: int | None) -> int:
@@ -66,7 +69,7 @@ def translate(
     interpreter, memory = Interpreter(writer, operators), operators.memory
     specs = [*inputs, *(Input(each.name, each.value, each.axes) for each in state)]
     try:
-        with failures_unlogged(), writer.sizes.world.mode, translation.whole_operators(), operators:
+        with failures_unlogged(), unlogged(), writer.sizes.world.mode, translation.whole_operators(), operators:
             given = [_input(each, writer, operators) for each in specs]
             arguments = [
                 each if isinstance(spec.example, Tensor) else operators.item(each, spec.example)
@@ -100,7 +103,7 @@ def translate(
     model = ir.Model(graph, ir_version=translation.IR_VERSION, producer_name="astfx", functions=functions)
     translation.add_opset_imports(model)
     complex_ones = frozenset(at for at, each in enumerate(results) if each.is_complex())
-    return Translated(model, Result(layout, complex_ones), tuple(changed))
+    return Translated(model, Result(layout, complex_ones), tuple(changed), tuple(memory.changed_weights()))
 
 
 def _names_of_tensors(module: fx.GraphModule) -> dict[int, str]:
@@ -143,9 +146,9 @@ def _numbers_in(layout: Layout, path: tuple[Item, ...] = ()) -> Any:
 
 
 def _output(value: ir.Value, tensor: Tensor, writer: Writer) -> ir.Value:
-    """The value, made to depend on the checks. Adding the token to its shape changes nothing."""
+    """The value, made to depend on the checks. It is stacked alone, and the token picks it out again."""
     writer.check_facts()
     if (token := writer.scope.token) is None:
         return writer.described(writer.add("Identity", value), tensor)
-    shape = writer.add("Add", writer.add("Shape", value), token)
-    return writer.described(writer.add("Reshape", value, shape, allowzero=1), tensor)
+    stacked = writer.add("Unsqueeze", value, writer.constant([0]))
+    return writer.described(writer.add("Gather", stacked, writer.add("Squeeze", token)), tensor)

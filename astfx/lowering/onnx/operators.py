@@ -26,6 +26,9 @@ from astfx.value import Value
 
 aten = torch.ops.aten
 
+_IDLE_AT_ONE_SHAPE = {aten.alias.default, aten.clone.default, aten.expand.default, aten.slice.Tensor, aten.view.default}
+"""These change no number if the result has the shape of the input."""
+
 
 class Operators(translation.TorchDispatchMode):
     """Enter it inside the fake mode. `names` has the model's names for its tensors, by id."""
@@ -39,6 +42,7 @@ class Operators(translation.TorchDispatchMode):
             "aten::_local_scalar_dense": self.item,
             "aten::scalar_tensor": self._scalar_tensor,
             "aten::lift_fresh": lambda tensor: self._recorded(tensor.clone),
+            "aten::detach_": lambda tensor: tensor,
             "aten::squeeze": self._squeeze,
             "aten::squeeze.dim": self._squeeze,
             "aten::squeeze.dims": self._squeeze,
@@ -108,13 +112,26 @@ class Operators(translation.TorchDispatchMode):
     def _translate(self, op: Operator, args: Sequence[Value], kwargs: Mapping[str, Value]) -> Value:
         results = structures.map_leaves(self._kernels.results(op, args, kwargs), self._own)
         view = View(op, args[0], tuple(args[1:]), kwargs) if op.is_view else None
+        if op in _IDLE_AT_ONE_SHAPE and list(map(expression_of, results.shape)) == list(
+            map(expression_of, args[0].shape)
+        ):
+            return self.memory.add(results, self.memory.read(args[0]), view)
         op, args, kwargs = self._promoted(op, args, kwargs)
         if (function := self._translation(op, args, kwargs)) is None:
             return self._dispatch(op, args, kwargs)
         wanted = list(results) if isinstance(results, (tuple, list)) else [results]
         is_double = any(each.dtype == torch.float64 for each in tensors_in(results))
         given = structures.map_leaves((args, kwargs), functools.partial(self._argument, is_double))
-        found, nodes = self._translator.call(function, *given)
+        try:
+            found, nodes = self._translator.call(function, *given)
+        except Exception:
+            # Some translations put a size into an attribute. It is then the example's, under a check.
+            if not any(isinstance(each, torch.SymInt) for each in structures.leaves((args, kwargs))):
+                raise
+            fixed = structures.map_leaves(
+                (args, kwargs), lambda leaf: int(leaf) if type(leaf) is torch.SymInt else leaf
+            )
+            return self._translate(op, *fixed)
         self._writer.extend(nodes)
         if isinstance(results, (tuple, list)) and isinstance(found, ir.Value):
             found = [self._writer.add("SequenceAt", found, self._writer.constant(at)) for at in range(len(results))]
@@ -177,7 +194,7 @@ class Operators(translation.TorchDispatchMode):
             number: Value = self._sizes.env.create_unbacked_symbool()
             self._writer.bind(expression_of(number), value)
         else:
-            number = self._sizes.world.real() if tensor.is_floating_point() else self._sizes.fresh(hint, is_size=False)
+            number = self._sizes.world.real() if tensor.is_floating_point() else self._sizes.fresh(hint, least=None)
         self._writer.bind(*expression_of(number).free_symbols, value)
         return number
 

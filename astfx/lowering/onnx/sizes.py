@@ -9,7 +9,8 @@ too.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import sympy
 import torch
@@ -17,21 +18,15 @@ from torch import Tensor
 
 from astfx.lowering.aten.assuming import only_excludes_tiny_sizes
 from astfx.lowering.refusing import Refusal
+from astfx.torch_private import translation
 from astfx.torch_private.guessing import GuessingEnv
 from astfx.torch_private.shape_env import Mark, expression_of
 from astfx.torch_private.symbolic import FakeWorld
+from astfx.value import Value
 
 Size = int | torch.SymInt
 
 _TYPICAL = 64
-
-
-class NeedsOne(Exception):
-    """A kernel takes two sizes to be equal, but the example shows that this one is 1 and is broadcast."""
-
-    def __init__(self, symbol: sympy.Symbol) -> None:
-        super().__init__()
-        self.symbol = symbol
 
 
 class Sizes:
@@ -45,10 +40,12 @@ class Sizes:
         """The facts that no check stands for yet."""
         self.in_kernel = False
         """Whether the running code is torch's. The model's own Python may act on any answer that it gets."""
+        self.stretched: set[sympy.Symbol] = set()
+        """The symbols that are 1 in the example, and that a kernel has been told are more."""
         self._depth = 0
 
-    def fresh(self, hint: int | None, is_size: bool = True) -> torch.SymInt:
-        number = self.env.new_integer(is_size)
+    def fresh(self, hint: int | None, least: int | None = 0) -> torch.SymInt:
+        number = self.env.new_integer(least)
         if hint is not None:
             self.hints[expression_of(number)] = sympy.Integer(hint)
         return number
@@ -56,9 +53,10 @@ class Sizes:
     def size(self, expression: sympy.Basic) -> Size:
         return int(expression) if expression.is_Integer else self.world.integer(expression, None)
 
-    def tensor(self, shape: Sequence[Size], like: Tensor) -> Tensor:
-        """A contiguous fake tensor."""
-        return self.world.tensor(shape, like.dtype, like.device, requires_grad=False)
+    def tensor(self, shape: Sequence[Size], like: Tensor, strides: Sequence[Size] | None = None) -> Tensor:
+        """A fake tensor, which is contiguous unless it is given strides."""
+        strides = dense_strides(shape, range(len(shape))) if strides is None else strides
+        return translation.fake_tensor(self.world.mode, shape, strides, like.dtype, like.device)
 
     def scalar(self, dtype: torch.dtype) -> Tensor:
         return self.world.tensor((), dtype, torch.device("cpu"), requires_grad=False)
@@ -66,6 +64,12 @@ class Sizes:
     def hint(self, size: Size) -> int | None:
         found = size if isinstance(size, int) else expression_of(size).xreplace(self.hints)
         return int(found) if isinstance(found, (int, sympy.Integer)) else None
+
+    def typical(self, size: Size) -> int:
+        """The value for the example, if none of its sizes were 0 or 1."""
+        if isinstance(size, int):
+            return size
+        return int((found := expression_of(size)).xreplace(self._typical(found.free_symbols, least=2)))
 
     def holds(self, test: bool | torch.SymBool) -> bool:
         """Whether the test is true on every call that gets here."""
@@ -93,12 +97,24 @@ class Sizes:
             self._depth -= 1
             mark.forget(results_too=True)
 
+    def with_ones_if_needed(self, operation: Callable[[], Value], has_written: Callable[[], bool]) -> Value:
+        """Run an operation. If it fails because a size was taken to be more than the example's 1, fix that size."""
+        fixed: set[sympy.Symbol] = set()
+        while True:
+            self.stretched = set()
+            try:
+                return operation()
+            except RuntimeError:
+                if not self.stretched - fixed or has_written():
+                    raise
+            fixed.add(symbol := max(self.stretched - fixed, key=sympy.default_sort_key))
+            self.assume(sympy.Eq(symbol, 1))
+
     def _note(self, fact: sympy.Basic) -> None:
         if not self._depth and self.in_kernel and fact.xreplace(self.hints) is sympy.false:
-            for symbol in fact.free_symbols:
-                if self.hints.get(symbol) == 1:
-                    del self.hints[symbol]  # it is about to be replaced, and must not be reported twice
-                    raise NeedsOne(symbol)
+            if ones := {symbol for symbol in fact.free_symbols if self.hints.get(symbol) == 1}:
+                self.stretched |= ones
+                raise RuntimeError(f"the example's sizes do not satisfy {fact}")
         self.unchecked.append(fact)
 
     def _answer(self, question: sympy.Basic) -> sympy.Basic:
@@ -108,6 +124,7 @@ class Sizes:
             answer = question.xreplace(self._typical(question.free_symbols, least=2))
             if answer in (sympy.true, sympy.false):
                 if all(map(only_excludes_tiny_sizes, sympy.And.make_args(_fact(question, answer)))):
+                    self.stretched |= {each for each in question.free_symbols if self.hints.get(each) == 1}
                     return answer
         is_guess = is_test and self.in_kernel
         answer = question.xreplace(self._typical(question.free_symbols) if is_guess else self.hints)
@@ -127,6 +144,14 @@ class Sizes:
                 hint, (low, high) = self.hints.get(symbol, sympy.Integer(_TYPICAL)), self.env.bounds(symbol)
                 found[symbol] = sorted([low, hint if least is None else max(hint, sympy.Integer(least)), high])[1]
         return found
+
+
+def dense_strides(shape: Sequence[Size], order: Iterable[int]) -> list[Size]:
+    """The strides of a tensor without gaps, whose axes lie in memory in this order, outermost first."""
+    strides: list[Size] = [1] * len(shape)
+    for inner, outer in itertools.pairwise(reversed(list(order))):
+        strides[outer] = strides[inner] * shape[inner]
+    return strides
 
 
 def _fact(question: sympy.Basic, answer: sympy.Basic) -> sympy.Basic:

@@ -18,7 +18,9 @@ from astfx.lowering.refusing import Refusal
 from astfx.value import Value
 
 
-def as_output(builder: Builder, value: Value, around: tuple[Cell, ...] = ()) -> Argument:
+def as_output(builder: Builder, value: Value, made: dict[Cell, Argument] | None = None) -> Argument:
+    """`made` has the objects so far, so that one which the result holds twice is one. None marks those under way."""
+    made = {} if made is None else made
     value = _one_form(builder, value)
     add = builder.program.adding_to(builder.block.statements, builder.origin)
     if type(value) is fx.Node or type(value) in structures.LITERALS:
@@ -26,27 +28,30 @@ def as_output(builder: Builder, value: Value, around: tuple[Cell, ...] = ()) -> 
     if isinstance(value, np.generic):
         return value.item()
     if type(value) is dict:
-        return {as_output(builder, key): as_output(builder, item, around) for key, item in value.items()}
+        return {as_output(builder, key): as_output(builder, item, made) for key, item in value.items()}
     if type(value) is not Cell:
         if type(value) not in STAGED and not isinstance(value, tuple):
             return builder.held(value)
-        items = tuple(as_output(builder, item, around) for item in sequences.fixed(builder, value, "a result that is"))
+        items = tuple(as_output(builder, item, made) for item in sequences.fixed(builder, value, "a result that is"))
         if type(value) is Sizes or hasattr(value, "n_fields"):
             return add(torch.Size if type(value) is Sizes else type(value), items)
         return (
             add(ops.rebuild, type(value), items, {}) if isinstance(value, tuple) and type(value) is not tuple else items
         )
-    if value in around:
-        raise Refusal("a result that contains itself", "return its tensors")
+    if value in made:
+        if made[value] is None:
+            raise Refusal("a result that contains itself", "return its tensors")
+        return made[value]
+    made[value] = None
     held, attributes = (_one_form(builder, each) for each in _one_form(builder, builder.stored(value)))
-    items = (
-        None if held is None else as_output(builder, tuple(held) if type(held) is frozenset else held, (*around, value))
-    )
+    items = None if held is None else as_output(builder, tuple(held) if type(held) is frozenset else held, made)
     if value.cls in (list, dict):
-        return value.cls(items)
+        made[value] = value.cls(items)
+        return made[value]
     contents = list(items.items()) if isinstance(items, dict) else items
     own = {name: each for name, each in attributes.items() if name != "maxlen"}
-    return add(ops.rebuild, value.cls, contents, as_output(builder, own, (*around, value)))
+    made[value] = add(ops.rebuild, value.cls, contents, as_output(builder, own, made))
+    return made[value]
 
 
 def _one_form(builder: Builder, value: Value) -> Value:
