@@ -45,6 +45,10 @@ CALLS = {
         x[1:, :-1]; x[:2, -2:]; x[::2, 1:-1:3]; x[-3:2]; x[..., None, 0]; x[0]; x[[0, 0], :]
         aten.slice(x, 1, 1, 2**63 - 1); x.new_zeros(x.shape); x.new_ones(3, x.size(0)); x.new_empty(())
         x.new_full((x.size(1),), 1); x.new_tensor([[x.size(0), 2]]); torch.as_tensor(x); torch.tensor(x.shape)
+        torch.rnn_tanh(x[..., None], x[:1, :, None], [x.new_ones(1, 1)] * 2, False, 1, 0.0, False, False, False)
+        torch.rnn_relu(x[..., None], x[:1, :, None], [x.new_ones(1, 1)] * 2, False, 1, 0.0, False, False, False)
+        torch.gru(x[..., None], x[:1, :, None], [x.new_ones(3, 1)] * 2, False, 1, 0.0, False, False, False)
+        torch.lstm(x[..., None], [x[:1, :, None]] * 2, [x.new_ones(4, 1)] * 2, False, 1, 0.0, False, False, False)
         x.split([1, x.size(1) - 1], 1); aten.split_with_sizes(x, [x.size(0), 0]); x.repeat(1, 2).chunk(2, 1)
         torch.cat(x.chunk(3, 1), 1); torch.cat(x.split(2)); torch.stack(x.unbind(), 1); x.chunk(3)[0]
         aten.unbind(x[None])

@@ -237,6 +237,16 @@ def recurrent_layer(call: Call, layer: Any, x: TensorValue, hx: Abstract = None)
     return output, (hidden, cell) if type(layer) is nn.LSTM else hidden
 
 
+@rule("rnn_tanh rnn_relu gru lstm")
+def recurrent_function(call: Call, x: TensorValue, hx: Abstract, weights: Abstract, *settings: Abstract) -> Abstract:
+    """What a recurrent layer calls when it is entered. The fake kernel takes time for each step."""
+    states, (_, _, _, _, is_bidirectional, _) = [hx] if type(hx) is TensorValue else list(hx), settings
+    if x.rank != 3:
+        raise NoAnswer  # a packed sequence
+    output = call.like(x, (*x.shape[:2], tidy(states[0].shape[2] * (1 + flag(is_bidirectional)))), *states, *weights)
+    return output, *(call.like(state, state.shape, x, *weights) for state in states)
+
+
 @rule(nn.RNNCell, nn.GRUCell, nn.LSTMCell)
 def recurrent_cell(call: Call, layer: nn.RNNCellBase, x: TensorValue, hx: Abstract = None) -> Abstract:
     hidden = _in_plain_precision(call, layer, x, (*x.shape[:-1], layer.hidden_size))
