@@ -363,3 +363,14 @@ def test_the_example_may_leave_out_a_concrete_argument():
 
     gm = astfx.symbolic_trace(model, {"scaled": True}, example_args=(torch.ones(2),), dynamic_shapes={})
     assert gm(torch.ones(2), True).tolist() == [2.0, 2.0] and "size" not in targets(gm)
+
+
+def test_a_region_that_loses_a_result_has_notes_for_the_rest():
+    def model(x):
+        width = 3
+        if x.sum() > 0:
+            x, width = x + 1, x.size(1)
+        return x * width
+
+    (call,) = traced(model, *rows(2), {}).graph.find_nodes(op="call_module")
+    assert [each.shape for each in call.meta["val"]] == [(2, 3)] and len(call.meta["signature"].results) == 1

@@ -38,6 +38,8 @@ def apply_declaration(
             break
     while has_changed:
         has_changed = run_round(Simplifier(module))
+    if len(list(all_graphs(module))) > 1:  # a region may have lost operands or results, which its notes list
+        analyse(module, args, kwargs, declaration).note()
     module.recompile()
     if "notes" in module.meta:
         module.meta["notes"] = [*_current_notes(module), *entry.notes(declaration)]
