@@ -9,7 +9,7 @@ from torch import fx
 from astfx.analysis.effects import Effect, Effects
 from astfx.analysis.effects.present import PresentEffects
 from astfx.ir import modes, ops
-from astfx.ir.nodes import describe
+from astfx.ir.nodes import describe, leaves_in
 from astfx.ir.tree import fetch
 from astfx.passes.constraints import Constraints
 
@@ -33,7 +33,7 @@ def audit(result: fx.GraphModule, constraints: Constraints, held_before: Collect
         original = constraints.nodes.get(node.meta.get(ORIGIN, ""))
         if original is None or original in found or not _is_same_call(original, node):
             new.append(node)
-        elif original in constraints.effects and not _covers(calls[node].of(node), original, constraints):
+        elif _may_differ(original, node, constraints) and not _covers(calls[node].of(node), original, constraints):
             raise PassError(f"after the pass, {describe(original)} has lost its effect. {_FIX}")
         else:
             found[original] = node
@@ -70,6 +70,15 @@ def _is_same_call(original: fx.Node, node: fx.Node) -> bool:
     if node.op == "call_module":
         return original.op == "call_module" or original.target is ops.call_module
     return node.op == original.op and (node.target == original.target or node.op == "get_attr")
+
+
+def _may_differ(original: fx.Node, node: fx.Node, constraints: Constraints) -> bool:
+    """Whether the pass may have switched an effect off, by swapping the layer or by changing a literal."""
+    before, after = (
+        [repr(leaf) for leaf in leaves_in(each.args, each.kwargs) if not isinstance(leaf, fx.Node)]
+        for each in (original, node)
+    )
+    return original in constraints.effects and (node.op == "call_module" or before != after)
 
 
 def _covers(effect: Effect, original: fx.Node, constraints: Constraints) -> bool:

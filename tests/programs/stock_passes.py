@@ -8,6 +8,7 @@ from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
 from torch.fx.passes.operator_support import create_op_support
 from torch.fx.passes.utils.fuser_utils import validate_partition
 
+from astfx.analysis.operators import row_of
 from astfx.ir import ops
 
 
@@ -39,8 +40,8 @@ def optimize(module):
     seen = {}
     for node in list(module.graph.nodes):
         # Two results have to stay two tensors.
-        is_returned = any(user.op == "output" or user.target is ops.rebuild for user in node.users)
-        if node.op in ("call_function", "call_method") and not is_returned:
+        may_be_returned = not all(user.target is ops.after or row_of(user).is_fresh for user in node.users)
+        if node.op in ("call_function", "call_method") and not may_be_returned:
             first = seen.setdefault((id(node.target), repr((node.args, node.kwargs))), node)
             if first is not node:
                 node.replace_all_uses_with(first)
