@@ -134,6 +134,17 @@ def both_aliases_are_returned(x):
     return first, state
 
 
+@whole
+def poisoned_by_an_earlier_loop(x):
+    first = state = State(x)
+    while goes_on(state):
+        state = State(state.h / 2)
+    state.h = state.h + 100
+    for _ in range(x.shape[0] - 2):
+        first = State(x * 3)
+    return first.h
+
+
 @whole.each
 def test_object_whose_identity_matters(model, calls, options):
     assert "rebuild" in operations(agree(model, *calls, **options))

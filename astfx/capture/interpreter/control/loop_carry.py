@@ -147,6 +147,8 @@ class Widener:
     def __init__(self, trace: Trace, takes_apart: bool, is_old: Callable[[Value], bool] | None = None) -> None:
         self._trace, self._takes_apart, self._is_old = trace, takes_apart, is_old
         self._inside: list[int] = []
+        self.poisons: list[Poison] = []
+        """Those that it has met, each of which has made a template GONE."""
 
     def widen(self, template: Template, value: Value) -> Template:
         """The narrowest template that also covers the value; the same object if this one does."""
@@ -162,6 +164,7 @@ class Widener:
         if value is UNBOUND or type(value) is MaybeUnbound:
             return self.widen(Sometimes(template), value)
         if type(self._trace.home_of(value)) is Poison:
+            self.poisons.append(self._trace.home_of(value))
             return GONE
         if isinstance(template, Fixed):
             return self._first(value) if template is NOTHING else self._second(template.value, value)

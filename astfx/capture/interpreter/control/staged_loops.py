@@ -89,6 +89,8 @@ class StagedLoop:
         self._takes_apart = self._site not in self._trace.plan.whole_objects
         self._has_taken_apart = False
         self._gone = Poison(self._complain)
+        self._causes: list[Poison] = []
+        """What other constructs have poisoned, and this loop would have carried."""
         self._aliases = Aliases(self._trace.twins, self._gone)
         self._spoilt: dict[Hashable, Change] = {}
         """The objects from before the loop that an iteration poisons, since it changes a twin of theirs."""
@@ -102,6 +104,8 @@ class StagedLoop:
         if self._has_taken_apart:
             trace.plan.whole_objects.add(self._site)
             trace.signal(Retrace(f"the loop at {self._site} has to carry its objects whole"))
+        if self._causes:  # such as an inner loop, which may yet carry its objects whole
+            self._causes.pop().complain()  # only once, since that one may name this loop in turn
         reason = "a variable holds different objects in different rounds of a staged loop"
         merging.poison(trace, reason, self._site).complain()
 
@@ -174,8 +178,11 @@ class StagedLoop:
 
     def _widened(self, widener: Widener, slot: Slot, template: Template, value: Value) -> Template:
         if isinstance(slot, Contents):
-            return widener.widen_contents(template, slot.owner, value)
-        return widener.widen(template, value)
+            wider = widener.widen_contents(template, slot.owner, value)
+        else:
+            wider = widener.widen(template, value)
+        self._causes = self._causes or [each for each in widener.poisons if each is not self._gone]
+        return wider
 
     def _covers(self, values: dict[Hashable, Value]) -> bool:
         widener = Widener(self._trace, self._takes_apart)
