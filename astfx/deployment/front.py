@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
@@ -13,7 +12,7 @@ from torch import Tensor, fx, nn
 from astfx import isolation, structures
 from astfx.api import symbolic_trace
 from astfx.ir.graph import GraphModule
-from astfx.lowering.inputs import Flat, Input, flatten
+from astfx.lowering.inputs import Flat, Input
 from astfx.lowering.layouts import split
 from astfx.quiet import warnings_ignored
 from astfx.randomness import generators_restored
@@ -22,16 +21,6 @@ from astfx.verification.calls import Call
 from astfx.verification.sandbox import Sandbox
 
 Model = nn.Module | Callable[..., Value]
-
-
-class Prepared(NamedTuple):
-    model: Model
-    args: tuple[Value, ...]
-    kwargs: dict[str, Value]
-    traced: fx.GraphModule
-    """It takes the arguments that the model takes."""
-    flat: Flat
-    """Its example may be larger than the given one; see `widened`."""
 
 
 def example_of(model: Model, args: Sequence[Value], kwargs: Mapping[str, Value] | None) -> Call:
@@ -53,17 +42,8 @@ def for_inference() -> Iterator[None]:
         yield
 
 
-def prepare(
-    model: Model, args: Sequence[Value] = (), kwargs: Mapping[str, Value] | None = None, dynamic_shapes: Any = None
-) -> Prepared:
-    """Trace the model, unless it is a graph of astfx's already, and flatten the graph's inputs."""
-    example = example_of(model, args, kwargs)
-    with for_inference():
-        traced = trace(model, example)
-        return Prepared(model, *example, traced, widened(flatten(traced, *example, dynamic_shapes)))
-
-
 def trace(model: Model, example: Call) -> fx.GraphModule:
+    """Trace the model, unless it is a graph of astfx's already."""
     if isinstance(model, GraphModule):
         return model
     # A copy has no object in two places, so the graph does not rest on two arguments being one.

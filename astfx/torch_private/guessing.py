@@ -55,7 +55,7 @@ class GuessingEnv(ShapeEnv):
     def bounds(self, symbol: sympy.Symbol) -> tuple[sympy.Basic, sympy.Basic]:
         return self.var_to_range[symbol].lower, self.var_to_range[symbol].upper
 
-    def evaluate_expr(
+    def evaluate_expr(  # type: ignore[override]
         self,
         expression: sympy.Basic,
         hint: Any = None,
@@ -70,7 +70,7 @@ class GuessingEnv(ShapeEnv):
         known = self.known(expression)
         return self.answer(expression) if known is None else known
 
-    def guard_or_defer_runtime_assert(self, fact: sympy.Basic, msg: str = "", fx_node: Any = None) -> bool:
+    def guard_or_defer_runtime_assert(self, fact: sympy.Basic, msg: str = "", fx_node: Any = None) -> bool:  # type: ignore[override]
         if (known := self.known(fact)) is not None:
             return bool(known)
         self.note(fact)

@@ -176,6 +176,11 @@ class Assumptions:
         waiting = env.deferred_runtime_asserts.setdefault(None, [])
         waiting += [RuntimeAssert(fact, str(fact), CapturedTraceback.extract()) for fact in dict.fromkeys(facts)]
 
+    def asserted(self) -> list[sympy.Basic]:
+        """What export is going to assert of the inputs' sizes."""
+        waiting = self._env.deferred_runtime_asserts.get(None, ())
+        return list(dict.fromkeys(fact for each in waiting if (fact := self._env.replace(each.expr)).free_symbols))
+
     def insert_assertions(self, body: torch.fx.GraphModule) -> None:
         """Assert in a body what was assumed of the symbols that it makes. Export does so only for the root graph."""
         table = self._env.deferred_runtime_asserts

@@ -125,7 +125,8 @@ class Translator:
     ) -> tuple[Any, list[ir.Node]]:
         """The results of a translation, and its nodes. Tensors and symbols have been replaced by values already."""
         named = {name: -1 if name == "dtype" and each is None else _converted(each) for name, each in kwargs.items()}
-        with onnxscript.evaluator.default_as(recorder := _building.OpRecorder(self._opset, {})):
+        recorder: Any = _building.OpRecorder(self._opset, {})  # type: ignore[abstract]
+        with onnxscript.evaluator.default_as(recorder):
             outer, _core.current_tracer = _core.current_tracer, recorder
             try:
                 results = function(*map(_converted, args), **named)

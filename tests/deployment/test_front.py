@@ -10,7 +10,8 @@ from torch import nn
 from torch.export import Dim
 
 import astfx
-from astfx.deployment.front import prepare
+from astfx.deployment import front
+from astfx.lowering.inputs import flatten
 from astfx.lowering.layouts import split
 from astfx.passes import LoweringError
 
@@ -32,8 +33,14 @@ class Fields(collections.OrderedDict):
         vars(self).update(fields)
 
 
-def names(prepared):
-    return [each.name for each in prepared.flat.inputs]
+def prepare(model, args, kwargs=None, dynamic_shapes=None):
+    example = front.example_of(model, args, kwargs)
+    with front.for_inference():
+        return front.widened(flatten(front.trace(model, example), *example, dynamic_shapes))
+
+
+def names(flat):
+    return [each.name for each in flat.inputs]
 
 
 def test_each_tensor_of_the_example_is_an_input_under_the_models_name():
@@ -43,7 +50,7 @@ def test_each_tensor_of_the_example_is_an_input_under_the_models_name():
     one = torch.ones(2)
     prepared = prepare(model, (Batch(one, {"a b": one}), Pair(None, one), one), {"scale": 3, "last": one})
     assert names(prepared) == ["batch_ids", "batch_extra_a_b", "pair_right", "rest_0", "last"]
-    assert prepared.flat.module(*torch.tensor([[1.0], [2.0], [4.0], [8.0], [16.0]])).tolist() == [93]
+    assert prepared.module(*torch.tensor([[1.0], [2.0], [4.0], [8.0], [16.0]])).tolist() == [93]
 
 
 def test_an_int_is_fixed_unless_it_is_declared_to_vary():
@@ -51,14 +58,14 @@ def test_an_int_is_fixed_unless_it_is_declared_to_vary():
         return x * count
 
     assert names(prepare(model, (torch.ones(2), 3))) == ["x"]
-    flat = prepare(model, (torch.ones(2), 3), dynamic_shapes={"count": Dim.DYNAMIC}).flat
+    flat = prepare(model, (torch.ones(2), 3), dynamic_shapes={"count": Dim.DYNAMIC})
     assert flat.module(torch.ones(2), 5).tolist() == [5, 5]
 
 
 def test_a_size_of_one_is_widened_only_where_the_model_allows_more():
-    flat = prepare(nn.Conv1d(1, 2, 3), (torch.ones(1, 1, 5),)).flat
+    flat = prepare(nn.Conv1d(1, 2, 3), (torch.ones(1, 1, 5),))
     assert flat.args[0].shape == (2, 1, 5)
-    assert prepare(nn.Conv1d(1, 2, 3), (torch.ones(1, 1, 5),), dynamic_shapes={}).flat.args[0].shape == (1, 1, 5)
+    assert prepare(nn.Conv1d(1, 2, 3), (torch.ones(1, 1, 5),), dynamic_shapes={}).args[0].shape == (1, 1, 5)
 
 
 def test_the_model_the_graph_and_the_example_are_left_alone():
@@ -76,7 +83,7 @@ def test_the_model_the_graph_and_the_example_are_left_alone():
     model, x, seen = Counting(), torch.ones(1), []
     graph, random_state = astfx.symbolic_trace(model), torch.get_rng_state()
     for given in (model, graph):
-        flat = prepare(given, (x, seen)).flat
+        flat = prepare(given, (x, seen))
         assert (given.total.item(), x.item(), seen) == (0, 1, [])
         assert torch.equal(torch.get_rng_state(), random_state)
     flat.module(*flat.args)

@@ -41,7 +41,25 @@ def _by_torch(model: nn.Module, example: tuple[Any, ...]) -> Callable[..., Any]:
     ).module()
 
 
-TARGETS = {"export": Target(_program), "decomposed": Target(_decomposed), "torch-export": Target(_by_torch)}
+def _onnx(model: nn.Module, example: tuple[Any, ...]) -> Callable[..., Any]:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    program = astfx.export_onnx(model, example, check=False)
+    if any(node.op_type.startswith("Random") and not node.metadata_props for node in program.model.graph.all_nodes()):
+        raise LoweringError("the program draws numbers, and onnxruntime would draw others")
+    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString(), options)
+    names = [each.name for each in session.get_inputs()]
+    return lambda *given: list(map(torch.from_numpy, session.run(None, {a: b.numpy() for a, b in zip(names, given)})))
+
+
+TARGETS = {
+    "export": Target(_program),
+    "decomposed": Target(_decomposed),
+    "torch-export": Target(_by_torch),
+    "onnx": Target(_onnx, is_torch=False),
+}
 
 
 class _Closed(nn.Module):

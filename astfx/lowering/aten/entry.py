@@ -19,6 +19,7 @@ from astfx.lowering.aten.recording import record
 from astfx.lowering.inputs import Input, declaration_of, with_flat_inputs
 from astfx.lowering.layouts import DYNAMIC, split, update
 from astfx.lowering.normalizing import Normalized, normalize
+from astfx.lowering.onnx import tokens
 from astfx.torch_private import exporting, shape_env
 from astfx.torch_private.shape_env import Assumptions, expression_of, settled
 from astfx.value import Value
@@ -36,10 +37,22 @@ def run_for_export(module: fx.GraphModule, arguments: Sequence[Value]) -> Value:
             inputs = {key: _input(f"input_{at}", given[key], axes[key]) for at, key in enumerate(given)}
             values = layout.build(inputs.get(id(each), each) for each in leaves)
             normal = _normalized(module, values, list(inputs.values()))
-        result, finals = record(normal.module, module, list(given.values()), assumptions)
+            if torch.onnx.is_in_onnx_export() and tokens.has_checks(normal.module):
+                tokens.with_token(normal.module)
+        result, finals, *token = record(normal.module, module, list(given.values()), assumptions)
+        if torch.onnx.is_in_onnx_export():
+            result = tokens.depending_on(
+                token[0] if token else None, result, _guards(list(given.values()), assumptions)
+            )
     for argument, final in zip(arguments, finals):
         update(argument, final)  # the code that called the graph may go on to read it
     return result
+
+
+def _guards(given: Sequence[Value], assumptions: Assumptions) -> list[Value]:
+    """The tests for what export has assumed of the sizes of these arguments."""
+    sizes = {expression_of(size): size for each in given for size in getattr(each, "shape", [each])}
+    return [shape_env.computed(fact, sizes) for fact in assumptions.asserted() if fact.free_symbols <= sizes.keys()]
 
 
 def _axes(value: Value, assumptions: Assumptions) -> tuple[Axis, ...]:

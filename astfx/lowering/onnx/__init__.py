@@ -14,6 +14,7 @@ through torch.export, whose loops cannot carry a tensor that grows, and which wo
 | `sizes` | the symbols, and what is assumed of them |
 | `writer`, `numbers` | the ONNX graphs under construction, with their checks; arithmetic on sizes |
 | `optimizing` | what makes the finished model smaller and faster |
+| `tokens` | keeps the checks of a graph that goes through `torch.onnx.export` instead |
 
-Importing any of them needs the `onnx` extra.
+Importing any other than `tokens` needs the `onnx` extra.
 """

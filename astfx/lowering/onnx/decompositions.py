@@ -62,7 +62,8 @@ def _adaptive_average(tensor: Tensor, counts: Sequence[Size]) -> Value:
             torch.arange(count, device=tensor.device),
             torch.arange(size, device=tensor.device).unsqueeze(1),
         )
-        is_inside = (((positions + 1) * count > bins * size) & (positions * count < (bins + 1) * size)).to(tensor.dtype)
+        is_inside = torch.gt((positions + 1) * count, bins * size) & torch.lt(positions * count, (bins + 1) * size)
+        is_inside = is_inside.to(tensor.dtype)
         tensor = tensor @ (is_inside / is_inside.sum(0))
     return tensor
 
@@ -73,7 +74,7 @@ def _roll(tensor: Tensor, shifts: Sequence[Size], dims: Sequence[int] = ()) -> V
         return tensor.reshape(-1).roll(shifts, 0).view(tensor.shape)
     for shift, dim in zip(shifts, dims, strict=True):
         size = tensor.shape[dim]
-        tensor = tensor.index_select(dim, (torch.arange(size, device=tensor.device) - shift) % torch.sym_max(size, 1))
+        tensor = tensor.index_select(dim, torch.arange(size, device=tensor.device).sub(shift) % torch.sym_max(size, 1))
     return tensor
 
 

@@ -6,6 +6,7 @@ import contextlib
 import logging
 from collections import ChainMap
 from collections.abc import Hashable, Iterator
+from typing import Any
 
 import onnx_ir as ir
 import onnxscript.optimizer
@@ -100,7 +101,8 @@ def _with_transposes_shared(graph: ir.Graph) -> set[ir.Value]:
 
     Gives the weights that are large enough to matter.
     """
-    for weight in list(graph.initializers.values()):
+    weights: Any = graph.initializers.values()
+    for weight in list(weights):
         users = [use.node for use in weight.uses()]
         transposes = [node for node in users if node.op_type == "Transpose" and len(weight.shape or ()) == 2]
         transposes = [node for node in transposes if list(node.attributes.get_ints("perm", (1, 0))) == [1, 0]]
@@ -114,7 +116,7 @@ def _with_transposes_shared(graph: ir.Graph) -> set[ir.Value]:
             graph.insert_before(graph[0], ir.node("Transpose", [weight], {"perm": [1, 0]}, outputs=[shared]))
         for node in transposes:
             node.outputs[0].replace_all_uses_with(shared)
-    return {each for each in graph.initializers.values() if each.const_value.size > _LARGE}
+    return {each for each in weights if each.const_value.size > _LARGE}
 
 
 def drawn_values(graph: ir.Graph) -> set[ir.Value]:

@@ -30,7 +30,7 @@ def with_token(module: fx.GraphModule) -> None:
         if calls(node, checks.check):
             with graph.inserting_before(node):
                 token = graph.call_function(checked, (token, node.args[0]))
-        elif region and any(map(_has_checks, region.graphs().values())):
+        elif region and any(map(has_checks, region.graphs().values())):
             for body in region.graphs().values():
                 with_token(body)
             position = len(results_of(body.graph)) - 1
@@ -44,7 +44,7 @@ def with_token(module: fx.GraphModule) -> None:
     module.recompile()
 
 
-def _has_checks(module: fx.GraphModule) -> bool:
+def has_checks(module: fx.GraphModule) -> bool:
     return any(part.graph.find_nodes(op="call_function", target=checks.check) for part in all_graphs(module))
 
 
@@ -67,8 +67,11 @@ def checked(token: Tensor, holds: Value) -> Tensor:
     return token.index_select(0, (~spelling.flag(holds)).long().reshape(1))
 
 
-def depending_on(token: Tensor, result: Value, tests: Sequence[Value]) -> Value:
+def depending_on(token: Tensor | None, result: Value, tests: Sequence[Value]) -> Value:
     """The result with tensors that cannot be computed unless the token can, and the further tests hold."""
+    if token is None and not tests:
+        return result
+    token = torch.zeros(1, dtype=torch.int64) if token is None else token
     for test in tests:
         token = checked(token, test)
     layout, leaves = split(result)
