@@ -29,25 +29,24 @@ def length_of(node: fx.Node) -> int | None:
     """The length of a tensor, or of the tuple of a tensor's pieces, if literals decide it and it is small."""
 
     @functools.cache
-    def sizes_of(argument: Argument, depth: int) -> Sizes | None:
-        rule = _RULES.get(_name(argument)) if depth < _LONGEST_CHAIN else None
-        if rule is None or not isinstance(argument, fx.Node) or not argument.args:
-            return None
-        return rule(argument, lambda each: sizes_of(each, depth + 1) if isinstance(each, fx.Node) else None)
+    def sizes_of(source: fx.Node, depth: int) -> Sizes | None:
+        rule = _RULES.get(_name(source)) if depth < _LONGEST_CHAIN and source.args else None
+        return None if rule is None else rule(source, operands(depth + 1))
 
-    if (pieces := _pieces(node, lambda each: sizes_of(each, 0))) is not None:
+    def operands(depth: int) -> SizesOf:
+        return lambda each: sizes_of(each, depth) if isinstance(each, fx.Node) else None
+
+    if (pieces := _pieces(node, operands(0))) is not None:
         return pieces[0] if pieces[0] <= _MOST_PIECES else None
     rows = (sizes_of(node, 0) or (None,))[0]
     return rows if rows is not None and rows <= _MOST_ROWS else None
 
 
-def _name(argument: Argument) -> str:
+def _name(node: fx.Node) -> str:
     """The name of the tensor operation that the node calls, in any spelling; else ""."""
-    if not isinstance(argument, fx.Node):
-        return ""
-    if argument.target is operator.getitem:
+    if node.target is operator.getitem:
         return "getitem"
-    row = row_of(argument)
+    row = row_of(node)
     return row.name if row is row_of_function(torch.cat) or row is row_of_method(row.name) else ""
 
 
@@ -68,7 +67,7 @@ def _axis(node: fx.Node, position: int, sizes: Sizes) -> int | None:
 
 def _reshaped(node: fx.Node, sizes_of: SizesOf) -> Sizes | None:
     given = _listed(node)
-    return given and tuple([size if type(size) is int and size >= 0 else None for size in given])
+    return tuple([size if type(size) is int and size >= 0 else None for size in given]) if given else None
 
 
 def _permuted(node: fx.Node, sizes_of: SizesOf) -> Sizes | None:
@@ -98,7 +97,7 @@ def _pieces(node: Argument, sizes_of: SizesOf) -> tuple[int, Sizes] | None:
     """For `unbind`, and for `split` by one size: how many pieces there are, and the sizes of each."""
     if not isinstance(node, fx.Node) or (name := _name(node)) not in ("split", "unbind") or not node.args:
         return None
-    sizes = sizes_of(node.args[0]) if isinstance(node.args[0], fx.Node) else None
+    sizes = sizes_of(node.args[0])
     axis = _axis(node, 1 if name == "unbind" else 2, sizes) if sizes else None
     if not sizes or axis is None or not (total := sizes[axis]):
         return None
