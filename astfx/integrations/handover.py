@@ -6,18 +6,25 @@ owner at that moment, which is the only chance to see the GraphModule before the
 
 from __future__ import annotations
 
+import warnings
 import weakref
 from typing import Any
 
 import torch
 from torch import fx, nn
 
+from astfx.capture.state.call_stack import level_of_caller
+from astfx.errors import TraceWarning
+from astfx.ir import checks, ops
 from astfx.ir.graph import Graph, GraphModule
+from astfx.ir.nodes import calls, describe
 from astfx.torch_private import modules
 
 
 class _HandedOver(Graph):
     models_modules: weakref.WeakSet[nn.Module]
+    is_cut = False
+    """Whether astfx itself cuts the graph down, and knows which checks it can do without."""
 
     @property
     def owning_module(self) -> fx.GraphModule | None:
@@ -25,13 +32,25 @@ class _HandedOver(Graph):
 
     @owning_module.setter
     def owning_module(self, owner: fx.GraphModule | None) -> None:
-        vars(fx.Graph)["owning_module"].fset(self, owner)
+        self._set_owner(owner)
         if owner is None:
             return
         _replace_containers(owner, self.models_modules, {})
-        # Each GraphModule has a class of its own. torch's would be loaded from a pickle by proxy tracing its code.
+        # Each GraphModule has a class of its own, which can be given astfx's ways of copying, scripting and export.
         if type(owner).__bases__ == (fx.GraphModule,):
             type(owner).__bases__ = (GraphModule,)
+
+    def erase_node(self, to_erase: fx.Node) -> None:
+        """A tool may take each node without users for dead. One that only replaces a node leaves another like it."""
+        super().erase_node(to_erase)
+        is_check = getattr(to_erase.target, "__module__", None) == checks.__name__ or calls(to_erase, ops.write_state)
+        if is_check and not self.is_cut and not self.find_nodes(op="call_function", target=to_erase.target, sort=False):
+            warnings.warn(
+                f"the tool has removed {describe(to_erase)} and all nodes like it, so its result no longer makes that "
+                "check or write, and may be wrong for inputs or modes other than those that were traced",
+                TraceWarning,
+                stacklevel=level_of_caller(),
+            )
 
     def __deepcopy__(self, memo: dict[Any, Any] | None = None) -> Graph:
         return _marked(super().__deepcopy__(memo), self.models_modules)

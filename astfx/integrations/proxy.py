@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torch import fx, nn
 
 from astfx import interrupts, isolation
+from astfx.capture.interpreter.calls.module_calls import is_named_leaf
 from astfx.capture.state.options import Options
-from astfx.integrations import patching
 from astfx.integrations.undoing import Undo
+from astfx.torch_private import tracing
 from astfx.verification.graphs import verify
 from astfx.verification.origins import brief
 
@@ -29,7 +31,7 @@ def attempt(root: Callable[..., Any], concrete_args: dict[str, Any] | None, opti
 def _attempt(root: Callable[..., Any], concrete_args: dict[str, Any] | None, options: Options) -> Attempt:
     undo = Undo(root, concrete_args)
     try:
-        with patching.suspended(), undo.journal, isolation.captured_output():  # the model would print proxies
+        with undo.journal, isolation.captured_output():  # the model would print proxies
             module = _proxy_trace(root, concrete_args, options)
     except Exception as error:
         return Attempt(None, "fails", f"torch.fx fails with {brief(error)}")
@@ -46,17 +48,26 @@ def _attempt(root: Callable[..., Any], concrete_args: dict[str, Any] | None, opt
 
 
 def _proxy_trace(root: Callable[..., Any], concrete_args: dict[str, Any] | None, options: Options) -> fx.GraphModule:
-    # The graph remembers its tracer's class and pickles it, so the rules go on an instance of the stock class.
-    tracer: Any = fx.Tracer(autowrap_functions=tuple(options.leaf_functions))
-    is_stock_leaf = tracer.is_leaf_module
-
-    def is_leaf_module(module: nn.Module, name: str) -> bool:
-        named = (
-            isinstance(module, leaf) if isinstance(leaf, type) else leaf in (module, name)
-            for leaf in options.leaf_modules
-        )
-        return any(named) or is_stock_leaf(module, name)
-
-    tracer.is_leaf_module = is_leaf_module
-    graph = tracer.trace(root, concrete_args)
+    tracer = fx.Tracer()
+    with with_leaves(tracer, options):
+        graph = tracer.trace(root, concrete_args)
     return fx.GraphModule(tracer.root, graph, type(root).__name__ if isinstance(root, nn.Module) else root.__name__)
+
+
+@contextlib.contextmanager
+def with_leaves(tracer: fx.Tracer, options: Options) -> Iterator[None]:
+    """Add the options' leaves to the tracer's own. They go on the instance, since a graph pickles its class."""
+    own, wrapped = vars(tracer), tracing.autowrapped_ids(tracer)
+    is_leaf, had_rule = tracer.is_leaf_module, "is_leaf_module" in own
+    added = set(map(id, options.leaf_functions)) - wrapped
+    own["is_leaf_module"] = lambda module, name: (
+        is_named_leaf(options.leaf_modules, module, name) or is_leaf(module, name)
+    )
+    wrapped |= added
+    try:
+        yield
+    finally:
+        wrapped -= added
+        own["is_leaf_module"] = is_leaf
+        if not had_rule:
+            del own["is_leaf_module"]

@@ -8,7 +8,7 @@ from typing import Any
 from torch import fx
 
 from astfx.capture.state.options import Options
-from astfx.integrations import checking, declaring, proxy
+from astfx.integrations import checking, declaring, patching, proxy
 
 
 def trace_with_fallback(
@@ -22,7 +22,8 @@ def trace_with_fallback(
     """
     settings = Options(**options)
     checking.require_example(check, settings)
-    attempt = proxy.attempt(root, concrete_args, settings)
+    with patching.suspended():
+        attempt = proxy.attempt(root, concrete_args, settings)
     module = attempt.module and declaring.with_declared_sizes(attempt.module, settings)
     if module is None:
         module = checking.accepted(checking.capture_and_verify(root, concrete_args, settings, check))

@@ -311,7 +311,7 @@ class CodeGen(ReplaceableCodeGen):
         if renamed := [node for node in placeholders if node.name != parameter_name(node)]:
             names, parameters = [node.name for node in renamed], map(parameter_name, renamed)
             body.append((None, f"{', '.join(names)} = {', '.join(parameters)}"))
-        if self.is_view or not (self.in_region or all(map(replay.survives_retracing, nodes))):
+        if self.is_view or (not self.in_region and replay.is_needed(nodes)):
             body += _handover(placeholders, printer)
         body += _statements(nodes, printer)
         result = nodes[-1].type if nodes and nodes[-1].op == "output" else None

@@ -13,12 +13,13 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from astfx.ir import copying, hooks, saving, tree
+from astfx.ir import copying, hooks, rebuilding, saving, tree
 from astfx.ir.codegen import CodeGen
 from astfx.ir.portable import as_global, by_name
 from astfx.ir.regions import CAUGHT, Region
 from astfx.ir.root import ROOT_ATTRIBUTE, Root, root_model
 from astfx.torch_private import graphs, modules
+from astfx.torch_private.entry_points import set_tracer_class, tracer_class
 from astfx.value import Value
 
 PINNED_MODES = "pinned_modes"
@@ -34,6 +35,8 @@ SHARED_GLOBALS = "shared_globals"
 Under the name of each it has the global by which a loaded graph finds it again, or None if there is no such global.
 """
 GlobalName = tuple[str, str]  # a Python module, and a dotted name in it
+_OWNER = vars(fx.Graph)["owning_module"]
+_CONSTRUCTOR = fx.GraphModule.__init__.__code__
 
 
 def _as_the_model(name: str) -> Callable[..., Any]:
@@ -52,11 +55,29 @@ def _as_the_model(name: str) -> Callable[..., Any]:
 class Graph(fx.Graph):
     """An fx.Graph that writes its code with astfx's generator, and knows the effects of its nodes."""
 
+    source: fx.GraphModule | None = None
+    """For a deep copy, the module that has the regions and constants that it names."""
+
     def __init__(self, *args: Any, in_region: bool = False, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         generator = CodeGen()
         generator.in_region = in_region
         self.set_codegen(generator)
+
+    def _set_owner(self, owner: fx.GraphModule | None) -> None:
+        _OWNER.fset(self, owner)
+        # torch would save the code and trace it on loading. Each GraphModule has a class of its own.
+        if isinstance(owner, fx.GraphModule) and type(owner).__reduce__ is fx.GraphModule.__reduce__:
+            type(owner).__reduce__ = _saved_as_astfxs  # type: ignore[method-assign, assignment]
+
+    owning_module = property(_OWNER.fget, _set_owner)  # type: ignore[assignment]
+
+    @property
+    def nodes(self) -> Any:
+        nodes = super().nodes
+        if (reader := sys._getframe(1)).f_code is _CONSTRUCTOR and (owner := self.owning_module or self.source):
+            return rebuilding.nodes_to_copy(nodes, owner, reader.f_locals["root"], reader.f_locals["self"])
+        return nodes
 
     def create_node(
         self,
@@ -88,7 +109,11 @@ class Graph(fx.Graph):
         return {} if self.owning_module is None else hooks.notebook_picture(self.owning_module)
 
     def __deepcopy__(self, memo: dict[Any, Any] | None = None) -> Graph:
-        return copy_graph(self, memo)
+        source = None if memo else self.owning_module or self.source  # else its module is being copied too
+        twin = copy_graph(self, memo)
+        twin.source = source
+        set_tracer_class(twin, tracer_class(self))
+        return twin
 
 
 def empty_like(graph: fx.Graph) -> Graph:
@@ -224,6 +249,16 @@ class GraphModule(fx.GraphModule):
         if print_output:
             print(text)
         return text
+
+
+def _saved_as_astfxs(module: fx.GraphModule) -> tuple[Any, ...]:
+    """A module of another class loads as astfx's, with the graph that it has now."""
+    holder = holder_of(module)
+    for name in [name for name, value in vars(holder).items() if isinstance(value, fx.Graph)]:
+        del vars(holder)[name]
+    twin = adopt(holder, copy_graph(module.graph), type(module).__name__)
+    twin.meta = getattr(module, "meta", {})  # a subclass may have skipped the constructor
+    return twin.__reduce__()
 
 
 def _graph_that_calls(module: nn.Module, keywords: list[str]) -> fx.Graph:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import types
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import fx, nn
@@ -75,6 +76,12 @@ def run_for_dynamo(module: fx.GraphModule, arguments: Sequence[Value]) -> Value:
     from astfx.lowering.dynamo.entry import run
 
     return run(module, arguments)
+
+
+def naming_features(tracer: fx.Tracer) -> AbstractContextManager[None]:
+    from astfx.integrations.features import replaying
+
+    return replaying(tracer)
 
 
 def globals_of_source(module: fx.GraphModule) -> dict[str, Any]:

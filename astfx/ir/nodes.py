@@ -30,6 +30,9 @@ PARAMETER = "parameter"
 UNPACKED = "unpacked"
 """The key in `meta` of a `getitem` that comes from `a, b = pair`. It has the number of targets."""
 
+RESULT_OF = "result_of"
+"""The key in `meta` for the calls of modules that return the node's value, by their keys in `nn_module_stack`."""
+
 _LAST_FRAME = re.compile(
     r'File "(?P<file>[^\n]*)", line (?P<line>\d+), in (?P<function>[^\n]*)\n(?P<text>[^\n]*)[\s~^]*\Z'
 )

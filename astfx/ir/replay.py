@@ -1,8 +1,8 @@
 """Hands a graph's nodes to another tracer, in place of running its code.
 
 Stock fx records only what touches a proxy. If it ran a graph's code, it would freeze `torch.rand(3)`, state and
-`training` as constants, and `mask is None` would be answered for the proxy. So the code of a graph that has such a
-node starts with a handover:
+`training` as constants, and `mask is None` would be answered for the proxy. Nor would it learn which block a node
+lies in. So the code of a graph that has such a node, or blocks, starts with a handover:
 
     def forward(self, x):
         if not torch.jit.is_scripting():
@@ -17,6 +17,7 @@ so it does under `torch.compile(fullgraph=True)` if a test depends on data.
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import types
 import warnings
@@ -26,8 +27,8 @@ import torch
 from torch import fx, nn
 
 from astfx.errors import TraceWarning
-from astfx.ir import hooks
-from astfx.ir.nodes import describe, leaves_in
+from astfx.ir import hooks, scopes
+from astfx.ir.nodes import describe, leaves_in, module_calls
 from astfx.ir.regions import region_of
 from astfx.ir.tree import fetch
 from astfx.torch_private import graphs, operators, quantization
@@ -36,6 +37,11 @@ from astfx.value import Value
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul and_ or_ xor neg invert eq ne lt le gt ge getitem"
 _RECORDED_BY_PROXIES = frozenset([*(getattr(operator, name) for name in _OPERATORS.split()), torch.cat, torch.stack])
 _CONTAINERS = (list, tuple, dict)
+
+
+def is_needed(nodes: list[fx.Node]) -> bool:
+    """Whether running their code on proxies would lose a node, or the blocks that it lies in."""
+    return not all(map(survives_retracing, nodes)) or any(map(module_calls, nodes))
 
 
 def survives_retracing(node: fx.Node) -> bool:
@@ -81,18 +87,20 @@ def run(module: fx.GraphModule, *arguments: Value) -> Value:
     if not proxies:
         return hooks.run_for_export(module, arguments)
     tracer: Any = proxies[0].tracer
-    _make_safe(tracer.graph)
+    if not all(map(survives_retracing, module.graph.nodes)):
+        _make_safe(tracer.graph)
     if quantization.is_its_tracer(tracer) and not getattr(graphs.codegen_of(module.graph), "is_view", False):
         _warn_of_quantizing(module)
     prefix = "" if getattr(tracer, "root", module) is module else f"{tracer.path_of_module(module)}."
     values = dict(zip(module.graph.find_nodes(op="placeholder"), arguments))
-    for node in module.graph.nodes:
-        if node.op == "placeholder":
-            continue
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-        if node.op == "output":
-            return args[0]
-        values[node] = _record(tracer, module, prefix, node, args, kwargs)
+    with hooks.naming_features(tracer) if hasattr(tracer, "node_to_qualname") else contextlib.nullcontext():
+        for node in module.graph.nodes:
+            if node.op == "placeholder":
+                continue
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+            if node.op == "output":
+                return args[0]
+            values[node] = _record(tracer, module, prefix, node, args, kwargs)
 
 
 def _record(
@@ -102,21 +110,24 @@ def _record(
     if node.op == "call_module":
         called = module.get_submodule(str(node.target))
         if isinstance(called, fx.GraphModule) or (graphs.is_fx_tracing() and tracer.is_leaf_module(called, target)):
-            result = called(*args, **kwargs)  # through the tracer's own hook, which keeps its scopes
+            with scopes.entered(tracer, scopes.scopes_of(node, prefix, with_own=False)):
+                result = called(*args, **kwargs)  # through the tracer's own hook, which adds the layer's scope
             if isinstance(result, fx.Proxy) and result.node.target == target:
-                _copy_meta(node, result.node)
+                _copy_meta(node, result.node, prefix)
             return result
-    proxy = tracer.create_proxy(node.op, target, args, kwargs, name=node.name, type_expr=node.type)
-    _copy_meta(node, proxy.node)
+    with scopes.entered(tracer, scopes.scopes_of(node, prefix)):
+        proxy = tracer.create_proxy(node.op, target, args, kwargs, name=node.name, type_expr=node.type)
+    _copy_meta(node, proxy.node, prefix)
     if "module" in node.meta:
         proxy.node.meta["module"] = prefix + node.meta["module"]
     return proxy
 
 
-def _copy_meta(node: fx.Node, twin: fx.Node) -> None:
+def _copy_meta(node: fx.Node, twin: fx.Node, prefix: str) -> None:
     """The tracer's own notes win, but its stack trace would point at this file."""
     line = {key: value for key, value in node.meta.items() if key == "stack_trace"}
     twin.meta = {**node.meta, **twin.meta, **line}
+    scopes.copy_results(node, twin, prefix)
 
 
 def _warn_of_quantizing(module: fx.GraphModule) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from astfx.ir.codegen import is_name
+from astfx.ir.containers import make_plain
 from astfx.ir.graph import holder_of
 from astfx.ir.portable import by_name
 from astfx.ir.regions import LoweringError, Region
@@ -46,6 +47,7 @@ def write_folder(module: fx.GraphModule, folder: str | os.PathLike[str], module_
         )
     state = holder_of(module)
     vars(state).update({name: by_name(value) for name, value in vars(state).items()})
+    make_plain(state, {})
     if not writer.regions_called:
         for name in [name for name, child in state.named_children() if isinstance(child, Region)]:
             del modules.children(state)[name]

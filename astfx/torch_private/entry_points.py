@@ -18,9 +18,22 @@ def node_position(module: fx.GraphModule, line: int) -> int | None:
     return lines.get(line - module.forward.__code__.co_firstlineno)
 
 
-def is_proxy_tracer(tracer: fx.Tracer) -> bool:
+def is_proxy_tracer(tracer: type[fx.Tracer]) -> bool:
     """False for the tracers inside `make_fx` and `torch.export`, which only borrow the class."""
-    return not any(cls.__module__.startswith(_RUNS_REAL_OPERATIONS) for cls in type(tracer).__mro__)
+    return not any(cls.__module__.startswith(_RUNS_REAL_OPERATIONS) for cls in tracer.__mro__)
+
+
+def tracer_class(graph: fx.Graph) -> type[fx.Tracer] | None:
+    return graph._tracer_cls
+
+
+def set_tracer_class(graph: fx.Graph, cls: type[fx.Tracer] | None) -> None:
+    graph._tracer_cls = cls
+
+
+def name_feature(tracer: Any, node: fx.Node, module_path: str) -> None:
+    """Have torchvision's tracer name the node as it would have if it had just recorded it in that module."""
+    tracer.node_to_qualname[node] = tracer._get_node_qualname(module_path, node)
 
 
 class _Mode(TorchDispatchMode):

@@ -114,6 +114,10 @@ def shallow_copy(module: M) -> M:
     return twin
 
 
+def forward_hooks_by_id(module: nn.Module) -> dict[int, Callable[..., Any]]:
+    return {**module._forward_pre_hooks, **module._forward_hooks}
+
+
 def keep_forward_hooks(module: nn.Module, keep: Callable[[Callable[..., Any]], bool]) -> None:
     for table in ("_forward_pre_hooks", "_forward_hooks"):
         vars(module)[table] = OrderedDict((key, hook) for key, hook in vars(module)[table].items() if keep(hook))

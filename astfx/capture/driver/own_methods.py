@@ -28,6 +28,7 @@ from astfx.capture.state import objects
 from astfx.capture.state.model import qualified
 from astfx.capture.state.trace import Trace
 from astfx.errors import TraceWarning
+from astfx.ir.containers import Container
 from astfx.ir.copying import copy_constant
 from astfx.quiet import warnings_ignored
 from astfx.randomness import own_draws_undone
@@ -128,7 +129,7 @@ def _hold_converted_as_buffers(root: nn.Module, holder: nn.Module) -> None:
     containers = dict(holder.named_modules(remove_duplicate=False))
     for path, module in twin.named_modules():
         container = containers.get(path)
-        if container is not None and type(container) is nn.Module:  # any other is the model's own, and stays as it is
+        if container is holder or isinstance(container, Container):  # any other is the model's own, and stays as it is
             for name, value in vars(module).items():
                 if id(value) in converted and isinstance(vars(container).get(name), Tensor):
                     container.register_buffer(name, vars(container).pop(name), persistent=False)

@@ -19,6 +19,7 @@ from astfx.analysis.shape_text import axis_name
 from astfx.analysis.sizes import is_shape
 from astfx.ir import checks
 from astfx.ir.codegen import IN_PLACE, is_in_place
+from astfx.ir.containers import ContainerList
 from astfx.ir.guards import guards_in
 from astfx.ir.lowering.source import local_objects
 from astfx.ir.naming import locate, torch_path
@@ -28,8 +29,9 @@ from astfx.ir.tree import fetch
 from astfx.lowering.counting import CountedLoop, counted_loop
 from astfx.lowering.source import SourceWriter, imports_for
 from astfx.torch_private import modules
+from astfx.torch_private.functional import without_defaults
 
-_LISTS = (nn.ModuleList, nn.Sequential, nn.ParameterList)
+_LISTS = (ContainerList, nn.ModuleList, nn.Sequential, nn.ParameterList)
 _TESTS = (operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne, operator.not_, bool)
 
 
@@ -203,6 +205,8 @@ class Draft(SourceWriter):
         return node is not None and is_in_place(node) and isinstance(statement, ast.Assign)
 
     def expression(self, node: fx.Node) -> str:
+        if len(keywords := without_defaults(node.target, node.args, node.kwargs)) < len(node.kwargs):
+            return f"{self.reference(node.target)}({self.arguments(node.args, keywords)})"
         if node.target is operator.contains and len(node.args) == 2:
             return f"{self.value(node.args[1])} in {self.value(node.args[0])}"
         if node.target is list and node.args == ([],):

@@ -1,6 +1,6 @@
-"""The modules that a traced graph owns: plain containers with the model's names, around its own leaves and tensors.
+"""The modules that a traced graph owns: containers with the model's names, around its own leaves and tensors.
 
-For `Net(block=Block(linear=nn.Linear(4, 4)))` the graph gets a bare `nn.Module` named `block`, which holds the model's
+For `Net(block=Block(linear=nn.Linear(4, 4)))` the graph gets a `Container` named `block`, which holds the model's
 very `linear`. So `state_dict` has the same keys and the weights are shared, but a saved graph loads without the class
 `Block`. Each container also has its own copy of the attributes that the graph assigns, which leaves the model's alone.
 """
@@ -15,6 +15,8 @@ from astfx.capture.builder.side_effects import attribute_state
 from astfx.capture.state import objects
 from astfx.capture.state.provenance import reach
 from astfx.capture.state.trace import Trace
+from astfx.ir.containers import container_for
+from astfx.ir.rebuilding import without_hooks
 from astfx.torch_private import modules
 
 
@@ -46,15 +48,8 @@ def _is_live(trace: Trace, value: object) -> bool:
 
 
 def _without_user_hooks(module: nn.Module) -> nn.Module:
-    twin = modules.shallow_copy(module)
-    modules.keep_forward_hooks(twin, objects.is_torchs)
-    return twin
-
-
-def _is_numbered(module: nn.Module) -> bool:
-    """Whether the children are known by position. The container is then a list too, so that `layers[0]` works."""
-    names = list(modules.children(module))
-    return isinstance(module, (nn.ModuleList, nn.Sequential)) and names == list(map(str, range(len(names))))
+    hooks = modules.forward_hooks_by_id(module)
+    return without_hooks(module, frozenset(key for key, hook in hooks.items() if not objects.is_torchs(hook)))
 
 
 def mirror(trace: Trace) -> nn.Module:
@@ -62,7 +57,7 @@ def mirror(trace: Trace) -> nn.Module:
     model, made = trace.model, {}
 
     def container(module: nn.Module, is_whole: bool) -> nn.Module:
-        twin = made[id(module)] = nn.ModuleList() if module is not model.root and _is_numbered(module) else nn.Module()
+        twin = made[id(module)] = nn.Module() if module is model.root else container_for(module)
         own, wanted = vars(twin), trace.plan.state_names.get(id(module), ())
         for name, value in vars(module).items():
             if name not in modules.BOOKKEEPING and (is_whole or name in wanted or _is_live(trace, value)):

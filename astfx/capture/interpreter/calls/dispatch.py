@@ -33,7 +33,7 @@ from astfx.capture.state.signals import Retrace
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import Choice, GraphValue, VarArgs
 from astfx.rewriting import NotRewritable, is_rewritten, rewritten
-from astfx.torch_private import tracing
+from astfx.torch_private import functional, tracing
 from astfx.value import Value
 
 _log = logging.getLogger(__name__)
@@ -171,6 +171,8 @@ def _enter_if_needed(trace: Trace, function: types.FunctionType, /, *args: Value
 
 
 def _record(trace: Trace, function: Value, /, *args: Value, **kwargs: Value) -> Value:
+    if not recording.has_varargs(args, kwargs):
+        function, args, kwargs = functional.as_fx_records(function, args, kwargs)
     return recording.function(trace, function, args, kwargs)
 
 

@@ -25,13 +25,14 @@ from torch import fx, nn
 
 from astfx import structures
 from astfx.capture.builder import lifting
-from astfx.capture.interpreter.calls import hooks, opaque, recording, varargs
+from astfx.capture.interpreter.calls import hooks, opaque, recording, retracing, varargs
 from astfx.capture.interpreter.calls.hooks import Args, Kwargs
 from astfx.capture.interpreter.expressions import attributes, prelude
 from astfx.capture.state import native, objects
 from astfx.capture.state.recorder import overrides
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import GraphValue
+from astfx.ir.nodes import RESULT_OF
 from astfx.ir.regions import Region
 from astfx.randomness import own_draws_undone
 from astfx.torch_private import modules
@@ -194,12 +195,23 @@ def _on_module_stack(
         calls = tracer.num_calls.get(path, 0)
         tracer.num_calls[path] = calls + 1
         scope.module_path, scope.module_type = path, type(module)
-        stack[f"{path}@{calls}" if calls else path] = (path, type(module))
-        return forward(*args, **kwargs)
+        key = f"{path}@{calls}" if calls else path
+        stack[key] = (path, type(module))
+        result = forward(*args, **kwargs)
+        if forward != trace.emit:
+            _mark_result(result, key)
+        return result
     finally:
         scope.module_path, scope.module_type = outer
         while len(stack) > depth:
             stack.popitem()
+
+
+def _mark_result(result: Value, key: str) -> None:
+    """A block's result need not be its last node, and tools that cut a graph at a block have to know which it is."""
+    for value in result if type(result) in (tuple, list) else (result,):
+        if type(value) is GraphValue:
+            value.node.meta[RESULT_OF] = (*value.node.meta.get(RESULT_OF, ()), key)
 
 
 def _through_tracer(
@@ -284,6 +296,8 @@ def run(trace: Trace, module: nn.Module, args: Args, kwargs: Kwargs) -> Value:
         forward = forward.__astfx_method_of__(module)
     if modules.has_global_hooks():
         trace.refuse("a hook is registered for all modules", "remove it while tracing")
+    if isinstance(module, fx.GraphModule):
+        return retracing.with_scopes(trace, module, lambda: _with_hooks(trace, module, forward, args, kwargs))
     return _with_hooks(trace, module, forward, args, kwargs)
 
 

@@ -1,0 +1,105 @@
+"""What stands for one of the model's blocks in a graph's module tree.
+
+The block's `forward` is part of the graph, so its container only holds its children and tensors, and never runs. Saved
+graphs name these classes.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from astfx.errors import TraceWarning
+from astfx.ir.portable import if_loadable
+from astfx.torch_private import modules
+from astfx.value import Value
+
+_ORIGINAL = "_astfx_original"
+
+
+class _Original:
+    """The block's class. A saved graph has to load without it, and then has its name."""
+
+    def __init__(self, cls: type | str) -> None:
+        self.cls = cls
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Original:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        name = self.cls if isinstance(self.cls, str) else f"{self.cls.__module__}.{self.cls.__name__}"
+        return _Original, (if_loadable(self.cls, name),)
+
+
+def _warning(register: Callable[..., Any]) -> Callable[..., Any]:
+    """It warns and does not raise, since many tools put a hook on every module and need only those on layers."""
+
+    def method(self: nn.Module, *args: Value, **kwargs: Value) -> Value:
+        cls = original_class(self)
+        warnings.warn(
+            f"this hook will never run: the {getattr(cls, '__name__', cls)} that it is put on was traced into the "
+            "graph, and only its layers are called. Register it on the model before tracing, or keep the block as one "
+            "call with leaf_modules",
+            TraceWarning,
+            stacklevel=2,
+        )
+        return register(self, *args, **kwargs)
+
+    return method
+
+
+class Container(nn.Module):
+    register_forward_hook = _warning(nn.Module.register_forward_hook)
+    register_forward_pre_hook = _warning(nn.Module.register_forward_pre_hook)
+    register_backward_hook = _warning(nn.Module.register_backward_hook)
+    register_full_backward_hook = _warning(nn.Module.register_full_backward_hook)
+    register_full_backward_pre_hook = _warning(nn.Module.register_full_backward_pre_hook)
+
+
+class ContainerList(Container, nn.ModuleList):
+    """For a ModuleList or a Sequential."""
+
+    def __getitem__(self, index: Any) -> Any:
+        """By position, since the children of a Sequential may have any names."""
+        found = list(modules.children(self).values())[index]
+        return nn.ModuleList(found) if isinstance(index, slice) else found
+
+
+class ContainerDict(Container, nn.ModuleDict):
+    """For a ModuleDict."""
+
+
+_PLAIN = {Container: nn.Module, ContainerList: nn.ModuleList, ContainerDict: nn.ModuleDict}
+
+
+def container_for(block: nn.Module) -> Container:
+    """An empty container that is indexed as the block is."""
+    container: Container
+    if isinstance(block, (nn.ModuleList, nn.Sequential)):
+        container = ContainerList()
+    else:
+        container = ContainerDict() if isinstance(block, nn.ModuleDict) else Container()
+    vars(container)[_ORIGINAL] = vars(block).get(_ORIGINAL) or _Original(type(block))
+    return container
+
+
+def original_class(module: nn.Module) -> type | str:
+    """The class that this module of a graph has in the model, or its name if a saved graph was loaded without it."""
+    original = vars(module).get(_ORIGINAL)
+    return type(module) if original is None else original.cls
+
+
+def make_plain(parent: nn.Module, made: dict[nn.Module, nn.Module]) -> None:
+    """Give `parent` modules of torch's own classes in place of containers, so that it can be loaded without astfx."""
+    table = modules.children(parent)
+    for name, child in table.items():
+        if isinstance(child, Container):
+            if child not in made:
+                twin = made[child] = modules.shallow_copy(child)
+                twin.__class__ = _PLAIN[type(child)]
+                vars(twin).pop(_ORIGINAL, None)
+                make_plain(twin, made)
+            table[name] = made[child]
