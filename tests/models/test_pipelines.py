@@ -50,7 +50,6 @@ def flux():
 def test_from_embeddings_to_images(build):
     torch.manual_seed(0)
     pipeline, first_layer, more = build()
-    pipeline.set_progress_bar_config(disable=True)
     calls = [
         {"prompt_embeds": embeds, "num_inference_steps": steps, "guidance_scale": guidance, **more(embeds)}
         | {"height": height, "width": 8, "output_type": "pt"}

@@ -25,7 +25,7 @@ from astfx.capture.interpreter.calls import (
     varargs,
 )
 from astfx.capture.interpreter.calls.decisions import Decision
-from astfx.capture.interpreter.calls.rules import RULES
+from astfx.capture.interpreter.calls.rules import RULES, third_party
 from astfx.capture.interpreter.control import forks
 from astfx.capture.interpreter.expressions import attributes, items
 from astfx.capture.state import native, objects, wrapping
@@ -252,4 +252,4 @@ _HANDLERS: dict[Decision, Callable[..., Value]] = {
     Decision.CONTEXT_VARIABLE: stateful.context_variable,
     Decision.C_METHOD: c_methods.call,
 }
-_TAKE_VARARGS = (*_WITH_VARARGS.values(), RULES[print], _resumable)
+_TAKE_VARARGS = (*_WITH_VARARGS.values(), RULES[print], third_party.SilentBar, _resumable)

@@ -25,12 +25,12 @@ from astfx.capture.interpreter.calls.rules.registry import RULES, rule
 from astfx.capture.interpreter.control import iteration
 from astfx.capture.state import native
 from astfx.capture.state.trace import Trace
-from astfx.capture.state.values import GraphValue
+from astfx.capture.state.values import GraphValue, VarArgs
 from astfx.value import Value
 
 
-class _SilentBar(structures.Internal):
-    """A progress bar shows nothing in the graph, as a log message does not."""
+class SilentBar(structures.Internal):
+    """A progress bar shows nothing in the graph, as a log message does not. So its options may be unknown."""
 
     def __init__(self, trace: Trace, iterable: Any = None, *args: Any, **kwargs: Any) -> None:
         self._trace, self._iterable = trace, iterable
@@ -39,9 +39,11 @@ class _SilentBar(structures.Internal):
         return (self._iterable,)
 
     def __iter__(self) -> Iterator[Any]:
+        if self._iterable is None or type(self._iterable) is VarArgs:
+            self._trace.unsupported("it is not known what a progress bar iterates over")
         return iteration.iterate(self._trace, self._iterable)
 
-    def __enter__(self) -> _SilentBar:
+    def __enter__(self) -> SilentBar:
         return self
 
     def _ignore(self, *args: Any, **kwargs: Any) -> None:
@@ -51,7 +53,7 @@ class _SilentBar(structures.Internal):
     set_description = set_description_str = set_postfix = set_postfix_str = _ignore
 
 
-RULES[tqdm] = _SilentBar
+RULES[tqdm] = SilentBar
 
 
 @rule("einops._backends.get_backend", distribute=True)
