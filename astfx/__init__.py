@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from astfx.passes import (
         apply_pass,
         eliminate_dead_code,
+        load_piece,
         mark_pure,
         propagate_shapes,
         simplify,
@@ -39,7 +40,8 @@ _HOMES = {
     "errors": "GuardError TraceWarning",
     "explanation": "explain",
     "integrations": "fallback trace_with_fallback",
-    "passes": "apply_pass eliminate_dead_code mark_pure propagate_shapes simplify split_at_modules split_module",
+    "passes": """apply_pass eliminate_dead_code load_piece mark_pure propagate_shapes simplify split_at_modules
+        split_module""",
     "lowering.to_source": "to_source",
     "rewriting": "rewrite",
     "verification.graphs": "verify",
@@ -57,6 +59,7 @@ __all__ = [
     "export_onnx",
     "fallback",
     "graph_of",
+    "load_piece",
     "mark_pure",
     "propagate_shapes",
     "rewrite",

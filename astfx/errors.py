@@ -27,3 +27,7 @@ class GuardError(RuntimeError):
 
 class TraceWarning(UserWarning):
     """Part of a model was specialized to the example, or kept as an opaque call."""
+
+
+class SplitError(RuntimeError):
+    """The graph cannot be cut where it was asked to be."""

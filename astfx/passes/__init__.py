@@ -3,13 +3,15 @@
 from typing import TYPE_CHECKING
 
 from astfx.analysis.effects import mark_pure
+from astfx.errors import SplitError
 from astfx.ir.regions import LoweringError
 from astfx.passes.auditing import PassError
 from astfx.passes.dead_code import eliminate_dead_code
-from astfx.passes.partitions import SplitError
+from astfx.passes.loading import load_piece
 from astfx.passes.shapes import propagate_shapes
 from astfx.passes.simplification import simplify
-from astfx.passes.split import split_at_modules, split_module
+from astfx.passes.split import split_module
+from astfx.passes.split_points import split_at_modules
 from astfx.passes.stock import apply_pass
 
 if TYPE_CHECKING:
@@ -21,6 +23,7 @@ __all__ = [
     "SplitError",
     "apply_pass",
     "eliminate_dead_code",
+    "load_piece",
     "mark_pure",
     "propagate_shapes",
     "simplify",

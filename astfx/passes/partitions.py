@@ -9,16 +9,13 @@ from torch import fx
 from torch.fx.node import Target
 
 from astfx.analysis.effects import Effects, aliases
+from astfx.errors import SplitError
 from astfx.ir import modes, root
 from astfx.ir.nodes import calls, describe
 from astfx.torch_private import operators
 
 _EXITS: dict[Target, Target] = {modes.enter_mode: modes.exit_mode, operators.enter_autocast: operators.exit_autocast}
 _Edge = tuple[fx.Node, fx.Node, str]  # the earlier node, the later one, and why they have this order
-
-
-class SplitError(RuntimeError):
-    """The graph cannot be cut where it was asked to be."""
 
 
 def is_reference(node: fx.Node) -> bool:

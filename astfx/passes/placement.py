@@ -1,7 +1,8 @@
 """Gives each piece of a split graph the modules and tensors that it names.
 
 A piece holds them under flat names. Where two pieces must see one attribute even after `to()` or an assignment has
-replaced it, they hold the module that owns it.
+replaced it, they hold the module that owns it. Pieces that share nothing that changes need neither, and have the
+model's own names instead.
 """
 
 from __future__ import annotations
@@ -23,8 +24,8 @@ from astfx.torch_private import modules
 class Placement:
     """`holders` has each piece's attributes, and `original_names` the path in `module` of each of them."""
 
-    def __init__(self, module: fx.GraphModule, effects: Effects) -> None:
-        self.module = module
+    def __init__(self, module: fx.GraphModule, effects: Effects, own_names: bool) -> None:
+        self.module, self.own_names = module, own_names
         self.holders: dict[Hashable, nn.Module] = {}
         self.original_names: dict[Hashable, dict[str, str]] = defaultdict(dict)
         self._effects = effects
@@ -32,6 +33,7 @@ class Placement:
         self._stand_ins: dict[str, nn.Module] = {}
         self._roots: dict[root.Root, root.RootState] = {}
         self._readers: dict[str, set[Hashable]] = defaultdict(set)
+        self._rebound: set[str] = set()  # the root's buffers that a node may replace
         self._whole = set()  # the paths of the modules that some piece holds themselves
         for node in (*module.graph.find_nodes(op="get_attr"), *module.graph.find_nodes(op="call_module")):
             held = fetch(module, str(node.target))
@@ -49,6 +51,7 @@ class Placement:
         opaque = any(user.target is root.root_model for user in uses)
         graphs = [body.graph for body in all_graphs(self.module)]
         named = {node.args[1] for graph in graphs for node in graph.nodes if effect_rules.accesses_state(node)}
+        self._rebound.update(name for name in modules.buffers(handle.module) if opaque or name in named)
         for name, child in modules.children(handle.module).items():
             if not isinstance(child, Region) and (opaque or name in named):
                 modules.children(state)[name] = child
@@ -77,9 +80,10 @@ class Placement:
         """Say, before anything is placed, which pieces read an attribute. Several have to share its owner."""
         self._readers[path].update(pieces)
 
-    def stand_in_for(self, path: str) -> nn.Module | None:
-        """The module that the pieces hold in place of this one, for its mode or its buffers."""
-        return self._stand_ins.get(path)
+    def modules_for(self, path: str) -> list[object]:
+        """The module of this name, and those that the pieces hold in its place for its mode or its tensors."""
+        containers = [fetch(holder, path) for holder in self.holders.values()] if self.own_names else []
+        return [fetch(self.module, path), self._stand_ins.get(path), *containers]
 
     def holder(self, piece: Hashable) -> nn.Module:
         if piece not in self.holders:
@@ -93,6 +97,8 @@ class Placement:
         if isinstance(value, root.Root):
             self._hold(piece, "", self._roots[value])
             return self._hold(piece, path, value)
+        if self.own_names:
+            return self._hold_by_name(piece, path)
         if isinstance(value, nn.Module) or not isinstance(owner, nn.Module) or _is_constant(path):
             return self._hold(piece, path, value)
         is_plain = not parent and name != "training" and name in vars(owner)  # RootState shows only the tables
@@ -106,6 +112,15 @@ class Placement:
             stand_in.training = owner.training
             return f"{self._hold(piece, parent, stand_in)}.{name}"
         return self._hold(piece, path, value, (owner, name))
+
+    def _hold_by_name(self, piece: Hashable, path: str) -> str:
+        """A buffer that the graph replaces on the root has to be looked up there."""
+        if "" in self._whole and path in self._rebound:
+            return f"{self._hold(piece, '', self._stand_ins[''])}.{path}"
+        if path != "training":
+            tree.copy_path(self.module, path, self.holder(piece))
+            self.original_names[piece][path] = path
+        return path
 
     def _hold(self, piece: Hashable, path: str, value: object, like: tuple[nn.Module, str] | None = None) -> str:
         key = piece, (f"{path} {id(value)}" if isinstance(value, nn.Module) else path)

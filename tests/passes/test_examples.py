@@ -36,7 +36,12 @@ def test_export_onnx(tmp_path):
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
 @pytest.mark.skipif(torch.__version__ < "2.10", reason="in torch 2.9 these stages abort over gloo, also without astfx")
 def test_pipeline():
+    pytest.importorskip("transformers")
     script = Path(__file__).parents[2] / "examples" / "pipeline.py"
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
-    assert all(f"stage {rank}: 4 gradients agree with eager" in done.stdout for rank in (0, 1))
+    assert sorted(done.stdout.splitlines()) == [
+        "3 losses and 39 gradients agree with eager",
+        "stage 0 has the weights of layers 0 and 1",
+        "stage 1 has the weights of layers 2 and 3",
+    ]

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import astfx
-from astfx.passes import LoweringError, SplitError
+from astfx.passes import LoweringError
 from tests.ir.building import GATED_INPUTS, assert_agree
 from tests.ir.test_lowering import exported, from_source
 from tests.passes.test_split import shatter
@@ -127,11 +127,11 @@ def test_an_annotated_local_types_the_cut():
     assert_agree(torch.jit.script(split), forward)
 
 
-def test_a_module_inside_a_branch_is_refused_by_name():
+def test_a_module_inside_a_branch_is_cut_before_the_branch():
     module = astfx.symbolic_trace(nn.Sequential(Branch(), Branch()))
-    with pytest.raises(SplitError, match=r"'1\.second': it runs inside the If region .*test_traced.py"):
-        astfx.split_at_modules(module, ["1.second"])
-    assert_agree(astfx.split_at_modules(module, ["1"]), module)
+    split = astfx.split_at_modules(module, ["1.second"])
+    assert module.get_submodule("1.second") in set(split.submod_1.modules()) - set(split.submod_0.modules())
+    assert_agree(split, module)
 
 
 def test_export_of_a_return_from_a_loop_over_a_dynamic_size():

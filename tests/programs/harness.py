@@ -14,7 +14,7 @@ import torch
 
 import astfx
 from astfx.capture.state.blame import is_models_own
-from astfx.errors import GuardError, TraceWarning
+from astfx.errors import GuardError, SplitError, TraceWarning
 from astfx.rewriting import NotRewritable
 from tests.programs import exports, observing
 from tests.programs.modes import GUARD_THE_EXAMPLE, MODES, Subject, loaded
@@ -121,7 +121,7 @@ def _is_refusal(error: Exception | None) -> bool:
 
 
 def _compare(mode: str, index: int, wanted: Run, got: Run) -> Outcome | None:
-    if mode == "decorated" and _is_refusal(got.error):
+    if (mode == "decorated" and _is_refusal(got.error)) or (mode == "stages" and isinstance(got.error, SplitError)):
         return _raised(mode, "refused", got.error)
     if type(got.error).__name__ != type(wanted.error).__name__:
         context = f"call {index}: expected {repr(wanted.error) if wanted.error else 'no error'}, got "

@@ -21,6 +21,7 @@ from torch import nn
 import astfx
 from astfx import rewriting
 from astfx.ir.regions import all_graphs
+from astfx.passes import SplitError
 from benchmarks.shapes.watching import Watcher
 from tests.programs import stock_passes
 from tests.programs.observing import arguments
@@ -29,6 +30,10 @@ _numbers = itertools.count()
 
 
 class FalseNote(Exception):
+    pass
+
+
+class SharedMemory(Exception):
     pass
 
 
@@ -156,12 +161,39 @@ def _watched(subject: Subject, traced: Any) -> Prepared:
     return Prepared(call, traced)
 
 
+def _cut_at_random(traced: Any, choices: random.Random, most: int, **options: Any) -> Any:
+    nodes = list(traced.graph.nodes)
+    cuts = [choices.randrange(len(nodes)) for _ in range(choices.randint(min(1, most), most))]
+    pieces = {node: sum(cut <= position for cut in cuts) for position, node in enumerate(nodes)}
+    return astfx.split_module(traced, traced, pieces.__getitem__, **options)
+
+
 def _split(subject: Subject) -> Prepared:
     traced = _example(subject).function
-    nodes, choices = list(traced.graph.nodes), random.Random(subject.seed)
-    cuts = [choices.randrange(len(nodes)) for _ in range(choices.randint(1, 4))]
-    pieces = {node: sum(cut <= position for cut in cuts) for position, node in enumerate(nodes)}
-    return Prepared(astfx.split_module(traced, subject.model, pieces.__getitem__), traced)
+    return Prepared(_cut_at_random(traced, random.Random(subject.seed), 4), traced)
+
+
+def _in_stages(subject: Subject) -> Prepared:
+    """After a refusal other cuts are tried, and at last none. A call raises if it relies on shared memory."""
+    traced, choices = _example(subject).function, random.Random(subject.seed)
+    for most in (4, 4, 2, 2, 1, 1, 1, 1, 0):
+        with contextlib.suppress(SplitError):
+            split = _cut_at_random(traced, choices, most, tensors_only=True)
+            break
+    pieces = [child for name, child in split.named_children() if name.startswith("submod_")]
+
+    def call(*given: Any) -> Any:
+        result = (pieces[0] if pieces else split)(*given)
+        for piece in pieces[1:]:
+            sent = [(tensor, tensor._version) for tensor in result]
+            tensors = [*result, *(each for each in given if isinstance(each, torch.Tensor))]
+            memory = [tensor.untyped_storage().data_ptr() for tensor in tensors]
+            result = piece(*result)
+            if any(each._version != version and memory.count(at) > 1 for (each, version), at in zip(sent, memory)):
+                raise SharedMemory("a piece changed a tensor that in another process would be a copy")
+        return result
+
+    return Prepared(call, traced)
 
 
 def _after_pass(subject: Subject, fx_pass: Callable[[Any], Any]) -> Prepared:
@@ -202,6 +234,7 @@ MODES: dict[str, Callable[[Subject], Prepared]] = {
     "blind-shapes": _blind_with_shapes,
     "sized": _sized,
     "split": _split,
+    "stages": _in_stages,
     "partitioned": lambda subject: _after_pass(subject, stock_passes.partition_at_random(subject.seed)),
     "optimized": lambda subject: _after_pass(subject, stock_passes.optimize),
     "retraced": lambda subject: _after_pass(subject, stock_passes.retrace),
@@ -210,6 +243,6 @@ MODES: dict[str, Callable[[Subject], Prepared]] = {
     "simplified-source": _simplified_source,
 }
 GUARD_THE_EXAMPLE = frozenset(
-    "example specialized pruned simplified shapes sized split partitioned optimized retraced saved "
+    "example specialized pruned simplified shapes sized split stages partitioned optimized retraced saved "
     "simplified-source".split()
 )
