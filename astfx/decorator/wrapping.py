@@ -11,6 +11,7 @@ from typing import Any, TypeVar, overload
 
 import torch
 from torch import fx, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from astfx.capture.state.options import Options
 from astfx.decorator.cache import Graphs
@@ -48,6 +49,8 @@ def trace(target: Callable[..., Value] | None = None, /, **options: Value) -> Ca
         return functools.partial(trace, **options)
     if isinstance(target, type) and issubclass(target, nn.Module):
         target.forward = _Decoration(_forward_of(target), options, is_method=True).wrapper()  # type: ignore[method-assign]
+    elif isinstance(target, DistributedDataParallel):  # its own `forward` has to run, for the gradients' exchange
+        trace(target.module, **options)
     elif isinstance(target, nn.Module):
         target.forward = _InstanceForward(target, _own_forward(target), options)
     elif isinstance(target, FunctionType):
@@ -63,6 +66,7 @@ def graph_of(decorated: Callable[..., Value]) -> fx.GraphModule:
 
     Later calls run this very object, so an edit followed by `recompile()` takes effect until it is traced again.
     """
+    decorated = decorated.module if isinstance(decorated, DistributedDataParallel) else decorated
     function = decorated.forward if isinstance(decorated, nn.Module) else decorated
     owner = getattr(function, "__self__", None)
     decoration = getattr(function, "__astfx_decoration__", None)

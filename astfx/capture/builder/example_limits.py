@@ -22,6 +22,7 @@ from torch import Tensor, nn
 
 from astfx import isolation, structures
 from astfx.capture.builder.example_copies import CHANNELS, Withheld
+from astfx.capture.state import objects
 from astfx.torch_private import threads
 from astfx.value import Value
 
@@ -41,6 +42,8 @@ def obstacle(callee: Value, args: Sequence[Value], kwargs: Mapping[str, Value]) 
         received = [value for key, value in given.items() if key.startswith(_RECEIVING)]
         only_sends = "send" in name and "recv" not in name or name.startswith("gather")
         return f"it would send the collective {name} to other ranks", received if received or only_sends else given
+    if isinstance(callee, nn.Module) and any(map(objects.is_distributed, callee.modules())):
+        return f"it would call a {type(callee).__name__}, which talks to other ranks", ()
     is_on_file = isinstance(getattr(callee, "__self__", None), (pathlib.Path, np.ndarray))
     if (
         any(callee is each for each in _WRITERS)

@@ -90,6 +90,13 @@ def scope_of(definition: object) -> dict[str, Value]:
     return structures.own_dict(sys.modules.get(str(static_attribute(definition, "__module__"))))
 
 
+def is_distributed(value: Value) -> bool:
+    """Whether it is a module whose call talks to other ranks. None can be unless its package has been imported."""
+    sharding = sys.modules.get("torch.distributed.fsdp")
+    sharded = (sharding.FSDPModule, sharding.FullyShardedDataParallel) if sharding else ()
+    return is_instance(value, (torch.nn.parallel.DistributedDataParallel, *sharded))
+
+
 def is_torchs(callee: Value) -> bool:
     """Whether a call of it runs torch's own code, and not a function that a decorator of torch's has wrapped."""
     callee = callee.__func__ if type(callee) is types.MethodType else callee

@@ -71,6 +71,8 @@ def _why_opaque(trace: Trace, module: nn.Module) -> str:
         return "it is a TorchScript module"
     if modules.has_backward_hooks(module):
         return "it has backward hooks"
+    if module is not trace.model.root and objects.is_distributed(module):
+        return "its call exchanges weights or gradients with other ranks"
     if trace.plan.opaque:
         return trace.plan.opaque.get(getattr(type(module).forward, "__code__", None), "")  # type: ignore[arg-type]
     return ""
