@@ -72,8 +72,9 @@ def widened(flat: Flat) -> Flat:
         wanted = ranks_for(flat.inputs)
         # Sizes at one position, such as those of a batch, can mostly change only together.
         for symbols in (groups[position] for position in sorted(groups)) if wanted is not None else ():
-            if ranks_for([_widen(each, chosen | symbols) for each in flat.inputs]) == wanted:
-                chosen |= symbols
+            for tried in (symbols, *({each} for each in sorted(symbols) if len(symbols) > 1)):
+                if not tried <= chosen and ranks_for([_widen(each, chosen | tried) for each in flat.inputs]) == wanted:
+                    chosen |= tried
     return dataclasses.replace(flat, inputs=tuple(_widen(each, chosen) for each in flat.inputs))
 
 

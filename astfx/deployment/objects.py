@@ -10,13 +10,13 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from torch import fx
+from torch import fx, nn
 from torch.export import ExportedProgram
 
 from astfx import structures
 from astfx.analysis.shapes.declaration import Attribute, name_of
 from astfx.errors import GuardError
-from astfx.ir import checks
+from astfx.ir import checks, tree
 from astfx.lowering.aten import repairs
 from astfx.lowering.aten.assuming import only_excludes_tiny_sizes
 from astfx.lowering.aten.program import Exported
@@ -66,6 +66,32 @@ class _Conversions:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _Conversions:
         return self
+
+
+class _Hidden(structures.Internal):
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Hidden:
+        return self
+
+
+class ForComparison(nn.Module):
+    """A program as the comparison with eager takes it. That copies a module to reset it, and searches all that it holds.
+
+    So this one holds only copies of the buffers. The graph is hidden in one of astfx's own objects.
+    """
+
+    def __init__(self, program: ExportedProgram) -> None:
+        super().__init__()
+        self._hidden = _Hidden(module := program.module())
+        self._state = {path: tensor.clone() for path, tensor in module.named_buffers()}
+
+    def forward(self, /, *args: Value, **kwargs: Value) -> Value:
+        module = self._hidden.module
+        for path, tensor in self._state.items():
+            setattr(*tree.parent_and_name(module, path), tensor)
+        return module(*args, **kwargs)
 
 
 def _as_program(program: Any, conversions: _Conversions | None) -> ExportedProgram:

@@ -58,7 +58,7 @@ def export(
             remarks = [f"torch.export alone made this program, so it may hold only for the example's path: {refusal}"]
         program = objects.program_of(exported)
         if check:
-            run = program.module()
+            run = objects.ForComparison(program)
             checking.check(run, model, *example, graph=traced or model, target=_TARGET, fresh=fresh)
     for remark in (*remarks, *objects.lost_changes(exported)):
         warnings.warn(remark, TraceWarning, stacklevel=level_of_caller())

@@ -86,7 +86,7 @@ def record_cond(
 ) -> Sequence[Tensor]:
     """Add a `cond` node. Calling the operator would record the arms once more, and outside their conditions."""
     _register(arms, ("true_graph", "false_graph"))
-    return _record(torch.ops.higher_order.cond, (test, *arms, tuple(operands)), results)
+    return _record(torch.ops.higher_order.cond, (test, *arms, tuple(operands)), tuple(results))
 
 
 def record_while_loop(
@@ -97,7 +97,12 @@ def record_while_loop(
     output.args = output.args[0]  # the test's graph gives a tensor, and no tuple
     graphs[0].recompile()
     _register(graphs, ("while_loop_cond_graph", "while_loop_body_graph"))
-    return _record(torch.ops.higher_order.while_loop, (*graphs, tuple(carried), tuple(operands)), results)
+    return _record(torch.ops.higher_order.while_loop, (*graphs, tuple(carried), tuple(operands)), tuple(results))
+
+
+def record_operator(operator: Any, args: tuple[object, ...], kwargs: dict[str, object], result: Tensor) -> Tensor:
+    """Add an operator's node with this result, and do not run its fake kernel."""
+    return _record(operator, args, result, kwargs)
 
 
 def _register(graphs: Sequence[fx.GraphModule], names: Sequence[str]) -> None:
@@ -107,11 +112,11 @@ def _register(graphs: Sequence[fx.GraphModule], names: Sequence[str]) -> None:
         root.register_module(f"{name}_{number}", graph)
 
 
-def _record(operator: Any, args: tuple[object, ...], results: Sequence[Tensor]) -> Sequence[Tensor]:
+def _record(operator: Any, args: tuple[object, ...], results: Any, kwargs: dict[str, object] | None = None) -> Any:
     tracer = _tracer()
     proxies = pytree.tree_map(lambda each: tracer.unwrap_proxy(settled(each)), args)
-    call = tracer.create_proxy("call_function", operator, proxies, {}, name=operator.name())
-    return track_tensor_tree(tuple(results), call, constant=None, tracer=tracer)
+    call = tracer.create_proxy("call_function", operator, proxies, kwargs or {})
+    return track_tensor_tree(results, call, constant=None, tracer=tracer)
 
 
 def recorded_so_far() -> tuple[nn.Module, fx.Graph]:

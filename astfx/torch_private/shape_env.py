@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -38,6 +39,12 @@ def expression_of(number: object) -> sympy.Basic:
     return (
         number.node.expr if isinstance(number, (torch.SymInt, torch.SymBool, torch.SymFloat)) else sympy.sympify(number)
     )
+
+
+def question_of(error: GuardOnDataDependentSymNode) -> sympy.Basic:
+    """What torch could not decide. The error's own `cond` has the example's values in place of the inputs' sizes."""
+    asked = [frame.f_locals.get("orig_expr") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return next((each for each in reversed(asked) if each is not None), error.cond)
 
 
 def settled(value: Any) -> Any:
@@ -136,14 +143,19 @@ class Assumptions:
         hint = _hints(self._env).get(symbol)
         return self._env.create_symintnode(symbol, hint=None if hint is None else int(hint))
 
-    def either(self, first: int | torch.SymInt, second: int | torch.SymInt) -> int | torch.SymInt:
+    def either(
+        self, first: int | torch.SymInt, second: int | torch.SymInt, condition: sympy.Basic
+    ) -> int | torch.SymInt:
         """The size of a result of `cond`, from those in its arms. As in torch, it is new unless both are one."""
         one, other = expression_of(first), expression_of(second)
         if one == other and self.has_examples(one):
             return first
         size, bounds = self._env.create_unbacked_symint(), self._env.bound_sympy(one) | self._env.bound_sympy(other)
         self._env.constrain_symbol_range(size.node.expr, sympy.Max(0, bounds.lower), bounds.upper)
-        self._typical[size.node.expr] = sympy.Max(self.typical(one), self.typical(other), 2)
+        usual = [one, other]
+        if self.has_examples(condition):
+            usual = [one if self.typical(condition) else other]
+        self._typical[size.node.expr] = sympy.Max(*map(self.typical, usual), 2)
         return size
 
     def liken(self, symbol: sympy.Basic, *originals: sympy.Basic) -> None:

@@ -96,6 +96,17 @@ def test_state_that_is_no_buffer_is_refused():
         torch.export.export(astfx.symbolic_trace(Counting()), (torch.ones(2),))
 
 
+def test_the_module_stack_is_that_of_the_model():
+    model = nn.Sequential(nn.Sequential(Settle().mix, nn.Tanh()), nn.Linear(3, 2))
+
+    def paths(source):
+        nodes = torch.export.export(source, (torch.ones(2, 3),)).graph.find_nodes
+        linears = nodes(op="call_function", target=torch.ops.aten.linear.default)
+        return [[path for path, _ in node.meta["nn_module_stack"].values()] for node in linears]
+
+    assert paths(astfx.symbolic_trace(model)) == paths(model) == [["", "0", "0.0"], ["", "1"]]
+
+
 def test_min_of_a_size_in_a_fresh_process(tmp_path):
     """Export patches `min` and `max`, so a table that is first imported during an export would miss them."""
     (script := tmp_path / "average.py").write_text("""

@@ -16,7 +16,7 @@ from collections.abc import Callable
 import sympy
 
 from astfx.torch_private import proxies
-from astfx.torch_private.shape_env import Assumptions, GuardOnDataDependentSymNode
+from astfx.torch_private.shape_env import Assumptions, GuardOnDataDependentSymNode, question_of
 from astfx.value import Value
 
 _MOST_QUESTIONS = 24
@@ -40,11 +40,11 @@ def _with_answers(operation: Callable[[], Value], assumptions: Assumptions) -> V
         last = proxies.last_recorded()
         try:
             return operation()
-        except GuardOnDataDependentSymNode as question:
-            answer = assumptions.typical(question.cond)
+        except GuardOnDataDependentSymNode as error:
+            answer = assumptions.typical(question := question_of(error))
             if answer not in (sympy.true, sympy.false) or not proxies.erase_after(last):
                 raise
-            assumptions.assume(fact := question.cond if answer else sympy.Not(question.cond))
+            assumptions.assume(fact := question if answer else sympy.Not(question))
             if isinstance(fact, sympy.Ne) and fact.rhs == 0:
                 # Decomposing the program asks again. An input is hardly ever empty, so the program may assert that.
                 for size in sympy.Mul.make_args(fact.lhs):

@@ -95,10 +95,10 @@ def blank_like(tensor: Tensor) -> Tensor:
         return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
 
 
-def merged(first: Tensor, second: Tensor, assumptions: Assumptions) -> Tensor:
+def merged(first: Tensor, second: Tensor, condition: sympy.Basic, assumptions: Assumptions) -> Tensor:
     """What `cond` gives for arms with these results."""
     with proxies.unrecorded():
-        return first.new_empty(list(map(assumptions.either, first.shape, second.shape)))
+        return first.new_empty([assumptions.either(*pair, condition) for pair in zip(first.shape, second.shape)])
 
 
 def unshared(tensors: Sequence[Tensor], is_foreign: Callable[[Tensor], bool]) -> list[Tensor]:

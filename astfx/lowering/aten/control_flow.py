@@ -47,13 +47,29 @@ class ControlFlow:
         second = self._arm(orelse, operands, sympy.Not(condition), first.packings)
         graphs, flag = (first.graph, second.graph), spelling.flag(test)
         passed = bodies.complete_inputs(graphs, operands.passed)
-        merged = [bodies.merged(*pair, self._assumptions) for pair in zip(first.results, second.results)]
+        merged = [bodies.merged(*pair, condition, self._assumptions) for pair in zip(first.results, second.results)]
         results = proxies.record_cond(flag, graphs, passed, merged)
-        # `cond` gives a new symbol for any size that depends on data, even if both arms only pass it on.
-        for size, one, other in zip(*map(sizes_in, (results, first.results, second.results))):
-            if (same := first.own.outer(one)) == second.own.outer(other) != size and same.free_symbols <= outer:
-                self._assumptions.assume(sympy.Eq(size, same))
+        self._equate_sizes(results, first, second, condition, outer)
         return [packing.unpack(result) for packing, result in zip(first.packings, results)]
+
+    def _equate_sizes(
+        self, results: Sequence[Tensor], first: _Arm, second: _Arm, condition: sympy.Basic, outer: set[sympy.Symbol]
+    ) -> None:
+        """Tell torch which of the new symbols that `cond` gives are equal to each other, or to an outer size.
+
+        After `a if n == 1 else b`, a size that is 1 in `a` and `n` in `b` is `n`.
+        """
+        fixed = [
+            {each: value for each in fact.free_symbols if (value := _value_under(fact, each)) is not None}
+            for fact in (condition, sympy.Not(condition))
+        ]
+        known: dict[tuple[sympy.Basic, ...], sympy.Basic] = {}
+        for size, *own in zip(*map(sizes_in, (results, first.results, second.results))):
+            pair = tuple(arm.own.outer(each) for arm, each in zip((first, second), own))
+            there = [[sympy.sympify(each.xreplace(values)) for each in pair] for values in fixed]
+            fitting = [pair[at] for at in (0, 1) if len(set(there[1 - at])) == 1 and pair[at].free_symbols <= outer]
+            if (same := known.setdefault(pair, fitting[0] if fitting else size)) != size:
+                self._assumptions.assume(sympy.Eq(size, same))
 
     def _arm(self, body: Body, operands: Operands, condition: sympy.Basic, packings: list[Packing] | None) -> _Arm:
         """Record an arm, with more and more sizes of its own until it constrains no others."""

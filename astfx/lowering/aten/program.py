@@ -23,6 +23,8 @@ from astfx.torch_private import exporting, graphs, modules, proxies, shape_env
 from astfx.torch_private.shape_env import Assumptions
 from astfx.value import Value
 
+_GLOBALS_OF_CODE = ("inf", "nan", "torch", "device", "math", "pytree", "fx_pytree")  # which an argument would hide
+
 
 class Interface(NamedTuple):
     """How the model is called."""
@@ -80,7 +82,9 @@ def export_function(
     args, kwargs = layout.plain(each.example for each in inputs)
     marked = layout.plain(inputs)
     is_input = [isinstance(each, Input) for each in exporting.leaves_of(marked)]
-    parameters = unique_names([[name] for name in _names(interface.signature, len(args))], taken=kwargs)
+    parameters = unique_names(
+        [[name] for name in _names(interface.signature, len(args))], taken=[*kwargs, *_GLOBALS_OF_CODE]
+    )
     places = dict(zip([*parameters, *kwargs], [*range(len(args)), *kwargs]))
     found: list[Any] = []
 
@@ -137,8 +141,10 @@ def _dims(leaf: Value) -> Any:
     """`Dim.AUTO` lets a model need more than was declared. It then raises for the other sizes, as it does in eager."""
     if not isinstance(leaf, Input):
         return None
-    dims = [None if axis.symbol is None else Dim.AUTO for axis in leaf.axes]
-    return dims if isinstance(leaf.example, Tensor) else dims[0]
+    if not isinstance(leaf.example, Tensor):
+        return None if leaf.axes[0].symbol is None else Dim.AUTO
+    # A size that is still 1 is one that the model cannot take larger. It may be there to be broadcast.
+    return [Dim.AUTO if axis.symbol and (axis.example, axis.offset) != (1, 0) else None for axis in leaf.axes]
 
 
 def _impose(inputs: Sequence[Input], leaves: Sequence[Value]) -> None:
