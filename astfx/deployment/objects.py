@@ -77,7 +77,7 @@ class _Hidden(structures.Internal):
 
 
 class ForComparison(nn.Module):
-    """A program as the comparison with eager takes it. That copies a module to reset it, and searches all that it holds.
+    """A program as the comparison with eager takes it. That copies a module to reset it, and searches what it holds.
 
     So this one holds only copies of the buffers. The graph is hidden in one of astfx's own objects.
     """

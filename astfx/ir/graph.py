@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
 import os
 import sys
 import textwrap
@@ -261,10 +262,23 @@ def _saved_as_astfxs(module: fx.GraphModule) -> tuple[Any, ...]:
     return twin.__reduce__()
 
 
-def _graph_that_calls(module: nn.Module, keywords: list[str]) -> fx.Graph:
+def _graph_that_calls(module: fx.GraphModule, keywords: list[str]) -> fx.Graph:
+    signature = inspect.signature(module.forward)
+
+    def lowered(*args: Value, **kwargs: Value) -> Value:
+        del vars(module)["forward"]
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return hooks.run_for_export(module, list(bound.arguments.values()))
+
     def call(values: list[Any]) -> Any:
         positional = len(values) - len(keywords)
-        return module(*values[:positional], **dict(zip(keywords, values[positional:])))
+        # The code of a simple graph has no handover, and export would not see the model's modules in it.
+        vars(module)["forward"] = lowered
+        try:
+            return module(*values[:positional], **dict(zip(keywords, values[positional:])))
+        finally:
+            vars(module).pop("forward", None)
 
     graph = fx.Graph()
     graph.output(graph.call_function(call, (graph.placeholder("*values"),)))

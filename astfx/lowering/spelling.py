@@ -25,6 +25,7 @@ from astfx.torch_private.shape_env import GuardOnDataDependentSymNode
 from astfx.value import Value
 
 SYMBOLS = (torch.SymBool, torch.SymInt, torch.SymFloat)
+_ON_SCALED_BOXES = tuple(f"torchvision.{name}" for name in ("roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool"))
 _KINDS = {torch.bool: (bool, torch.SymBool), torch.int64: (int, torch.SymInt), torch.float64: (float, torch.SymFloat)}
 
 
@@ -32,6 +33,10 @@ def run(node: fx.Node, args: Sequence[Value], kwargs: Mapping[str, Value], attri
     """The node's result. `attribute` finds the target of a `get_attr` or `call_module` node."""
     if node.op in ("call_function", "call_method") and (replacement := row_for(node, _REPLACEMENTS)):
         return replacement(*args, **kwargs)
+    if len(args) > 2 and isinstance(args[2], SYMBOLS) and str(node.target).startswith(_ON_SCALED_BOXES):
+        # These take no symbol for the scale, by which they only multiply the boxes. A row starts with an index.
+        boxes = torch.cat([args[1][:, :1], args[1][:, 1:] * as_tensor(args[2], args[1].dtype)], 1)
+        args = (args[0], boxes, 1.0, *args[3:])
     return run_node(node, args, kwargs, attribute)
 
 

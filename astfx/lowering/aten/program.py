@@ -144,7 +144,7 @@ def _dims(leaf: Value) -> Any:
     if not isinstance(leaf.example, Tensor):
         return None if leaf.axes[0].symbol is None else Dim.AUTO
     # A size that is still 1 is one that the model cannot take larger. It may be there to be broadcast.
-    return [Dim.AUTO if axis.symbol and (axis.example, axis.offset) != (1, 0) else None for axis in leaf.axes]
+    return [Dim.AUTO if axis.symbol and (axis.example, axis.offset) != (1, 0) else Dim.STATIC for axis in leaf.axes]
 
 
 def _impose(inputs: Sequence[Input], leaves: Sequence[Value]) -> None:

@@ -33,7 +33,7 @@ def record(module: fx.GraphModule, place: nn.Module, arguments: Sequence[Value],
     finally:
         modes.unwind(depth)
     assumptions.assert_guards()
-    repairs.inline_fixed_operands(*proxies.recorded_so_far())
+    repairs.drop_idle_operands(*proxies.recorded_so_far())
     repairs.prepare_for_onnx(*proxies.recorded_so_far())
     return result
 

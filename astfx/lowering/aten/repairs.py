@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from astfx.torch_private.shape_env import settled
+from astfx.torch_private.shape_env import expression_of, settled
 
 _COND, _LOOP, _ATEN = torch.ops.higher_order.cond, torch.ops.higher_order.while_loop, torch.ops.aten
 
@@ -25,25 +25,30 @@ def _regions(owner: nn.Module, graph: fx.Graph) -> Iterator[tuple[Any, list[Any]
                 yield from _regions(body, body.graph)
 
 
-def inline_fixed_operands(owner: nn.Module, graph: fx.Graph) -> None:
-    """Move each int operand that has turned out to be fixed into the bodies, or the program cannot be decomposed."""
+def drop_idle_operands(owner: nn.Module, graph: fx.Graph) -> None:
+    """Drop the int operands that have turned out to be fixed, or equal to another. torch cannot name their inputs."""
     for call, bodies in _regions(owner, graph):
         values = [settled(each.meta.get("val")) if isinstance(each, fx.Node) else each for each in call.args[-1]]
-        for body in bodies:
-            inputs = zip(reversed(body.graph.find_nodes(op="placeholder")), reversed(values))
-            fixed = {placeholder: value for placeholder, value in inputs if type(value) is int}
-            for user in [user for placeholder in fixed for user in placeholder.users]:
-                user.args, user.kwargs = _replaced((user.args, user.kwargs), fixed)
-            for placeholder in fixed:
+        keys = [expression_of(each) if isinstance(each, torch.SymInt) else id(each) for each in values]
+        idle = [
+            at
+            for at, value in enumerate(values)
+            if type(value) is int or (isinstance(value, torch.SymInt) and keys.index(keys[at]) < at)
+        ]
+        for body in bodies if idle else ():
+            inputs = list(body.graph.find_nodes(op="placeholder"))[-len(values) :]
+            replaced = {
+                inputs[at]: values[at] if type(values[at]) is int else inputs[keys.index(keys[at])] for at in idle
+            }
+            for user in [user for placeholder in replaced for user in placeholder.users]:
+                user.args, user.kwargs = _replaced((user.args, user.kwargs), replaced)
+            for placeholder in replaced:
                 body.graph.erase_node(placeholder)
             body.recompile()
-        call.args = (
-            *call.args[:-1],
-            tuple(each for each, value in zip(call.args[-1], values) if type(value) is not int),
-        )
+        call.args = (*call.args[:-1], tuple(each for at, each in enumerate(call.args[-1]) if at not in idle))
 
 
-def _replaced(argument: Any, values: dict[fx.Node, int]) -> Any:
+def _replaced(argument: Any, values: dict[fx.Node, Any]) -> Any:
     return fx.node.map_arg(argument, lambda node: values.get(node, node))
 
 
