@@ -127,7 +127,7 @@ def _getattr(owner: Value, name: str, *default: Value) -> Value:
     return owner.detach() if name == "data" and isinstance(owner, Tensor) else getattr(owner, name, *default)
 
 
-def attention_arguments(
+def _attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -135,18 +135,15 @@ def attention_arguments(
     dropout_p: float = 0.0,
     is_causal: bool = False,
     **options: Value,
-) -> tuple[tuple[Value, ...], dict[str, Value]]:
+) -> Tensor:
     """Some kernels take a mask together with `is_causal`, and the fake one does not."""
     if attn_mask is not None and is_causal:
         seen = torch.ones(query.size(-2), key.size(-2), dtype=torch.bool, device=query.device).tril()
         attn_mask = attn_mask & seen if attn_mask.dtype == torch.bool else attn_mask.where(seen, -torch.inf)
         is_causal = False
-    return (query, key, value, attn_mask, dropout_p, bool(is_causal)), options
-
-
-def _attention(*args: Value, **kwargs: Value) -> Tensor:
-    args, kwargs = attention_arguments(*args, **kwargs)
-    return torch.nn.functional.scaled_dot_product_attention(*args, **kwargs)
+    return torch.nn.functional.scaled_dot_product_attention(
+        query, key, value, attn_mask, dropout_p, bool(is_causal), **options
+    )
 
 
 _REPLACEMENTS: dict[Target, Callable[..., Any]] = {

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import sympy
@@ -28,6 +28,18 @@ def _tracer() -> Any:
 def unrecorded() -> contextlib.AbstractContextManager[object]:
     """Operations on export's fake tensors give their results, but leave no nodes."""
     return disable_proxy_modes_tracing()
+
+
+@contextlib.contextmanager
+def calls_unwound() -> Iterator[None]:
+    """The tracer would not notice that an error has ended the calls of modules."""
+    stack = _tracer().module_stack
+    depth = len(stack)
+    try:
+        yield
+    finally:
+        while len(stack) > depth:
+            stack.popitem()
 
 
 def last_recorded() -> fx.Node:
@@ -93,14 +105,14 @@ def record_while_loop(
     graphs: Sequence[fx.GraphModule], carried: Sequence[Tensor], operands: Sequence[object], results: Sequence[Tensor]
 ) -> Sequence[Tensor]:
     """Add a `while_loop` node, whose graphs are the test and the body."""
-    output = graphs[0].graph.output_node()
+    output: Any = graphs[0].graph.output_node()
     output.args = output.args[0]  # the test's graph gives a tensor, and no tuple
     graphs[0].recompile()
     _register(graphs, ("while_loop_cond_graph", "while_loop_body_graph"))
     return _record(torch.ops.higher_order.while_loop, (*graphs, tuple(carried), tuple(operands)), tuple(results))
 
 
-def record_operator(operator: Any, args: tuple[object, ...], kwargs: dict[str, object], result: Tensor) -> Tensor:
+def record_operator(operator: Any, args: tuple[object, ...], kwargs: dict[str, object], result: Any) -> Any:
     """Add an operator's node with this result, and do not run its fake kernel."""
     return _record(operator, args, result, kwargs)
 

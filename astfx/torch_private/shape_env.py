@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import itertools
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -265,6 +266,13 @@ class Mark:
                 if not fact.free_symbols <= ranges.keys() or bound_sympy(fact, ranges).lower is not sympy.true:
                     inputs -= fact.free_symbols
         return inputs
+
+    def allow_small_results(self) -> None:
+        """An older fake kernel, such as that of torchvision's `nms`, declares that it gives at least two rows."""
+        ranges = self._env.var_to_range
+        new = itertools.islice(reversed(ranges), len(ranges) - len(self._ranges))
+        if raised := [symbol for symbol in new if symbol.is_integer and ranges[symbol].lower == 2]:
+            _set_lower_bounds(self._env, raised, 0)
 
     def has_narrowed(self) -> bool:
         """Whether more is known of an old symbol than that a size of the inputs is fixed, or equal to another."""

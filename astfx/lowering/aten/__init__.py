@@ -9,5 +9,6 @@
 | `control_flow`, `bodies` | branches and loops, and the graphs inside them |
 | `indexing` | indices that are symbols |
 | `repairs` | what later passes of torch's need of the finished graph |
+| `known_results` | operators that are recorded without their fake kernels |
 | `own_sizes` | keeps an arm's needs in that arm |
 """

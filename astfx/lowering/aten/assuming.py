@@ -26,6 +26,7 @@ def run_kernel(operation: Callable[[], Value], assumptions: Assumptions) -> Valu
     """The result of an operation of torch's, which takes no decision that the program would not take again."""
     mark = assumptions.mark()
     result = _with_answers(operation, assumptions)
+    mark.allow_small_results()
     facts = mark.new_facts()
     if any(map(only_excludes_tiny_sizes, facts)):
         mark.forget()
@@ -39,7 +40,8 @@ def _with_answers(operation: Callable[[], Value], assumptions: Assumptions) -> V
     for _ in range(_MOST_QUESTIONS):
         last = proxies.last_recorded()
         try:
-            return operation()
+            with proxies.calls_unwound():
+                return operation()
         except GuardOnDataDependentSymNode as error:
             answer = assumptions.typical(question := question_of(error))
             if answer not in (sympy.true, sympy.false) or not proxies.erase_after(last):

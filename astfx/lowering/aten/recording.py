@@ -16,8 +16,8 @@ from astfx.ir.regions import LoweringError, While, region_of
 from astfx.ir.tree import fetch
 from astfx.lowering import spelling
 from astfx.lowering.aten import assuming, indexing, repairs
-from astfx.lowering.aten.bodies import sizes_in
 from astfx.lowering.aten.control_flow import ControlFlow, condition_of
+from astfx.lowering.aten.known_results import KnownResults
 from astfx.torch_private import exporting, operators, proxies
 from astfx.torch_private.shape_env import Assumptions, expression_of
 from astfx.torch_private.symbolic import Max, Min, failures_unlogged
@@ -73,14 +73,10 @@ class _Recorder:
             return self._choose(*args)
         if calls(node, operator.getitem, operator.setitem) and isinstance(args[0], Tensor):
             args = assuming.run_kernel(functools.partial(indexing.simplified, *args), self._assumptions)
-        if calls(node, nn.functional.scaled_dot_product_attention) and self._is_hard_attention(*args[:3]):
-            args, kwargs = spelling.attention_arguments(*args, **kwargs)
-            with proxies.unrecorded():
-                result = args[0].new_empty((*args[0].shape[:-1], args[2].shape[-1]))
-            return proxies.record_operator(torch.ops.aten.scaled_dot_product_attention.default, args, kwargs, result)
         run = functools.partial(spelling.run, node, args, kwargs, functools.partial(fetch, module))
         if spelling.is_torchs(module, node, args):
-            result = assuming.run_kernel(run, self._assumptions)
+            with KnownResults(self._assumptions):
+                result = assuming.run_kernel(run, self._assumptions)
             if isinstance(result, Tensor) and not node.users:  # so it is there for an effect, as `batch_norm` may be
                 proxies.keep(result)
             return result
@@ -93,16 +89,6 @@ class _Recorder:
             for part in expression_of(result).find(lambda each: each.is_Relational or isinstance(each, (Min, Max))):
                 self._assumptions.tested |= part.free_symbols
         return result
-
-    def _is_hard_attention(self, *given: Tensor) -> bool:
-        """To choose a kernel, torch compares sizes. If those depend on data, the program would assert its answers."""
-        if len(given) < 3 or torch.is_autocast_enabled(given[0].device.type):
-            return False
-        batches = {tuple(sizes_in([each])[:-3]) for each in given}
-        is_plain = len(batches) == 1 and (
-            given[0].dim() < 3 or sizes_in(given[:1])[-3] != 1
-        )  # the query is not broadcast
-        return is_plain and not all(map(self._assumptions.has_examples, sizes_in(given)))
 
     def _check(self, holds: Value, message: str) -> None:
         """torch learns from an assertion on a symbol. It needs that only for a size that depends on data.
