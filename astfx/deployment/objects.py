@@ -61,7 +61,7 @@ class _Conversions:
         plain = run(*_to_plain(positional, args, "args"), **_to_plain(named, kwargs, "kwargs"))
         result = self._result.build(_leaves_of_plain(self._result, plain))
         for key, place in self._returned.items():
-            update({**dict(enumerate(args)), **kwargs}[key], list(structures.walk(result))[place])
+            update(args[key] if isinstance(key, int) else kwargs[key], list(structures.walk(result))[place])
         return result
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _Conversions:

@@ -94,7 +94,9 @@ def inputs_of(
 ) -> tuple[tuple[Input, ...], Nested]:
     """The inputs of a call, with copies of its tensors, and the layout of `(args, kwargs)`."""
     declared = {(each.parameter, each.path): each for each in declare(signature, args, kwargs, dynamic_shapes).inputs}
-    places = {(Item(0), Item(index)): _place_of(signature, index) for index in range(len(args))}
+    places: dict[Path, tuple[str, Path]] = {
+        (Item(0), Item(index)): _place_of(signature, index) for index in range(len(args))
+    }
     places |= {(Item(1), Item(key)): _place_of(signature, key) for key in kwargs}
     numbers = [
         (*start, *path[len(inside) :])
@@ -165,7 +167,8 @@ def with_flat_inputs(
         contents, attributes = layout.state(parts)
         if issubclass(layout.cls, dict):
             contents = [(constant(key), part) for key, part in contents or ()]
-        return graph.call_function(ops.rebuild, (layout.cls, contents, attributes))
+        state: Value = (layout.cls, contents, attributes)
+        return graph.call_function(ops.rebuild, state)
 
     made: dict[int, Argument] = {}
 

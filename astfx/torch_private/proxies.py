@@ -5,13 +5,19 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
 from torch import Tensor, fx, nn
 from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler
 from torch._higher_order_ops.utils import reenter_make_fx
-from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_mode, track_tensor_tree
+from torch.fx.experimental.proxy_tensor import (
+    PreDispatchTorchFunctionMode,
+    disable_proxy_modes_tracing,
+    get_proxy_mode,
+    track_tensor_tree,
+)
 from torch.utils import _pytree as pytree
 
 from astfx.torch_private.shape_env import settled
@@ -81,7 +87,12 @@ def record_body(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tens
     """A graph of its own for the function. A tensor that it takes from elsewhere becomes a `get_attr` node."""
 
     def body(*inputs: Tensor | torch.SymInt) -> tuple[Tensor, ...]:
-        with _NonStrictTorchFunctionHandler():  # it lets `x[symbol]` work
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_NonStrictTorchFunctionHandler())  # it lets `x[symbol]` work
+            # torch would put the start and the end of an autocast block into the outer graph.
+            for mode in torch.overrides._get_current_function_mode_stack():
+                if isinstance(mode, PreDispatchTorchFunctionMode):
+                    stack.enter_context(mock.patch.object(mode, "tracer", _tracer()))
             return tuple(function(*inputs))
 
     with unrecorded():  # torch goes on to add assertions to the body, and the outer graph would get a part of them

@@ -107,8 +107,45 @@ def test_proposals_for_each_image():
     def proposals(boxes, scores):
         return torch.cat([own[nms(own, rated, 0.3)[:4]] for own, rated in zip(boxes, scores)])
 
-    corners = [torch.rand(images, 9, 2) * 20 for images in (2, 1, 5)]
+    corners = [torch.rand(images, count, 2) * 20 for images, count in ((2, 9), (1, 1), (5, 4))]
     exported(proposals, [(torch.cat([each, each + 8], -1), torch.rand(each.shape[:2])) for each in corners])
+
+
+def test_recurrent_layers_take_any_length():
+    class Tagger(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gru, self.lstm = nn.GRU(4, 3, batch_first=True, bidirectional=True), nn.LSTM(6, 4, proj_size=2)
+
+        def forward(self, x):
+            return self.lstm(self.gru(x)[0])
+
+    exported(Tagger(), sized((2, 5, 4), (1, 1, 4), (3, 9, 4)))
+
+
+def test_autocast_in_an_arm():
+    class Mixed(Settle):
+        def forward(self, x):
+            if x.abs().max() < 10:
+                with torch.autocast("cpu", torch.bfloat16):
+                    x = self.mix(x).float()
+            return x + 1
+
+    exported(Mixed(), scaled(1, 100))
+
+
+def test_attention_after_a_branch_that_reshapes():
+    def attend(q):
+        packed = q.reshape(-1, 1, 2, 4) if q.size(2) == 1 else q
+        mask = torch.ones(q.size(2), q.size(2), dtype=torch.bool).tril()
+        keys = q[:, :1] if q.size(2) == 1 else q
+        return F.scaled_dot_product_attention(packed, keys, keys, mask).reshape(q.shape)
+
+    exported(attend, sized((2, 2, 5, 4), (3, 2, 1, 4), (1, 2, 7, 4)))
+
+
+def test_a_size_of_one_that_is_broadcast_and_an_argument_called_inf():
+    exported(lambda x, inf: (x * inf).clamp(max=torch.inf), [(torch.randn(n, 3), torch.randn(n, 1)) for n in (2, 4)])
 
 
 def test_idle_experts_are_skipped():

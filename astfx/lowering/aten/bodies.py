@@ -47,7 +47,7 @@ class Operands:
     def inside(self, inputs: Sequence[Operand]) -> list[Value]:
         """All the operands, as a body with these inputs sees them."""
         own = dict(zip(self._keys, inputs))
-        found = [own.get(_key(each), each) for each in self._values]
+        found: list[Value] = [own.get(_key(each), each) for each in self._values]
         return [
             new.item() if isinstance(old, (torch.SymBool, torch.SymFloat)) else new
             for old, new in zip(self._values, found)

@@ -10,7 +10,7 @@ import sympy
 import torch
 from torch import Tensor, fx
 
-from astfx.ir.regions import LoweringError
+from astfx.ir.regions import LoweringError, results_of
 from astfx.lowering import spelling
 from astfx.lowering.aten import bodies
 from astfx.lowering.aten.bodies import Operand, Operands, Packing, sizes_in
@@ -30,7 +30,7 @@ class _Arm(NamedTuple):
 
     @property
     def results(self) -> list[Tensor]:
-        return [node.meta["val"] for node in self.graph.graph.output_node().args[0]]
+        return [node.meta["val"] for node in results_of(self.graph.graph)]
 
 
 class ControlFlow:

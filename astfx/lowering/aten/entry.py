@@ -19,6 +19,7 @@ from astfx.lowering.aten.recording import record
 from astfx.lowering.inputs import Input, declaration_of, with_flat_inputs
 from astfx.lowering.layouts import DYNAMIC, split, update
 from astfx.lowering.normalizing import Normalized, normalize
+from astfx.lowering.normalizing.results import StateMode
 from astfx.lowering.onnx import tokens
 from astfx.torch_private import exporting, shape_env
 from astfx.torch_private.shape_env import Assumptions, expression_of, settled
@@ -76,7 +77,7 @@ def _normalized(module: fx.GraphModule, values: Sequence[Value], inputs: Sequenc
     for_onnx = torch.onnx.is_in_onnx_export()
     target = "torch.onnx.export" if for_onnx else "torch.export"
     flat, examples = with_flat_inputs(module, values, inputs, watched=values), [each.example for each in inputs]
-    state = "reset" if for_onnx else "buffers"
+    state: StateMode = "reset" if for_onnx else "buffers"
     normal = normalize(flat, examples, {}, declaration_of(inputs), state=state, target=target)
     if new := state_outside(normal, module):
         raise LoweringError(

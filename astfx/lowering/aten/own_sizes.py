@@ -16,7 +16,7 @@ This costs a copy, but it is part of the program. So it still holds when ONNX or
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import sympy
 import torch
@@ -26,8 +26,9 @@ from astfx.lowering import spelling
 from astfx.lowering.aten.bodies import Operand, sizes_in
 from astfx.torch_private import operators
 from astfx.torch_private.shape_env import Assumptions, computed, expression_of
+from astfx.value import Value
 
-Wanted = Mapping[sympy.Symbol, int | None]
+Wanted = dict[sympy.Symbol, int | None]
 """The outer symbols that an arm replaces, each with the one value that the arm can take, if it has only one."""
 
 
@@ -36,7 +37,9 @@ class OwnSizes:
 
     def __init__(self, inputs: Sequence[Operand], wanted: Wanted, assumptions: Assumptions) -> None:
         self._wanted = wanted
-        self._values = {expression_of(each): each for each in inputs if isinstance(each, torch.SymInt)}
+        self._values: dict[sympy.Basic, Value] = {
+            expression_of(each): each for each in inputs if isinstance(each, torch.SymInt)
+        }
         for symbol, fixed in wanted.items():
             self._values[symbol] = _own(self._values[symbol], fixed, assumptions)
         self._outer = {expression_of(self._values[symbol]): symbol for symbol in wanted if wanted[symbol] is None}

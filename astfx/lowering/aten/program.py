@@ -154,7 +154,7 @@ def _impose(inputs: Sequence[Input], leaves: Sequence[Value]) -> None:
         for axis, size in zip(declared.axes, leaf.shape if isinstance(leaf, Tensor) else [leaf]):
             if axis.symbol is None:
                 continue
-            value = first.setdefault(axis.symbol, (size - axis.offset) // axis.scale)
+            value: Value = first.setdefault(axis.symbol, (size - axis.offset) // axis.scale)
             facts = [size == axis.scale * value + axis.offset]
             facts += [value >= axis.low] if axis.low or axis.offset else []
             facts += [] if axis.high is None else [value <= axis.high]

@@ -105,7 +105,7 @@ def _function(normal: fx.GraphModule, original: nn.Module, held: list[Path]) -> 
     for node in normal.graph.nodes:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), copies.__getitem__)
         region = region_of(node, normal)
-        bodies = [_function(each, original, []) for each in region.graphs().values()] if region else []
+        bodies: list[Any] = [_function(each, original, []) for each in region.graphs().values()] if region else []
         if isinstance(region, If):
             copies[node] = graph.call_function(operators.branch, (args[0], *bodies, *args[1:]))
         elif isinstance(region, While):
