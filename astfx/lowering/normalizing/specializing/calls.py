@@ -150,7 +150,7 @@ def _run_now(builder: Builder, function: Any, args: Sequence[Value], kwargs: dic
             return torch.Size(items) if type(value) is Sizes else tuple_of(type(value), items)
         if type(value) is slice:
             return slice(*real((value.start, value.stop, value.step)))
-        if type(value) is Cell and type(items := builder.items(value)) in (tuple, dict, frozenset):
+        if type(value) is Cell and type(items := builder.items(value)) in (tuple, dict):
             return ops.rebuild(value.cls, real(tuple(items.items() if type(items) is dict else items)), {})
         if type(value) is fx.Node and (known := folding.constant(builder, value)) is not None:
             return known.clone() if isinstance(known, Tensor) else known

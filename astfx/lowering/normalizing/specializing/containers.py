@@ -8,9 +8,12 @@ import operator
 import types
 from typing import Any
 
+import torch
+
 from astfx import structures
 from astfx.ir import ops
 from astfx.lowering.normalizing.specializing import rows, scalars, sequences
+from astfx.lowering.normalizing.specializing.branches import fork
 from astfx.lowering.normalizing.specializing.builder import Builder
 from astfx.lowering.normalizing.specializing.rules import is_known, rule
 from astfx.lowering.normalizing.specializing.sequences import fixed, with_key
@@ -49,16 +52,14 @@ def _stored_form(builder: Builder, cls: type, contents: Value) -> Value:
             table[key] = value
         return table
     if issubclass(cls, (set, frozenset)):
-        if not is_known(items := tuple(map(builder.settled, fixed(builder, contents, "a set from")))):
-            raise Refusal("a set whose items depend on the input", "use a list, torch.unique or torch.isin")
-        return natively(frozenset, items)
+        return _distinct(builder, sequences.iterated(builder, contents, in_any_order=True))
     return builder.items(sequences.as_list(builder, contents))
 
 
 @rule(dict, collections.OrderedDict, set, frozenset, named=True, settles=1)
 def _new(builder: Builder, cls: type, contents: Value = (), /, **entries: Value) -> Value:
     items = _stored_form(builder, cls, contents)
-    return items if cls is frozenset else builder.make(cls, items | entries if entries else items)
+    return _frozen(builder, items) if cls is frozenset else builder.make(cls, items | entries if entries else items)
 
 
 @rule(collections.deque)
@@ -73,7 +74,9 @@ def _rebuild(builder: Builder, cls: type, contents: Value, attributes: Value) ->
     if issubclass(cls, tuple):
         return tuple_of(cls, fixed(builder, contents, f"a {cls.__name__} from"))
     items = None if contents is None else _stored_form(builder, cls, contents)
-    return items if issubclass(cls, frozenset) else builder.make(cls, items, dict(builder.items(attributes)))
+    if issubclass(cls, frozenset):
+        return _frozen(builder, items)
+    return builder.make(cls, items, dict(builder.items(attributes)))
 
 
 @rule(types.SimpleNamespace, settles=0)
@@ -106,17 +109,46 @@ def _method(builder: Builder, target: Any, cell: Value, /, *args: Value, **kwarg
         return builder.make(cell.cls, items, builder.attributes(cell))
     if type(items) is dict:
         return _of_dict(builder, cell, items, name, *args, **kwargs)
-    if type(items) is not frozenset:
-        return _of_list(builder, cell, items, name, *args, **kwargs)
-    own = set(items)
-    if name in ("add", "discard", "remove"):
-        given = list(_stored_form(builder, set, args))
+    return (_of_set if issubclass(cell.cls, set) else _of_list)(builder, cell, items, name, *args, **kwargs)
+
+
+def _distinct(builder: Builder, items: Value) -> Value:
+    """The items of a set. They are numbers if they depend on the input."""
+    if isinstance(items, tuple):
+        items = tuple(map(builder.settled, items))
+        if is_known(items):
+            return tuple(natively(dict.fromkeys, items))
+    table = rows.packed(builder, rows.as_rows(builder, items))
+    if not rows.only_column(builder, table, "a set").is_plain:
+        raise Refusal("a set of tensors", "use a list, or a set of their item()")
+    unique = builder.apply(torch.unique, table.columns[0].data)
+    return dataclasses.replace(rows.of_tensor(builder, list, unique, is_plain=True), regions=table.regions)
+
+
+def _frozen(builder: Builder, items: Value) -> frozenset[Value]:
+    if not is_known(items):
+        raise rows.refusal("this use of a set whose items depend on the input", items, fix="use torch.unique or torch.isin")
+    return frozenset(items)
+
+
+def _of_set(builder: Builder, cell: Cell, items: Value, name: str, /, *args: Value) -> Value:
+    if name == "add":
+        is_there = builder.apply(operator.contains, cell, *args)
+        return fork(builder, is_there, lambda: None, lambda: builder.change(cell, items=sequences.joined(builder, items, args)))
+    if name in ("update", "__ior__"):
+        for each in args:
+            items = sequences.joined(builder, items, sequences.iterated(builder, each, in_any_order=True))
+        builder.change(cell, items=_distinct(builder, items))
+        return None if name == "update" else cell
+    own = set(_frozen(builder, items))
+    if name in ("discard", "remove"):
+        given = list(_frozen(builder, tuple(map(builder.settled, args))))
     else:
-        given = [_stored_form(builder, set, each) for each in args]
+        given = [_frozen(builder, _stored_form(builder, set, each)) for each in args]
     result = natively(getattr(own, name), *given)
-    if own != items:
-        builder.change(cell, items=frozenset(own))
-    return cell if result is own else builder.make(set, frozenset(result)) if type(result) is set else result
+    if len(own) < len(items):
+        builder.change(cell, items=tuple(each for each in items if each in own))
+    return builder.make(set, tuple(result)) if type(result) is set else result
 
 
 def _of_dict(

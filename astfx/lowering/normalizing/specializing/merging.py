@@ -47,6 +47,7 @@ from astfx.lowering.normalizing.specializing.values import (
 from astfx.lowering.refusing import Refusal
 from astfx.value import Value
 
+_MOST_FORMS = 12
 _MOST_LENGTHS = 2
 """After a branch, a list with more possible lengths than this becomes `Rows`, if its items allow that."""
 
@@ -178,6 +179,11 @@ class Merger:
         if (stacked := self._as_rows(found, options)) is not None:
             return stacked
         kinds = list(dict.fromkeys(map(self._kind, options)))
+        tables = [option for option in options if type(option) is dict]
+        if self._test is None and (len(tables) > _MOST_FORMS or not all(self._is_outer(tuple(each)) for each in tables)):
+            self.description.append(Poison)
+            construct, fix = "a dict to which a loop keeps adding keys", "use a list, or a tensor that the key indexes"
+            return Poison(Refusal(construct, fix, self._builder.origin, self._regions))
         return self._of_one_kind(found, given[0]) if len(kinds) == 1 else self._choice(found, kinds)
 
     def _kind(self, value: Value) -> Hashable:
@@ -279,7 +285,7 @@ class Merger:
 
         try:
             given = self._each(lambda value: self._performed(unpacked, value), found)
-            present = [each for each in given if each is not UNREAD]
+            present = [builder.settled(each) for each in given if each is not UNREAD]
             forms = self._each(lambda each: rows.forms_in(builder, each), given)
             layouts = [layout for each in forms if each is not UNREAD for layout in each]
             layout = rows.common_layout(layouts, self._is_usable, *present)

@@ -53,7 +53,7 @@ def imported(builder: Builder, value: Value, name: str = "") -> Value:
         if isinstance(value, dict):
             items = {key: imported(builder, item, f"{name}[{key!r}]") for key, item in contents}
         else:
-            items = frozenset(contents) if isinstance(value, set) else imported(builder, contents, name)
+            items = imported(builder, contents, name)
         attributes = {
             key: imported(builder, item, f"{name}.{key}") for key, item in structures.attributes(value).items()
         }

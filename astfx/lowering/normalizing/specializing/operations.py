@@ -197,7 +197,7 @@ def made_by_python(builder: Builder, value: Value) -> Value:
         return builder.make(type(value), {key: made_by_python(builder, item) for key, item in value.items()})
     if type(value) is list:
         return builder.listed([made_by_python(builder, item) for item in value])
-    return builder.make(set, frozenset(value)) if type(value) is set else value
+    return builder.make(set, tuple(value)) if type(value) is set else value
 
 
 @rule("squeeze", torch.squeeze)

@@ -44,7 +44,7 @@ def as_output(builder: Builder, value: Value, made: dict[Cell, Argument] | None 
         return made[value]
     made[value] = None
     held, attributes = (_one_form(builder, each) for each in _one_form(builder, builder.stored(value)))
-    items = None if held is None else as_output(builder, tuple(held) if type(held) is frozenset else held, made)
+    items = None if held is None else as_output(builder, held, made)
     if value.cls in (list, dict):
         made[value] = value.cls(items)
         return made[value]

@@ -41,7 +41,7 @@ def contents(builder: Builder, value: Value, method: str = "") -> Value:
     return value if isinstance(value, (tuple, frozenset, Rows, Range, Pieces)) else None
 
 
-def iterated(builder: Builder, value: Value) -> Value:
+def iterated(builder: Builder, value: Value, in_any_order: bool = False) -> Value:
     """What a loop over the value gives: a tuple, `Rows`, a `Range` or `Pieces`."""
     value = builder.settled(value)
     if (tensor := builder.tensor(value)) is not None:
@@ -57,6 +57,10 @@ def iterated(builder: Builder, value: Value) -> Value:
         raise Refusal(f"a loop over {what} that is made at run time", "loop over a list, a tuple or a tensor")
     if found is None:
         return objects.imported(builder, natively(tuple, 0 if builder.is_number(value) else value))
+    if type(value) is Cell and issubclass(value.cls, set) and not in_any_order:
+        if not is_known(found):
+            raise Refusal("the order of a set whose items depend on the input", "loop over sorted(...) of it")
+        return tuple(set(found))
     return tuple(found) if isinstance(found, (tuple, dict, frozenset)) else found
 
 
@@ -264,6 +268,8 @@ def _equal(builder: Builder, a: Value, b: Value) -> Atom:
         return scalars.truth(builder, found)
     if None in kinds or overrides(a, "__eq__") or overrides(b, "__eq__"):
         raise Refusal("a comparison of objects that are made at run time", "compare their tensors or numbers")
+    if any(issubclass(kind or object, set) for kind in kinds):
+        return builder.apply(operator.eq, *(builder.apply(frozenset, each) for each in (a, b)))
     if not any(all(issubclass(kind or object, base) for kind in kinds) for base in (tuple, list, dict)):
         return False
     left, right = contents(builder, a), contents(builder, b)
@@ -364,7 +370,7 @@ def _repeat(builder: Builder, function: Any, a: Value, b: Value) -> Value:
 def _extreme(builder: Builder, function: Any, *values: Value, **options: Value) -> Value:
     if options.get("key") is not None:
         return NotImplemented
-    items = values if len(values) > 1 else iterated(builder, values[0])
+    items = values if len(values) > 1 else iterated(builder, values[0], in_any_order=True)
 
     def of_none() -> Value:
         return natively(function, (), **options)
@@ -389,7 +395,7 @@ def _total(builder: Builder, function: Any, value: Value, start: Value = None) -
     if function == "numel" and type(value) is not Sizes:
         return NotImplemented
     combine = operator.add if function is sum else operator.mul
-    items, start = iterated(builder, value), int(function is not sum) if start is None else start
+    items, start = iterated(builder, value, in_any_order=True), int(function is not sum) if start is None else start
     if isinstance(items, tuple):
         return functools.reduce(lambda a, b: builder.apply(combine, a, b), items, start)
     items = rows.packed(builder, rows.as_rows(builder, items))
@@ -416,7 +422,7 @@ def _quantify(builder: Builder, function: Any, value: Value) -> Atom:
 
 @rule(sorted, ops.sorting_order, named=True)
 def sort(builder: Builder, function: Any, value: Value, reverse: Value = False, key: Value = None) -> Value:
-    items = iterated(builder, value)
+    items = iterated(builder, value, in_any_order=True)
     if key is not None:
         return NotImplemented
     reverse = builder.decided(scalars.truth(builder, reverse))

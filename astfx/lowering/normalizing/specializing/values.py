@@ -35,7 +35,7 @@ class Contents(NamedTuple):
     """What an object holds at one moment."""
 
     items: Value
-    """A tuple or `Rows` for a list, a dict for a dict, a frozenset for a set, and None for a plain object."""
+    """A tuple or `Rows` for a list or a set, a dict for a dict, and None for a plain object."""
     attributes: Value
 
 
