@@ -55,6 +55,7 @@ def trace_inside(
 ) -> fx.GraphModule | None:
     """For export, the graph of a function or a layer that a graph calls as a whole, or None if it cannot be traced."""
     from astfx.api import symbolic_trace
+    from astfx.capture.driver.inputs import BadExample
 
     if isinstance(function, types.FunctionType):  # a copy, which nobody has marked with `wrap`
         own = function
@@ -62,7 +63,7 @@ def trace_inside(
         function.__kwdefaults__ = own.__kwdefaults__
     try:
         return symbolic_trace(function, fixed, example_args=args, example_kwargs=kwargs, strict=True)
-    except fx.proxy.TraceError:
+    except (fx.proxy.TraceError, BadExample):
         return None
 
 

@@ -1,7 +1,9 @@
 """Models as users write them, each with calls at other sizes and on other arms. The first call is the example."""
 
+import bisect
 import collections
 import dataclasses
+import itertools
 import math
 
 import numpy as np
@@ -222,7 +224,7 @@ class Decoder(nn.Module):
 class DecodingWithACache(Decoder):
     def forward(self, ids):
         past, finished = None, torch.zeros(len(ids), dtype=torch.bool)
-        for _ in range(20):
+        for _ in range(12 - ids.size(1)):
             logits, past = self.step(ids if past is None else ids[:, -1:], past)
             chosen = logits.argmax(-1).masked_fill(finished, 0)
             ids = torch.cat([ids, chosen[:, None]], 1)
@@ -571,3 +573,19 @@ class TablesKeptBySize(nn.Module):
         if len(x) > self.length:
             self.length, self.table = len(x), torch.arange(len(x)).sin()[:, None]
         return x + self.tables[len(x)] + self.table[: len(x)]
+
+
+@program(*ROWS)
+def distinct_labels(x):
+    seen, total = set(), x[0]
+    for label, row in zip(x.argmax(1).tolist(), x):
+        if label not in seen:
+            seen.add(label)
+            total = total + row
+    return total, len(seen), torch.tensor(sorted(set(x.long().flatten().tolist())))
+
+
+@program(*ROWS)
+def neighbours_and_buckets(x):
+    steps = torch.stack([b - a for a, b in itertools.pairwise(torch.cat([x, x[:1]]))])
+    return steps * [1.0, 2.0, 3.0][bisect.bisect([2, 8], len(x))]

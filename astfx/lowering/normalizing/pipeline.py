@@ -53,6 +53,7 @@ def normalize(
             try:
                 return _attempt(gm, bound.arguments, declaration, plan, options)
             except Refusal as refusal:
+                refusal.node = refusal.node or min(refusal.regions, key=str, default=None)
                 refusals.append(refusal)
             except Raises as failure:
                 if not refusals:

@@ -58,6 +58,7 @@ _SPELLINGS: dict[type, Any] = {
     symbolic.Min: torch.sym_min,
     symbolic.Max: torch.sym_max,
 }
+_MOST_VALUES = 16
 _STANDS_FOR: dict[type, type] = {Sizes: torch.Size, Range: range, Pieces: tuple}
 
 
@@ -115,6 +116,12 @@ class Builder:
         """For a test and its opposite, how many operations in a row have had to move into its arms."""
         self.cells: dict[Hashable, Cell] = {}
         """The model's containers by their id, and its attributes by their owner's id and their name."""
+        self.inspected: set[int] = set()
+        """The ids of the objects whose whole `__dict__` has been read."""
+        self.selected: dict[fx.Node, tuple[Atom, Atom, Atom]] = {}
+        """For a number that is one of two, the test and the two."""
+        self.errors: dict[fx.Node, type[BaseException]] = {}
+        """What each check stands for."""
         self.owners: dict[int, tuple[Value, str]] = {}
         """The model's objects by their id, each with what the model calls it."""
         self.constants: dict[fx.Node, Value] = {}
@@ -253,6 +260,8 @@ class Builder:
             return self._narrowed(value)
         if type(value) is not fx.Node:
             return value
+        if value in self.selected and type(holds := self.resolved(self.selected[value][0])) is bool:
+            return self.resolved(self.selected[value][1 if holds else 2])
         found = self.abstract(value)
         if is_symbolic_test(found):
             found = self.path.facts.decide(found)
@@ -287,6 +296,26 @@ class Builder:
             raise Undecided(test)
         return bool(test)
 
+    def literal(self, value: Value) -> Value:
+        """A literal for a number that has only a few values. Raises Undecided until the path says which it has."""
+        if type(value := self.settled(value)) is not fx.Node:
+            return value
+        if self.kind(value) is bool:
+            return self.decided(value)
+        if value in self.selected and self._is_one_of_literals(value):
+            raise Undecided(self.resolved(self.selected[value][0]))
+        low, high = self.path.facts.range(self.abstract(value)) if self.kind(value) is int else (0, math.inf)
+        if (
+            high - low < _MOST_VALUES
+            and type(test := self.compute(operator.le, value, int(low + high) // 2)) is fx.Node
+        ):
+            raise Undecided(test)
+        return value
+
+    def _is_one_of_literals(self, value: Atom) -> bool:
+        options = self.selected.get(value, ())[1:]
+        return type(value) is not fx.Node or (bool(options) and all(map(self._is_one_of_literals, options)))
+
     # Tests
 
     def assume(self, test: fx.Node, holds: bool) -> None:
@@ -300,7 +329,7 @@ class Builder:
         if (test := self.resolved(test)) is False:
             raise Raises(error, message)
         if test is not True:
-            self.emit(checks.check, test, *spelled_error(error, message))
+            self.errors[self.emit(checks.check, test, *spelled_error(error, message))] = error
             self.assume(test, True)
 
     def unknown_test(self) -> Abstract:
@@ -337,6 +366,7 @@ class Builder:
         flag = self.emit(torch.scalar_tensor, test, dtype=torch.bool)
         node = self.emit("item", self.emit(torch.where, flag, *options))
         self.describe(node, abstract)
+        self.selected[node] = test, a, b
         return node
 
     # Sizes

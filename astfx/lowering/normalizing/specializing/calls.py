@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import array
+import enum
 import operator
 import types
 from collections.abc import Sequence
@@ -14,10 +16,10 @@ from torch.fx.node import Target
 
 from astfx import structures
 from astfx.analysis.effects.rules import is_stock_layer
-from astfx.analysis.operators import NO_ROW, Does, row_of_function
+from astfx.analysis.operators import NO_ROW, Does, Form, row_of_function
 from astfx.analysis.shapes import kernels, purity
 from astfx.ir import modes, ops
-from astfx.ir.nodes import is_hashable
+from astfx.ir.nodes import PURE_FORMS, is_hashable
 from astfx.lowering.normalizing.specializing import (
     assertions,
     containers,
@@ -25,12 +27,13 @@ from astfx.lowering.normalizing.specializing import (
     objects,
     opaque,
     operations,
+    scalars,
     sequences,
 )
 from astfx.lowering.normalizing.specializing.branches import perform
 from astfx.lowering.normalizing.specializing.builder import Builder, is_same
 from astfx.lowering.normalizing.specializing.rules import RULES, STAGED, is_known, rule
-from astfx.lowering.normalizing.specializing.values import Attribute, Cell, Sizes, natively, tuple_of
+from astfx.lowering.normalizing.specializing.values import Attribute, Cell, Raises, Sizes, natively, tuple_of
 from astfx.lowering.refusing import Refusal
 from astfx.torch_private import modules, operators
 from astfx.value import Value
@@ -59,6 +62,8 @@ def _apply(builder: Builder, target: Any, args: Sequence[Value], kwargs: dict[st
         if result is not NotImplemented:
             return result
     args, kwargs = list(map(builder.settled, args)), {key: builder.settled(each) for key, each in kwargs.items()}
+    if _needs_more_than_none(builder, target, args):
+        raise Raises(AttributeError if isinstance(target, str) else TypeError, "a value that is needed here is None")
     if _is_on_tensors(builder, target, args, kwargs):
         return operations.call(builder, target, args, kwargs)
     if isinstance(target, str):
@@ -68,6 +73,21 @@ def _apply(builder: Builder, target: Any, args: Sequence[Value], kwargs: dict[st
     if _is_pure_python(target):
         return _run_now(builder, target, args, kwargs)
     return opaque.call(builder, target, args, kwargs)
+
+
+def _needs_more_than_none(builder: Builder, target: Any, args: Sequence[Value]) -> bool:
+    """A path on which an optional tensor is missing often cannot be taken, and it would raise if it were."""
+    if is_hashable(target) and (target in PURE_FORMS or target in (*PURE_FORMS.values(), *scalars.COMPARISONS[2:])):
+        return any(each is None for each in args) and type(args[0]) is not str
+    if target is torch.cat or target is torch.stack:
+        return (
+            bool(args)
+            and isinstance(items := sequences.contents(builder, args[0]), tuple)
+            and any(builder.settled(each) is None for each in items)
+        )
+    takes_an_object = isinstance(target, str) or target is operator.getitem or target is operator.setitem
+    takes_a_tensor = bool(operators.tensor_function_name(target)) and row_of_function(target).rank is Form.STATIC
+    return bool(args) and args[0] is None and (takes_an_object or takes_a_tensor)
 
 
 def _is_of_the_call(error: TypeError) -> bool:
@@ -104,8 +124,8 @@ def _is_pure_python(function: object) -> bool:
     row = row_of_function(function)
     if row is not NO_ROW:
         return row.does in (Does.NOTHING, Does.WRITE_OUT, Does.WRITE_FIRST) or row.is_foldable or row.reads_setting
-    is_exception = isinstance(function, type) and issubclass(function, BaseException)
-    return is_exception or (
+    makes_a_constant = isinstance(function, type) and issubclass(function, (BaseException, enum.Enum))
+    return makes_a_constant or (
         _home_of(function) in _PURE_LIBRARIES and "random" not in str(getattr(function, "__module__", ""))
     )
 
@@ -141,7 +161,9 @@ def _run_now(builder: Builder, function: Any, args: Sequence[Value], kwargs: dic
     arrays: list[tuple[Value, Value]] = []
 
     def real(value: Value) -> Value:
-        value = builder.settled(value)
+        value = builder.literal(value)
+        if hasattr(type(value), "__next__") or isinstance(value, (bytearray, array.array)):
+            raise Refusal(f"{name}() of a {type(value).__name__}, which it may change", "use a list or a tensor")
         if isinstance(value, np.ndarray):
             arrays.append((value, twin := value.copy()))
             return twin
@@ -160,6 +182,8 @@ def _run_now(builder: Builder, function: Any, args: Sequence[Value], kwargs: dic
             raise Refusal(f"{name}() of a value that depends on the input", fix, None, regions)
         return value
 
+    if row_of_function(function).does is Does.WRITE_FIRST and structures.is_record(args[0]) and is_known(args[0]):
+        raise Refusal(f"{name}() of a {type(args[0]).__name__} of the model's", "use a list, a dict or a tensor")
     given = real(tuple(args)), {key: real(each) for key, each in kwargs.items()}
     with kernels.entered(builder.path.modes):
         result = natively(function, *given[0], **given[1])
@@ -183,6 +207,8 @@ def _call(builder: Builder, function: Value, /, *args: Value, **kwargs: Value) -
         return _apply(builder, function, args, kwargs)
     if not (is_stock_layer(function) and purity.layer_only_computes(function)):
         return opaque.call(builder, function, args, kwargs)
+    if args and builder.settled(args[0]) is None and not isinstance(function, nn.Identity):
+        raise Raises(TypeError, f"the input of a {type(function).__name__} is None")
     return operations.call(builder, ops.call_module, (_as_it_is_now(builder, function), *args), kwargs)
 
 
@@ -238,6 +264,7 @@ def _enter_mode(builder: Builder, kind: str, /, *args: Value, **kwargs: Value) -
         raise Refusal("torch.random.fork_rng", "draw the numbers outside the model, and pass them in")
     if kind not in kernels.MODES_THAT_MATTER:
         return None, before
+    args, kwargs = structures.map_leaves((args, kwargs), builder.literal)
     mode = kind, args, tuple(kwargs.items())
     if not is_known(mode):
         raise Refusal(f"{kind} with a setting that depends on the input", "use an `if` with one `with` in each arm")

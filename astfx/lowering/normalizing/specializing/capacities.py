@@ -9,6 +9,7 @@ A capacity is always checked when the graph runs. So a guess from a few trial si
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -116,9 +117,14 @@ class Capacities:
         return tidy(symbolic.Min(*found)) if found else builder.max_rounds
 
     def _if_going_on(self, size: Size) -> Size:
-        """The size without the arms that leave the loop."""
+        """The size without the arms that leave the loop, and for tensors that are not empty."""
         again = self._builder.abstract(self._loop.again)
         facts = (self._end.facts.assume(again) if is_symbolic_test(again) else None) or self._end.facts
+        for own in self._courses:
+            facts = facts.assume(facts.compare(operator.ge, own, 2)) or facts
+        for least in size.atoms(symbolic.Min) if isinstance(size, sympy.Expr) else ():
+            found = functools.reduce(facts.least, map(tidy, least.args))
+            size = tidy(sympy.sympify(size).xreplace({least: sympy.sympify(found)}))
         for symbol in getattr(size, "free_symbols", ()):
             if symbol in self._builder.choosers and (holds := facts.decide(self._builder.choosers[symbol])) is not None:
                 chosen = self._builder.ceilings[symbol][not holds]

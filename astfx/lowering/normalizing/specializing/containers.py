@@ -90,6 +90,13 @@ def _refill(builder: Builder, container: Cell, contents: Value) -> None:
     builder.path.assigned |= {container}
 
 
+@rule(operator.or_)
+def _union(builder: Builder, a: Value, b: Value) -> Value:
+    if type(a) is not Cell or a.cls not in (dict, set):
+        return NotImplemented
+    return builder.apply(operator.ior, builder.apply("copy", a), b)
+
+
 @rule(vars)
 def _vars(builder: Builder, owner: Value) -> Value:
     if type(owner) is not Cell:
@@ -127,14 +134,18 @@ def _distinct(builder: Builder, items: Value) -> Value:
 
 def _frozen(builder: Builder, items: Value) -> frozenset[Value]:
     if not is_known(items):
-        raise rows.refusal("this use of a set whose items depend on the input", items, fix="use torch.unique or torch.isin")
+        raise rows.refusal(
+            "this use of a set whose items depend on the input", items, fix="use torch.unique or torch.isin"
+        )
     return frozenset(items)
 
 
 def _of_set(builder: Builder, cell: Cell, items: Value, name: str, /, *args: Value) -> Value:
     if name == "add":
         is_there = builder.apply(operator.contains, cell, *args)
-        return fork(builder, is_there, lambda: None, lambda: builder.change(cell, items=sequences.joined(builder, items, args)))
+        return fork(
+            builder, is_there, lambda: None, lambda: builder.change(cell, items=sequences.joined(builder, items, args))
+        )
     if name in ("update", "__ior__"):
         for each in args:
             items = sequences.joined(builder, items, sequences.iterated(builder, each, in_any_order=True))

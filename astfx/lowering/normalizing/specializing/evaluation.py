@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import fx
 from torch.fx.node import Argument
 
@@ -26,19 +27,21 @@ from astfx.value import Value
 def run(builder: Builder, module: fx.GraphModule, operands: Sequence[Value]) -> Value:
     """What the graph returns for one value per placeholder."""
     values: dict[fx.Node, Value] = dict(zip(module.graph.find_nodes(op="placeholder"), operands))
+    return _run_from(builder, module, next(iter(module.graph.nodes)), values)
+
+
+def _run_from(builder: Builder, module: fx.GraphModule, node: fx.Node, values: dict[fx.Node, Value]) -> Value:
     outer = builder.origin
     try:
-        for node in module.graph.nodes:
-            if node.op == "placeholder":
-                continue
-            if node.op == "output":
-                return _unread_at(node, _argument(builder, node.args[0], values))
-            builder.origin = node
-            try:
+        while node.op != "output":
+            if node.op != "placeholder":
+                builder.origin = node
                 values[node] = _node(builder, module, node, values)
-            except (Refusal, Raises) as error:
-                error.node = error.node or node
-                raise
+            node = node.next
+        return _unread_at(node, _argument(builder, node.args[0], values))
+    except (Refusal, Raises) as error:
+        error.node = error.node or node
+        raise
     finally:
         builder.origin = outer
 
@@ -83,7 +86,11 @@ def _node(builder: Builder, module: fx.GraphModule, node: fx.Node, values: dict[
         builder.owners.setdefault(id(owner := fetch(module, path)), (owner, path))
         return builder.apply(getattr, owner, name)
     args = [_argument(builder, each, values) for each in node.args]
-    if (region := region_of(node, module)) is not None:
+    if isinstance(region := region_of(node, module), Try):
+        return _try(
+            builder, node, region, args, lambda own: _run_from(builder, module, node.next, values | {node: own})
+        )
+    if region is not None:
         return _region(builder, node, region, args)
     if (
         node.args
@@ -118,39 +125,45 @@ def _region(builder: Builder, call: fx.Node, region: Region, args: list[Value]) 
         size = sum(len(each.graph.nodes) for each in all_graphs(graphs[0])) - len(operands)
         first = _unread_at(call, tuple(operands[: region.carried]))
         return loops.loop(builder, scalars.truth(builder, args[0]), first, loops.Body(iteration, size))
-    if isinstance(region, Try):
-        return _try(builder, call, region, operands)
     if isinstance(region, Checkpoint):
         return arms[0]()
     return opaque.call_as_it_is(builder, region.forward, f"torch.func.{getattr(region, 'name', '')}", operands, {})
 
 
-def _try(builder: Builder, call: fx.Node, region: Try, operands: Sequence[Value]) -> Value:
-    """A target cannot catch an error. So the body must fail now, or never, or its handlers must raise again."""
-    start = len(builder.block.statements)
+def _try(
+    builder: Builder, call: fx.Node, region: Try, operands: Sequence[Value], rest: Callable[[Value], Value]
+) -> Value:
+    """A target cannot catch an error. So the body must fail now, or each error that it may raise must end the call.
+
+    `rest` runs the nodes after the region on such results. For a `finally` or a `with`, they raise the error again.
+    """
+
+    def failed(error: type[BaseException], message: str = "") -> Value:
+        return ops.rebuild(error, [message], {}), *[UNREAD] * region.results
+
+    start, before = len(builder.block.statements), builder.path.copy()
     try:
         results = (None, *run(builder, region.graphs()["body"], operands))
     except Raises as failure:
-        if _only_reraises(call):
-            raise
-        results = (ops.rebuild(failure.error, [failure.message], {}), *[UNREAD] * region.results)
-    added = statements_in(Block(builder.block.statements[start:]))
-    if any(isinstance(each, fx.Node) and each.target != "size" for each in added) and not _only_reraises(call):
-        raise Refusal("`try`, since it cannot catch an error", "test with an `if` for the case that would raise")
+        results = failed(failure.error, failure.message)
+    errors: dict[type[BaseException], None] = {}
+    for node in statements_in(Block(builder.block.statements[start:])):
+        if isinstance(node, fx.Node) and calls(node, checks.check):
+            errors[builder.errors[node]] = None
+        elif (
+            isinstance(node, fx.Node)
+            and node.target != "size"
+            and any(map(builder.tensor, (node, *node.all_input_nodes)))
+        ):
+            errors |= dict.fromkeys((RuntimeError, IndexError, torch.linalg.LinAlgError))
+    for error in errors:
+        with builder.inside(Block(), before.copy()):
+            try:
+                rest(failed(error))
+            except Raises as failure:
+                if failure.node is not None and calls(failure.node, checks.throw, checks.fail, checks.handler_for):
+                    continue
+            except Refusal:
+                pass
+        raise Refusal("`try`, since it cannot catch an error", "test with an `if` for the case that would raise", call)
     return results
-
-
-def _only_reraises(call: fx.Node) -> bool:
-    """Whether an error always ends the call, as it does after `finally`."""
-    errors = [user for user in call.users if user.args[1] == 0]
-    handlers = [user for error in errors for user in error.users if calls(user, checks.handler_for)]
-    for handler in handlers:
-        for user in handler.users:
-            region = region_of(user, user.graph.owning_module)
-            if not isinstance(region, (If, Switch)):
-                return False
-            graphs = list(region.graphs().values())
-            for graph in graphs[:1] if isinstance(region, If) else graphs[1:]:
-                if not any(calls(node, checks.throw, checks.fail) for node in graph.graph.nodes):
-                    return False
-    return bool(handlers)

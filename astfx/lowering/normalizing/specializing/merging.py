@@ -180,7 +180,13 @@ class Merger:
             return stacked
         kinds = list(dict.fromkeys(map(self._kind, options)))
         tables = [option for option in options if type(option) is dict]
-        if self._test is None and (len(tables) > _MOST_FORMS or not all(self._is_outer(tuple(each)) for each in tables)):
+        if self._test is None and len(kinds) > _MOST_FORMS // 2 and any(type(kind) is tuple for kind in kinds):
+            self.description.append(Poison)
+            construct, fix = "a variable that a loop keeps giving other types or ranks", "keep them the same"
+            return Poison(Refusal(construct, fix, self._builder.origin, self._regions))
+        if self._test is None and (
+            len(tables) > _MOST_FORMS or not all(self._is_outer(tuple(each)) for each in tables)
+        ):
             self.description.append(Poison)
             construct, fix = "a dict to which a loop keeps adding keys", "use a list, or a tensor that the key indexes"
             return Poison(Refusal(construct, fix, self._builder.origin, self._regions))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import operator
 import types
 from typing import Any
@@ -70,6 +71,8 @@ def attribute_cell(builder: Builder, owner: object, name: str) -> Cell:
         cell = builder.cells[id(owner), name] = Cell(Attribute, -1, name=label, real=(owner, name))
         found = stored_attribute(owner, name) or [getattr(owner, name, ABSENT)]
         cell.initial = Contents(imported(builder, found[0], label), None)
+        if id(owner) in builder.inspected:
+            builder.first_reads.add(cell)
     return builder.cells[id(owner), name]
 
 
@@ -93,7 +96,9 @@ def _lookup(builder: Builder, owner: Value, name: str) -> Value:
     if not _is_of_the_model(owner):
         return imported(builder, getattr(owner, name, ABSENT))
     if name == "__dict__":
-        names = {*vars(owner), *(key[1] for key in builder.cells if type(key) is tuple and key[0] == id(owner))}
+        builder.inspected.add(id(owner))
+        assigned = builder.assigned_names.get(id(owner), ())
+        names = {*vars(owner), *(each for each in assigned if builder.cells[id(owner), each] in builder.path.heap)}
         found = {each: builder.settled(_lookup(builder, owner, each)) for each in sorted(names)}
         return builder.make(dict, {each: value for each, value in found.items() if value is not ABSENT})
     return builder.contents(attribute_cell(builder, owner, name)).items
@@ -137,10 +142,17 @@ def _write(builder: Builder, function: Any, owner: Value, name: str, value: Valu
         builder.change(cell := attribute_cell(builder, owner, name), items=value)
         builder.path.assigned |= {cell}
         builder.assigned_names.setdefault(id(owner), set()).add(name)
+    elif name == "data" and owner in builder.program.held and _has_sizes_of(builder, builder.settled(value), owner):
+        builder.apply("copy_", owner, value)  # as a layer does that constrains its weight
     elif name != "requires_grad" or torch.is_grad_enabled():
         fix = "assign to a variable, or write into the tensor with copy_"
         raise Refusal(f"an assignment to the attribute {name!r} of a tensor", fix)
     return None
+
+
+def _has_sizes_of(builder: Builder, value: Value, tensor: fx.Node) -> bool:
+    own, other = builder.tensor(value), builder.tensor(tensor)
+    return own is not None and other is not None and (own.shape, own.dtype) == (other.shape, other.dtype)
 
 
 @rule(ops.delete_state, delattr)
@@ -228,24 +240,23 @@ def _given_or(builder: Builder, argument: Value, default: Value) -> Value:
     return default if argument is ... else argument
 
 
-@rule(ops.present, ops.present_items, named=True)
-def _present(builder: Builder, function: Any, entries: Value, conditions: Value = None) -> Value:
-    """Each entry that may be absent doubles the forms that the result may have."""
-    if function is ops.present:
-        tests = builder.items(conditions)
-        triples = [(name, tests.get(name, True), value) for name, value in builder.items(entries).items()]
-    else:
-        triples = builder.items(entries) if type(entries) is Cell else entries
+@rule(ops.present)
+def _present(builder: Builder, attributes: Cell, conditions: Cell) -> Cell:
+    table, tests = builder.make(dict, {}), builder.items(conditions)
+    for name, value in builder.items(attributes).items():
+        store = functools.partial(builder.apply, operator.setitem, table, name, value)
+        fork(builder, scalars.truth(builder, tests.get(name, True)), store, lambda: None)
+    return table
 
-    def from_position(at: int, pairs: tuple[Value, ...]) -> Value:
-        if at == len(triples):
-            return builder.make(dict, dict(pairs))
-        key, is_there, value = triples[at]
-        return fork(
+
+@rule(ops.present_items)
+def _present_items(builder: Builder, entries: Value) -> Cell:
+    items = builder.listed(())
+    for is_there, item in builder.items(entries) if type(entries) is Cell else entries:
+        fork(
             builder,
             scalars.truth(builder, is_there),
-            lambda: from_position(at + 1, (*pairs, (key, value))),
-            lambda: from_position(at + 1, pairs),
+            functools.partial(builder.apply, "append", items, item),
+            lambda: None,
         )
-
-    return from_position(0, ())
+    return items

@@ -19,7 +19,6 @@ from astfx.analysis.shapes.state import State
 from astfx.analysis.shapes.tensors import Tensors
 from astfx.analysis.shapes.values import UNKNOWN
 from astfx.ir import hooks, ops
-from astfx.ir.codegen import parameter_name
 from astfx.lowering.normalizing.specializing import operations, sequences
 from astfx.lowering.normalizing.specializing.builder import Builder
 from astfx.lowering.normalizing.specializing.rules import STAGED, is_known
@@ -86,19 +85,17 @@ def _traced(
 ) -> tuple[fx.GraphModule, list[Value]] | None:
     """The function's graph, and a value for each of its placeholders."""
     try:
-        bound = inspect.signature(function.forward if isinstance(function, nn.Module) else function).bind(
-            *args, **kwargs
-        )
-        examples = inspect.BoundArguments(
-            bound.signature, {key: _example(builder, each) for key, each in bound.arguments.items()}
-        )
+        signature = inspect.signature(function.forward if isinstance(function, nn.Module) else function)
+        given = signature.bind(*args, **kwargs).arguments
+        examples = inspect.BoundArguments(signature, {key: _example(builder, each) for key, each in given.items()})
     except (TypeError, ValueError, Refusal):
         return None
-    bound.apply_defaults()
-    fixed = {key: each for key, each in examples.arguments.items() if _is_fixed(bound.arguments[key])}
+    fixed = {key: each for key, each in examples.arguments.items() if _is_fixed(given[key])}
     if (graph := hooks.trace_inside(function, fixed, examples.args, examples.kwargs)) is None:
         return None
-    operands = [bound.arguments[parameter_name(node)] for node in graph.graph.find_nodes(op="placeholder")]
+    bound = inspect.signature(graph.forward).bind(*args, **kwargs)
+    bound.apply_defaults()
+    operands = bound.arguments.values()
     return graph, [builder.make(dict, each) if type(each) is dict else each for each in operands]
 
 

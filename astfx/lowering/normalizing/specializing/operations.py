@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 import operator
 from collections.abc import Sequence
@@ -23,7 +25,7 @@ from astfx.lowering.normalizing.specializing import folding, rows, scalars, sequ
 from astfx.lowering.normalizing.specializing.branches import fork
 from astfx.lowering.normalizing.specializing.builder import Builder
 from astfx.lowering.normalizing.specializing.rules import is_known, rule
-from astfx.lowering.normalizing.specializing.values import Cell, Pieces, Range, Rows, Sizes, tuple_of
+from astfx.lowering.normalizing.specializing.values import Cell, Pieces, Range, Rows, Sizes, natively, tuple_of
 from astfx.lowering.refusing import Refusal
 from astfx.value import Value
 
@@ -40,6 +42,7 @@ _NUMBERS_FROM = {
 _SIZED_BY_MASK = frozenset(
     "getitem nonzero argwhere where masked_select unique unique_consecutive torchvision::nms".split()
 )
+_ENDLESS = (itertools.count, itertools.cycle, itertools.repeat)
 _AS_VIEWS = frozenset("squeeze_ unsqueeze_ t_ transpose_ swapaxes_ swapdims_".split())
 
 
@@ -68,6 +71,8 @@ def as_argument(builder: Builder, value: Value) -> Value:
 def call(builder: Builder, target: Target, args: Sequence[Value], kwargs: dict[str, Value]) -> Value:
     """Add the call of an operator, or with `ops.call_module` that of one of torch's layers."""
     name = name_of(target)
+    if isinstance(target, str) and builder.kind(args[0]) is Tensor:
+        natively(getattr, Tensor, target)
     args, kwargs = as_argument(builder, tuple(args)), {key: as_argument(builder, each) for key, each in kwargs.items()}
     if name in _AS_VIEWS:
         return _reshape_in_place(builder, name, args, kwargs)
@@ -76,17 +81,8 @@ def call(builder: Builder, target: Target, args: Sequence[Value], kwargs: dict[s
         kwargs = {
             key: each if key in ("input", "out") else _with_numbers(builder, each) for key, each in kwargs.items()
         }
-    if name not in _TAKE_BOOLS_AS_DATA and any(builder.kind(each) is bool for each in nodes_in(args, kwargs)):
-        is_data = getattr(target, "__module__", "") == operator.add.__module__ and target is not operator.getitem
-
-        def without_bools(node: fx.Node) -> Value:
-            if builder.kind(node) is not bool:
-                return node
-            return scalars.as_tensor(builder, node) if is_data else builder.decided(node)
-
-        args, kwargs = structures.map_leaves(
-            (args, kwargs), lambda each: without_bools(each) if type(each) is fx.Node else each
-        )
+    if name not in _TAKE_BOOLS_AS_DATA and any(builder.is_number(each) for each in nodes_in(args, kwargs)):
+        args, kwargs = structures.map_leaves((args, kwargs), functools.partial(_as_setting, builder, target, name))
     oldest = len(builder.symbols.info)
     node = builder.emit(target, *args, **kwargs)
     info = builder.program.info[node]
@@ -100,6 +96,18 @@ def call(builder: Builder, target: Target, args: Sequence[Value], kwargs: dict[s
     if name in _CONVERSIONS and _changes_nothing(builder, node):
         return args[0]
     return taken_apart(builder, node, info.abstract)
+
+
+def _as_setting(builder: Builder, target: Target, name: str, argument: Value) -> Value:
+    """A target needs a literal for a flag, an axis or a stride, so the call moves into the branch that chose it."""
+    if type(argument) is not fx.Node:
+        return argument
+    is_operator = getattr(target, "__module__", "") == operator.add.__module__
+    if builder.kind(argument) is bool:
+        is_data = is_operator and target is not operator.getitem
+        return scalars.as_tensor(builder, argument) if is_data else builder.decided(argument)
+    takes_any = is_operator or (name in _NUMBERS_FROM and name not in ("interpolate", "unfold"))
+    return builder.literal(argument) if argument in builder.selected and not takes_any else argument
 
 
 def _with_numbers(builder: Builder, argument: Value) -> Value:
@@ -151,7 +159,7 @@ def _is_only_name(builder: Builder, tensor: fx.Node) -> bool:
 
 def taken_apart(builder: Builder, node: fx.Node, found: Abstract) -> Value:
     """The value of a node, with a node of its own for each tensor and number in it."""
-    if type(found) is Shape:
+    if type(found) is Shape and all(map(builder.can_spell, found)):
         return Sizes(map(builder.spelled, found))
     if type(found) is Many:
         raise Refusal("an operation that gives a number of tensors that depends on the input", rows.FIXED_LENGTH)
@@ -163,7 +171,13 @@ def taken_apart(builder: Builder, node: fx.Node, found: Abstract) -> Value:
         builder.describe(part, each)
         builder.program.info[part].shares = builder.program.info[node].shares
         parts.append(taken_apart(builder, part, each))
-    return builder.listed(parts) if isinstance(found, list) else tuple_of(type(found), parts)
+    return (
+        builder.listed(parts)
+        if isinstance(found, list)
+        else Sizes(parts)
+        if type(found) is Shape
+        else tuple_of(type(found), parts)
+    )
 
 
 @rule(getattr, "size", "numel", "nelement", torch.numel, named=True)
@@ -195,7 +209,7 @@ def made_by_python(builder: Builder, value: Value) -> Value:
         return tuple_of(type(value), [made_by_python(builder, item) for item in value])
     if type(value) in structures.PLAIN_DICTS:
         return builder.make(type(value), {key: made_by_python(builder, item) for key, item in value.items()})
-    if type(value) is list:
+    if type(value) is list or (type(value).__module__ == "itertools" and type(value) not in _ENDLESS):
         return builder.listed([made_by_python(builder, item) for item in value])
     return builder.make(set, tuple(value)) if type(value) is set else value
 

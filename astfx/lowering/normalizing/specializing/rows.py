@@ -252,6 +252,12 @@ def concatenated(builder: Builder, a: Rows, b: Rows) -> Rows:
     return Rows(a.cls, builder.calculate(operator.add, a.count, b.count), a.skeleton, columns, (), regions)
 
 
+def paired(a: Rows, b: Rows) -> Rows:
+    """`zip(a, b)`, for packed sequences of one length."""
+    skeleton = tuple, tuple, a.skeleton, b.skeleton
+    return Rows(tuple, a.count, skeleton, a.columns + b.columns, (), a.regions | b.regions)
+
+
 def repeated(builder: Builder, items: tuple[Value, ...], count: Atom) -> Rows:
     """`items * count`."""
     once, count = packed(builder, Rows(tuple, 0, None, (), items)), builder.calculate(torch.sym_max, count, 0)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 import functools
+import itertools
 import math
 import operator
 import types
@@ -56,6 +58,8 @@ def iterated(builder: Builder, value: Value, in_any_order: bool = False) -> Valu
         what = f"a {kind.__name__}" if kind else "an untraced function's result"
         raise Refusal(f"a loop over {what} that is made at run time", "loop over a list, a tuple or a tensor")
     if found is None:
+        if hasattr(type(value), "__next__"):
+            raise Refusal("a loop over an iterator that outlives the call", "loop over a list, a tuple or a tensor")
         return objects.imported(builder, natively(tuple, 0 if builder.is_number(value) else value))
     if type(value) is Cell and issubclass(value.cls, set) and not in_any_order:
         if not is_known(found):
@@ -91,7 +95,8 @@ def _sequence(builder: Builder, value: Value) -> Value:
 
 @rule(list, settles=1)
 def as_list(builder: Builder, value: Value = ()) -> Cell:
-    found = iterated(builder, value)
+    users = () if builder.origin is None else builder.origin.users
+    found = iterated(builder, value, in_any_order=bool(users) and all(user.target is sorted for user in users))
     return builder.listed(found if isinstance(found, tuple) else rows.as_rows(builder, found))
 
 
@@ -151,10 +156,9 @@ def _getitem(builder: Builder, function: Any, container: Value, index: Value) ->
 def _missing(builder: Builder, table: Cell, key: Value) -> Value:
     if not hasattr(table.cls, "__missing__"):
         raise Raises(KeyError, repr(key) if is_known(key) else "a key is missing")
-    factory = builder.attributes(table).get("default_factory")
-    if factory not in (list, dict, int, float):
-        raise Refusal("a missing key of a dict that makes its own values", "use setdefault")
-    value = builder.make(factory, () if factory is list else {}) if factory in (list, dict) else factory()
+    if (factory := builder.attributes(table).get("default_factory")) is None:
+        return builder.apply("__missing__", table, key)
+    value = builder.apply(ops.call, factory)
     builder.change(table, items=builder.items(table) | {key: value})
     return value
 
@@ -211,6 +215,23 @@ def _zip(builder: Builder, *values: Value, strict: bool = False) -> Value:
 def _enumerate(builder: Builder, value: Value, start: Atom = 0) -> Value:
     items = fixed(builder, value, "enumerate of")
     return tuple((builder.calculate(operator.add, start, at), item) for at, item in enumerate(items))
+
+
+@rule(itertools.pairwise)
+def _pairwise(builder: Builder, value: Value) -> Value:
+    if isinstance(items := iterated(builder, value), tuple):
+        return tuple(itertools.pairwise(items))
+    table = rows.as_rows(builder, items)
+    return rows.paired(*(rows.sliced(builder, table, span) for span in (slice(-1), slice(1, None))))
+
+
+@rule(bisect.bisect_left, bisect.bisect_right, named=True)
+def _bisect(builder: Builder, function: Any, items: Value, item: Value) -> Value:
+    relation = operator.lt if function is bisect.bisect_left else operator.le
+    before = (
+        scalars.truth(builder, builder.apply(relation, each, item)) for each in fixed(builder, items, "bisect of")
+    )
+    return builder.apply(sum, tuple(before))
 
 
 @rule(ops.pick, settles=0)

@@ -8,7 +8,9 @@ starts anew on each call. So does all that it depends on: a cached table must no
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterator
+from typing import Any
 
 from torch import fx
 
@@ -26,7 +28,16 @@ from astfx.lowering.normalizing.specializing.builder import Builder, is_same
 from astfx.lowering.normalizing.specializing.merging import Mark, Merger, Outcome
 from astfx.lowering.normalizing.specializing.plan import Plan
 from astfx.lowering.normalizing.specializing.rules import is_known
-from astfx.lowering.normalizing.specializing.values import Cell, Choice, Pieces, Poison, Range, Rows
+from astfx.lowering.normalizing.specializing.values import (
+    Attribute,
+    Cell,
+    Choice,
+    Contents,
+    Pieces,
+    Poison,
+    Range,
+    Rows,
+)
 from astfx.lowering.refusing import Refusal
 from astfx.value import Value
 
@@ -91,7 +102,38 @@ class _Calls:
             returned = evaluation.run(builder, self._module, self._operands)
             builder.origin = self._module.graph.output_node()
             left.value = result.as_output(builder, returned)
+            if self._mode == "buffers":
+                self._fix_sizes()
         return given, left
+
+    def _fix_sizes(self) -> None:
+        """After `self.last = x[-1]`, the state can be a buffer only if inputs keep the sizes that it has now."""
+        builder = self._builder
+        for cell in builder.cells.values():
+            if (
+                cell in builder.first_reads
+                and cell.cls is Attribute
+                and type(stored := builder.stored(cell)) is Contents
+            ):
+                now, before = builder.resolved(stored.items), builder.tensor(cell.initial.items)  # type: ignore[union-attr]
+                if (after := builder.tensor(now)) is None or before is None or after.rank != before.rank:
+                    continue
+                if after.shape != before.shape and all(map(self._is_as_in_example, after.shape, before.shape)):
+                    for axis, size in enumerate(before.shape):
+                        fits = builder.calculate(operator.eq, builder.size(now, axis), size)
+                        builder.check(fits, RuntimeError, f"{cell.name} must keep the shape {before.shape}")
+                    builder.program.notes[f"it raises for inputs that would change the shape of {cell.name}"] = None
+
+    def _is_as_in_example(self, size: Size, wanted: int) -> bool:
+        """A size that a test of sizes chooses is that of a cache, which had better start anew."""
+        builder, symbols = self._builder, self._builder.symbols
+
+        def is_of_inputs(each: Any) -> bool:
+            return all(symbols.info[symbol].is_input for symbol in getattr(each, "free_symbols", ()))
+
+        if size in builder.choosers and not is_of_inputs(builder.choosers[size]):
+            return all(self._is_as_in_example(each, wanted) for each in builder.ceilings[size])
+        return is_of_inputs(size) and symbols.hint(size) == wanted
 
     def _changed(self, left: Outcome) -> list[Cell]:
         """What the call leaves other than it was at export, if a call reads it before it assigns it."""
