@@ -14,6 +14,9 @@ from astfx.value import Value
 
 ROOT_ATTRIBUTE = "_astfx_root"
 
+CONSTANT_NAMES = "constant_names"
+"""The key in `meta` for what the model calls the objects that the graph holds under names such as `_constant_list0`."""
+
 
 class Root:
     """Stands under `ROOT_ATTRIBUTE` and leads to the module that owns the root's state.

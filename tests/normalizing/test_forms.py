@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+import astfx
 from astfx.ir.regions import If, LoweringError, While
 from tests.normalizing import programs
 from tests.normalizing.support import Lowered, assert_same
@@ -23,6 +24,16 @@ def test_a_test_that_the_declared_sizes_decide_leaves_no_branch():
     assert [Lowered(model, (X,), dynamic_shapes=each).count(If) for each in (None, long, {})] == [1, 0, 0]
 
 
+def test_the_guards_of_declared_sizes_become_checks():
+    rows, count = torch.export.Dim("rows", max=5), torch.export.Dim("count", max=3)
+    traced = astfx.symbolic_trace(lambda x, n: x * n, example_args=(X, 2), dynamic_shapes=({0: rows}, count))
+    lowered = Lowered(traced, (X, 2), dynamic_shapes=({0: torch.export.Dim.DYNAMIC}, torch.export.Dim.DYNAMIC))
+    assert_same(lowered(X[:2], 3), X[:2] * 3)
+    for args in ((X.repeat(2, 1), 2), (X, 4)):
+        with pytest.raises(RuntimeError, match="not what dynamic_shapes declared"):
+            lowered(*args)
+
+
 def test_a_long_loop_of_known_length_stays_a_loop():
     def model(x):
         for row in x:
@@ -35,7 +46,9 @@ def test_a_long_loop_of_known_length_stays_a_loop():
 def test_a_decoding_step_copies_its_cache_once():
     build, calls = programs.PROGRAMS["DecodingWithACache"]
     (loop,) = [each for each in Lowered(build(), calls()[0]).normal.module.modules() if isinstance(each, While)]
-    copying = [node.target for node in loop.body.graph.nodes if node.target in (torch.cat, "index_copy", "clone")]
+    copying = [
+        node.target for node in loop.body.graph.nodes if node.target in (torch.cat, "index_copy", nn.functional.pad)
+    ]
     assert copying == ["index_copy"] * 3  # the keys, the values and the tokens
 
 

@@ -76,7 +76,7 @@ class Windowed(nn.Module):
         *((Ring, mode, ["memory", "position"]) for mode in ("buffers", "io")),
         *((Swapping, mode, ["newer", "older", "totals"]) for mode in ("buffers", "io")),
         (Cached, "io", ["keys[0]", "keys[1]"]),
-        (Windowed, "io", ["recent[0]", "recent[1]"]),
+        (Windowed, "io", ["recent[0]", "recent[1]", "recent[2]"]),
     ],
 )
 def test_state_is_kept_from_call_to_call(cls, mode, names):

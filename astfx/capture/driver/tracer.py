@@ -31,7 +31,7 @@ from astfx.capture.state.signals import TraceError
 from astfx.capture.state.trace import Trace
 from astfx.ir.graph import PINNED_MODES, SHARED_GLOBALS, Graph, GraphModule, adopt
 from astfx.ir.regions import Region
-from astfx.ir.root import ROOT_ATTRIBUTE, Root
+from astfx.ir.root import CONSTANT_NAMES, ROOT_ATTRIBUTE, Root
 from astfx.runtime.active import ACTIVE
 from astfx.torch_private import modules, tracing
 from astfx.value import Value
@@ -267,6 +267,8 @@ def _capture(
     )
     if shared := shared_globals(trace, added):
         module.meta[SHARED_GLOBALS] = shared
+    if names := trace.model.names_of_constants():
+        module.meta[CONSTANT_NAMES] = names
     if live:
         return Captured(module, Assumptions(trace))
     if pinned := pinned_modes(trace.model):

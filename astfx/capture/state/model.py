@@ -87,6 +87,15 @@ class Model:
             self.additions[name] = value
         return self._constant_names[id(value)]
 
+    def names_of_constants(self) -> dict[str, str]:
+        """For each constant that is an attribute of one of the model's modules, its qualified name."""
+        return {
+            self._constant_names[id(value)]: qualified(path, name)
+            for path, module in (self.modules.items() if self._constant_names else ())
+            for name, value in vars(module).items()
+            if id(value) in self._constant_names
+        }
+
     def fresh_name(self, stem: str) -> str:
         """A numbered name that neither the root nor an earlier addition has."""
         while True:

@@ -62,7 +62,10 @@ class _Walk:
             if isinstance(statement, fx.Node):
                 self._node(statement, stale)
                 continue
-            (self._branch if isinstance(statement, Branch) else self._loop)(statement, stale)  # type: ignore[operator]
+            if isinstance(statement, Branch):
+                self._branch(statement, stale)
+            else:
+                self._loop(statement, stale)
             for result in statement.results:
                 stale.pop(result, None)
         self.read(block.results, stale)

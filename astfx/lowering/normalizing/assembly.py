@@ -122,7 +122,8 @@ class Assembly:
             meta |= {} if is_root else {"module": path}
         origin = self._program.info[node].origin
         name = origin.name if origin is not None and origin.target == target else None
-        twin = graph.create_node(op, target, *self._arguments(graph, (args, node.kwargs), copies), name)
+        args, kwargs = self._arguments(graph, (args, node.kwargs), copies)
+        twin = graph.create_node(op, target, args, kwargs, name)
         twin.meta = meta
         return twin
 

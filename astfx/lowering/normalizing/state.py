@@ -89,10 +89,11 @@ def _place(program: Program, kept: Kept, mode: StateMode, used: set[fx.Node]) ->
     value = (
         first.detach().clone() if isinstance(first, Tensor) else torch.tensor(first, dtype=number_dtype(type(first)))
     )
+    own = [each for each, held in program.held.items() if held is first and each not in used]
     if mode == "io":
         program.inputs.append(node := program.variable(found, None))
-    elif (node := next((each for each, held in program.held.items() if held is first), None)) is None or node in used:
-        node = program.hold(value.clone())
+    else:
+        node = own[0] if own else program.hold(value.clone())
     used.add(node)
     return Place(kept.name, node, value, _axes(value, found))
 

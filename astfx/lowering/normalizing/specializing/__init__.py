@@ -5,12 +5,14 @@ they leave no nodes. Sizes are the symbols of `analysis.shapes`, and a test that
 
 | Module | Job |
 | --- | --- |
-| `values`, `builder`, `node_effects` | what a node holds; adding nodes, and what is known on the current path |
-| `merging`, `branches`, `loops`, `bounds` | regions: one value for several paths, and how long a loop can run |
+| `values`, `builder`, `node_effects`, `trials` | what a node holds; adding nodes, and what is known of them |
+| `merging`, `branches`, `loops` | regions, and one value for what several paths leave |
+| `bounds`, `capacities` | how long a loop can run, and how large its tensors can get |
 | `rows` | lists whose length depends on the input, as tensors |
-| `evaluation`, `calls` | the walk over a graph, and the choice of a rule for each call |
-| `scalars`, `sequences`, `containers`, `objects`, `operations`, `assertions` | the rules, by what they work on |
+| `evaluation`, `calls`, `rules` | the walk over a graph, and the choice of a rule for each call |
+| `scalars`, `sequences`, `reductions`, `containers`, `objects`, `assertions` | the rules for Python's functions |
+| `operations`, `tensor_data`, `tensor_lists` | the rules for torch's |
 | `folding`, `opaque` | values that are the same on every call; Python that the tracer did not enter |
-| `state` | what one call leaves for the next |
+| `state`, `result` | what one call leaves for the next, and what it returns |
 | `plan` | what to do differently after a refusal |
 """

@@ -125,10 +125,13 @@ def _guard_distinct(builder: Builder, *arguments: Value) -> None:
 @rule(checks.guard_sizes, settles=0)
 def _guard_sizes(builder: Builder, /, *tensors: Value, **ranges: tuple[int, int | None]) -> None:
     found: dict[str, Atom] = {}
-    for tensor, name, axes in tensors:
-        _guard_argument(builder, tensor := builder.settled(tensor), name, type="Tensor", rank=len(axes))
+    for argument, name, axes, *kind in tensors:
+        is_int = kind == ["int"] and builder.kind(argument := builder.settled(argument)) is int
+        if not is_int:
+            _guard_argument(builder, argument := builder.settled(argument), name, type="Tensor", rank=len(axes))
         for position, axis in enumerate(axes):
-            size, tests = builder.size(tensor, position), [(operator.eq, axis)]
+            size = argument if is_int else builder.size(argument, position)
+            tests: list[tuple[Any, Atom]] = [(operator.eq, axis)]
             if not isinstance(axis, int):
                 symbol, scale, offset = checks.parts_of(axis)
                 if symbol not in found:

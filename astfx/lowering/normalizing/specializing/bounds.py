@@ -53,7 +53,7 @@ def limit_of(builder: Builder, test: Test, rounds: sympy.Symbol, oldest: int) ->
     if not isinstance(test, (sympy.Lt, sympy.Le, sympy.Gt, sympy.Ge)):
         return None
     excess = builder.path.facts.simplified(tidy(test.lts - test.gts - int(isinstance(test, (sympy.Le, sympy.Ge)))))
-    if type(excess) is int:
+    if isinstance(excess, int):
         return None
     step = tidy(excess.coeff(rounds))
     room = tidy(step * rounds - excess)

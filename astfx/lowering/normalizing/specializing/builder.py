@@ -23,13 +23,13 @@ from astfx.analysis.shapes import numbers, values
 from astfx.analysis.shapes.calls import Calls
 from astfx.analysis.shapes.facts import Facts, negated
 from astfx.analysis.shapes.model_state import ModelState
-from astfx.analysis.shapes.sizes import Size, Symbols, Test, evaluate, is_size, is_symbolic_test, tidy
+from astfx.analysis.shapes.sizes import Size, Symbols, Test, is_size, is_symbolic_test, tidy
 from astfx.analysis.shapes.state import Mode, State, unknown_test
 from astfx.analysis.shapes.values import NEVER, UNKNOWN, Abstract, Held, OneOf, Real, Shape, TensorValue
 from astfx.ir import checks, ops
 from astfx.lowering.normalizing.blocks import Atom, Block, Program
 from astfx.lowering.normalizing.results import Options
-from astfx.lowering.normalizing.specializing import node_effects
+from astfx.lowering.normalizing.specializing import node_effects, trials
 from astfx.lowering.normalizing.specializing.plan import Plan
 from astfx.lowering.normalizing.specializing.values import (
     UNREAD,
@@ -70,7 +70,7 @@ class Path:
     heap: dict[Cell, Contents | Poison] = field(default_factory=dict)
     known: dict[fx.Node, Value] = field(default_factory=dict)
     """What nodes are known to be here: a tested bool's value, or the view that a tensor was reshaped to in place."""
-    sources: dict[sympy.Expr, tuple[fx.Node, int | None, Size]] = field(default_factory=dict)
+    sources: dict[sympy.Expr, tuple[fx.Node, int | None, sympy.Expr]] = field(default_factory=dict)
     """Where to get a size: a tensor and its axis, or an int, and what that has, such as `2 * n + 1` for `n`."""
     numbers: dict[Size, fx.Node] = field(default_factory=dict)
     """A node for each size that has been read or computed, so that equal sizes are one node."""
@@ -81,7 +81,9 @@ class Path:
     modes: tuple[Mode, ...] = ()
 
     def copy(self) -> Path:
-        tables = {name: dict(getattr(self, name)) for name in ("heap", "known", "sources", "numbers", "truths")}
+        tables: dict[str, Any] = {
+            name: dict(getattr(self, name)) for name in ("heap", "known", "sources", "numbers", "truths")
+        }
         return dataclasses.replace(self, **tables)
 
 
@@ -154,7 +156,7 @@ class Builder:
         found = values.unwrapped(state.resolved(self._calls.result(node, *given, state)))
         self.path.facts = state.facts
         if found is UNKNOWN and UNKNOWN not in values.walk(given) and (target is ops.call_module or row_of(node).meta):
-            found = self._at_plain_sizes(node, given)
+            found = trials.result_at_plain_sizes(self._calls, node, given, state)
         self.describe(node, UNKNOWN if found is NEVER or type(found) is OneOf else found)
         node_effects.note(self.program, node)
         info = self.program.info[node]
@@ -164,32 +166,6 @@ class Builder:
         self.written.update(self.program.written_by(node))
         self.block.statements.append(node)
         return node
-
-    def _at_plain_sizes(self, node: fx.Node, given: Abstract) -> Abstract:
-        """For an operation whose kernel takes no symbols: its dtypes and ranks, if several runs agree on them."""
-        hints, found = self.symbols.hints, []
-        used = {symbol for part in values.walk(given) for symbol in getattr(part, "free_symbols", ())}
-        inner = [symbol for symbol in used if not self.symbols.info[symbol].is_input]
-        points = [{}, *(dict.fromkeys(used, size) for size in (1, 64))]
-        for point in (*points, *(dict.fromkeys(inner, hints[symbol]) for symbol in used if inner)):
-            with contextlib.suppress(ArithmeticError):
-                plain = values.map_symbolic(
-                    given, lambda size, point=point: evaluate(size, hints | point) if is_size(size) else True
-                )
-                state = State(self.path.facts, modes=self.path.modes)
-                found.append(state.resolved(self._calls.result(node, *plain, state)))
-
-        def without_sizes(value: Abstract, size: Callable[[Size], Size]) -> Abstract:
-            if type(value) is TensorValue:
-                return value.sized(map(size, value.shape))
-            return (
-                values.rebuilt(value, lambda part: without_sizes(part, size)) if isinstance(value, tuple) else UNKNOWN
-            )
-
-        found = [each for each in found if each is not UNKNOWN]
-        if len({without_sizes(each, lambda size: 0) for each in found}) != 1:
-            return UNKNOWN
-        return without_sizes(found[0], lambda size: self.fresh_size(hint=self.symbols.hint(size)))
 
     def compute(self, target: Target, /, *args: Value, **kwargs: Value) -> Atom:
         """Like `emit`, but a number that is the same on every call comes as a literal."""
@@ -385,13 +361,13 @@ class Builder:
                 return operands[0]
         return self.compute(function, *operands)
 
-    def can_spell(self, size: Size) -> bool:
+    def can_spell(self, size: Any) -> bool:
         """Whether `spelled` can compute this size here."""
         if type(size) is int or size.is_Integer or size in self.path.sources:
             return True
         return type(size) in _SPELLINGS and all(map(self.can_spell, size.args))
 
-    def spelled(self, size: Size) -> Atom:
+    def spelled(self, size: Any) -> Atom:
         """A node or a literal with the value of this size."""
         if type(size) is int or size.is_Integer:
             return int(size)
@@ -465,7 +441,7 @@ def is_same(a: Value, b: Value) -> bool:
     return a is b or (constant_key(a) is not None and constant_key(a) == constant_key(b))
 
 
-def constant_key(value: Value) -> Hashable:
+def constant_key(value: Value) -> tuple[Any, Any] | None:
     """Equal for equal literals, and None for any other value."""
     if type(value) is float:
         return float, value.hex()

@@ -27,8 +27,11 @@ from astfx.lowering.normalizing.specializing import (
     objects,
     opaque,
     operations,
+    reductions,
     scalars,
     sequences,
+    tensor_data,
+    tensor_lists,
 )
 from astfx.lowering.normalizing.specializing.branches import perform
 from astfx.lowering.normalizing.specializing.builder import Builder, is_same
@@ -38,7 +41,7 @@ from astfx.lowering.refusing import Refusal
 from astfx.torch_private import modules, operators
 from astfx.value import Value
 
-__all__ = ["apply", "assertions", "containers"]  # importing those two registers their rules
+_WITH_RULES = assertions, containers, reductions, tensor_data, tensor_lists  # importing these registers their rules
 
 _PURE_LIBRARIES = ("numpy", "math", "cmath", "builtins", "_operator", "itertools", "statistics", "scipy")
 
@@ -178,7 +181,9 @@ def _run_now(builder: Builder, function: Any, args: Sequence[Value], kwargs: dic
             return known.clone() if isinstance(known, Tensor) else known
         if type(value) in STAGED:
             fix = "write it with torch's operations, or fix the size that it follows with dynamic_shapes"
-            regions = getattr(builder.items(value) if type(value) is Cell else value, "regions", frozenset())
+            regions: frozenset[fx.Node] = getattr(
+                builder.items(value) if type(value) is Cell else value, "regions", frozenset()
+            )
             raise Refusal(f"{name}() of a value that depends on the input", fix, None, regions)
         return value
 

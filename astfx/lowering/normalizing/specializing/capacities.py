@@ -151,7 +151,7 @@ class Capacities:
         """A size that this one of the body never exceeds, in terms of `own` and of sizes from before the loop."""
 
         def is_settled(each: Size) -> bool:
-            others = getattr(each, "free_symbols", set()) - {own}
+            others: set[Any] = getattr(each, "free_symbols", set()) - {own}
             return self._is_outer(each) if own is None else all(map(self._is_outer, others))
 
         with self._builder.inside(self._loop.body, self._end):

@@ -14,6 +14,7 @@ from astfx import structures
 from astfx.ir import checks, ops
 from astfx.ir.nodes import calls
 from astfx.ir.regions import UNUSED, Checkpoint, If, Region, Switch, Try, While, all_graphs, region_of
+from astfx.ir.root import CONSTANT_NAMES
 from astfx.ir.tree import fetch
 from astfx.lowering.normalizing.blocks import Block, statements_in
 from astfx.lowering.normalizing.specializing import loops, objects, opaque, scalars, sequences
@@ -84,6 +85,8 @@ def _node(builder: Builder, module: fx.GraphModule, node: fx.Node, values: dict[
     if node.op == "get_attr":
         path, _, name = target.rpartition(".")
         builder.owners.setdefault(id(owner := fetch(module, path)), (owner, path))
+        if target in (names := module.meta.get(CONSTANT_NAMES, {})):
+            return objects.imported(builder, getattr(owner, name), names[target])
         return builder.apply(getattr, owner, name)
     args = [_argument(builder, each, values) for each in node.args]
     if isinstance(region := region_of(node, module), Try):

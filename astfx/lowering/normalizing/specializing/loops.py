@@ -115,12 +115,12 @@ class _Stager:
         self._mark = Mark.now(builder)
 
     def result(self) -> Carried:
-        builder, selections = self._builder, self._builder.selections
+        builder, selections, may_unroll = self._builder, self._builder.selections, self._test is True
         try:
             start, merger = self._merged(self._run(None, ()), 0)
         except Raises as failure:
             return self._never_starts(failure)
-        earliest, assumed, may_assume = merger, [], True
+        earliest, assumed, may_assume = merger, list[Limit](), True
         for _ in range(_MOST_RUNS):
             if self._peels and (merger.is_irregular or (merger.has_choice and self._body.size <= _SMALL_BODY)):
                 return _peeled(builder, self._test, self._first, self._body, self._peels)
@@ -128,9 +128,9 @@ class _Stager:
                 run = self._run(merger, assumed)
             except Raises as failure:
                 return self._never_starts(failure)
-            if builder.selections > selections and self._test is True:
+            if may_unroll and builder.selections > selections:
                 # Indexing Python's containers with the counter gives a branch for each item, so nothing is saved.
-                selections = float("inf")  # type: ignore[assignment]
+                may_unroll = False
                 if (done := _unrolled(builder, True, self._first, self._body, _AFFORDABLE // 10, 0)) is not None:
                     return done
             limits = self._limits(run, merger.rounds)
@@ -227,7 +227,8 @@ class _Stager:
         self._declare(following)
         facts = builder.path.facts
         if exact is not None:
-            builder.path.known[following.counter] = builder.path.numbers[following.rounds] = statement.rounds
+            builder.path.known[following.counter] = statement.rounds
+            del builder.path.numbers[following.rounds]
             builder.path.facts = facts.assume(facts.compare(operator.eq, following.rounds, exact)) or facts
         elif self._test is True:
             builder.path.facts = facts.assume(facts.compare(operator.ge, following.rounds, 1)) or facts

@@ -107,7 +107,7 @@ class Merger:
         self._made: dict[Hashable, Any] = {}
         self._cells: dict[Cell, list[Value]] = {}
         self.leaves: list[Leaf] = []
-        self.description: list[Hashable] = []
+        self.description: list[object] = []
         self.is_irregular = False
         """Whether the paths differ in their tensors or structures. A loop may get rid of that by peeling."""
         self.has_choice = False
@@ -192,7 +192,7 @@ class Merger:
             return Poison(Refusal(construct, fix, self._builder.origin, self._regions))
         return self._of_one_kind(found, given[0]) if len(kinds) == 1 else self._choice(found, kinds)
 
-    def _kind(self, value: Value) -> Hashable:
+    def _kind(self, value: Value) -> Any:
         """Equal for values that one value can cover."""
         builder = self._builder
         if type(tensor := builder.abstract(value)) is TensorValue:

@@ -152,9 +152,9 @@ def call_as_it_is(builder: Builder, function: Any, name: str, args: Sequence[Val
         return result
 
     changes: list[bool] = []
-    abstract = structures.map_leaves(given, builder.abstract)
+    abstract_args, abstract_kwargs = structures.map_leaves(given, builder.abstract)
     found = Tensors(builder.symbols).of_function(
-        watched, *abstract, State(builder.path.facts, modes=builder.path.modes)
+        watched, abstract_args, abstract_kwargs, State(builder.path.facts, modes=builder.path.modes)
     )
     if any(changes):
         raise Refusal(f"a call of {name}, which is not traced and changes a list or a dict", _FIX)

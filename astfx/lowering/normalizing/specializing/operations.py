@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 from torch.fx.node import Target
 
 from astfx import structures
 from astfx.analysis.operators import row_of, row_of_function, row_of_method
 from astfx.analysis.shapes import numbers, values
-from astfx.analysis.shapes.sizes import ceil_divide, product
+from astfx.analysis.shapes.sizes import product
 from astfx.analysis.shapes.values import Abstract, Many, Shape, TensorValue
 from astfx.ir import ops
 from astfx.ir.nodes import nodes_in
@@ -241,158 +241,6 @@ def _squeeze(builder: Builder, input: Value, *axes: Value, **named: Value) -> Va
 
     result = without(input, sorted({axis % found.rank for axis in given or range(found.rank)}))
     return builder.emit(operator.getitem, input, ...) if result is input else result
-
-
-@rule("unbind", torch.unbind)
-def _unbind(builder: Builder, input: Value, dim: Value = 0) -> Value:
-    if (found := builder.tensor(input)) is None or type(dim) is not int or not found.rank:
-        return NotImplemented
-    if type(found.shape[dim]) is int:
-        return NotImplemented
-    return rows.of_tensor(builder, tuple, builder.emit("movedim", input, dim, 0) if dim else input, is_plain=False)
-
-
-@rule("split", torch.split, "split_with_sizes", torch.split_with_sizes)
-def _split(builder: Builder, tensor: Value, sizes: Value = None, dim: Value = 0, **named: Value) -> Value:
-    (sizes,) = [each for each in (sizes, *named.values()) if each is not None]
-    if (found := builder.tensor(tensor)) is None or type(dim) is not int:
-        return NotImplemented
-    dim, total = dim % found.rank, builder.size(tensor, dim)
-    if builder.kind(sizes) is Tensor:
-        sizes = rows.to_python(builder, sizes)
-    if builder.is_number(sizes):
-        builder.check(builder.calculate(operator.gt, sizes, 0), RuntimeError, "the size of a piece must be positive")
-        count = builder.calculate(torch.sym_max, rows.length_of_range(builder, Range(0, total, sizes)), 1)
-        pieces = Pieces(tensor, sizes, dim, count)
-        if type(count) is not int:
-            return pieces
-        return (
-            call(builder, "split", (tensor, sizes, dim), {})
-            if is_known((total, sizes))
-            else sequences.fixed(builder, pieces, "")
-        )
-    items = sequences.iterated(builder, sizes)
-    if isinstance(items, tuple):
-        items = tuple(sequences.as_index(builder, item) for item in items)
-        for item in items:
-            builder.check(builder.calculate(operator.ge, item, 0), RuntimeError, "the size of a piece is negative")
-        return call(builder, "split", (tensor, builder.listed(items), dim), {})
-    table = rows.as_rows(builder, items)
-    lengths = rows.as_tensor(builder, table, "split")
-    fits = scalars.truth(builder, builder.emit(operator.eq, builder.emit("sum", lengths), total))
-    builder.check(fits, RuntimeError, "the sizes of the pieces must add up to that of the tensor")
-    return rows.of_pieces(builder, tensor, dim, lengths, table.regions)
-
-
-@rule("chunk", torch.chunk)
-def _chunk(builder: Builder, input: Value, chunks: Value, dim: Value = 0) -> Value:
-    """There are fewer pieces than were asked for where the last ones would be empty, unless all are."""
-    if (found := builder.tensor(input)) is None or type(dim) is not int or not builder.is_number(chunks):
-        return NotImplemented
-    total = found.shape[dim]
-    if type(chunks) is int and (type(total) is int or product([ceil_divide(total, chunks), chunks]) == total):
-        return NotImplemented
-    size = rows.length_of_range(builder, Range(0, builder.size(input, dim), chunks))
-    count = rows.length_of_range(builder, Range(0, builder.size(input, dim), builder.calculate(torch.sym_max, size, 1)))
-    is_empty = builder.calculate(operator.eq, size, 0)
-    return Pieces(input, size, dim % found.rank, builder.apply(ops.choose, is_empty, chunks, count))
-
-
-@rule(torch.stack, torch.cat, torch.concat, torch.concatenate, torch.vstack, torch.hstack, named=True)
-def _join(builder: Builder, function: Any, tensors: Value, dim: Value = 0, **named: Value) -> Value:
-    items = sequences.iterated(builder, tensors)
-    if isinstance(items, tuple) or named.keys() - {"axis"} or type(dim := named.get("axis", dim)) is not int:
-        return NotImplemented
-    table = rows.packed(builder, rows.as_rows(builder, items))
-    column = rows.only_column(builder, table, f"torch.{function.__name__}")
-    rank = builder.abstract(column.data).rank - (column.axis is None)
-    if function is torch.vstack and rank == 0:
-        return builder.emit("unsqueeze", rows.stack(builder, table), 1)
-    if function is torch.stack or (function is torch.vstack and rank == 1) or (function is torch.hstack and rank == 0):
-        return rows.stack(builder, table, dim)
-    return rows.cat(builder, table, int(rank > 1) if function is torch.hstack else dim)
-
-
-@rule(nn.utils.rnn.pad_sequence)
-def _pad_sequence(builder: Builder, sequences_: Value, *options: Value, **named: Value) -> Value:
-    items = sequences.iterated(builder, sequences_)
-    if named.pop("padding_side", "right") != "right" or len(options) > 2:
-        raise Refusal("pad_sequence on the left side", "pad each tensor with F.pad, and stack them")
-    return rows.padded(builder, rows.as_rows(builder, items), *options, **named)
-
-
-@rule(torch.tensor, torch.as_tensor, "new_tensor", torch.Tensor, torch.FloatTensor, torch.LongTensor, named=True)
-def _from_data(builder: Builder, target: Any, /, *args: Value, **options: Value) -> Value:
-    """A target would take the example's numbers for the tensor's data."""
-    if target == "new_tensor":
-        if (model := builder.tensor(args[0])) is None:
-            return NotImplemented
-        args, options = args[1:], {"dtype": model.dtype, "device": model.device} | options
-    data = args[0] if args else options.pop("data", None)
-    if isinstance(target, type):
-        if len(args) != 1 or sequences.contents(builder, data) is None or type(data) is Sizes:
-            return NotImplemented
-        options = {"dtype": torch.int64 if target is torch.LongTensor else torch.float32}
-    options = dict(zip(("dtype", "device"), args[1:])) | options
-    if isinstance(data, np.ndarray):
-        return made_by_python(builder, torch.tensor(data.copy(), **options))
-    if builder.kind(data) in (Tensor, None) or (tensor := _as_data(builder, data)) is None:
-        return NotImplemented
-    node, dtype = tensor
-    return builder.emit("to", node, dtype=options.get("dtype") or dtype, device=options.get("device"), copy=True)
-
-
-def _as_data(builder: Builder, data: Value) -> tuple[fx.Node, torch.dtype] | None:
-    """A tensor that holds the numbers without loss, and the dtype that torch would infer. None if all are literals."""
-    data = builder.settled(data)
-    if type(data) is fx.Node:
-        if builder.kind(data) is Tensor:
-            return builder.emit("reshape", data, ()), builder.abstract(data).dtype
-        return scalars.as_tensor(builder, data), torch.tensor((builder.kind(data) or float)()).dtype
-    if sequences.contents(builder, data) is None:
-        return None
-    items = sequences.iterated(builder, data)
-    if not isinstance(items, tuple):
-        table = rows.packed(builder, rows.as_rows(builder, items))
-        node = rows.as_tensor(builder, table, "torch.tensor")
-        dtype = builder.abstract(node).dtype
-        return node, torch.get_default_dtype() if dtype is torch.float64 and table.columns[0].is_plain else dtype
-    parts = [_as_data(builder, item) for item in items]
-    if not any(parts):
-        return None
-    literals = {at: as_argument(builder, item) for at, item in enumerate(items) if parts[at] is None}
-    dtypes = [torch.tensor(literals[at]).dtype if part is None else part[1] for at, part in enumerate(parts)]
-    dtype = dtypes[0]
-    for each in dtypes:
-        dtype = torch.promote_types(dtype, each)
-    exact = torch.float64 if dtype.is_floating_point else dtype
-    nodes = [
-        builder.emit(torch.tensor, literals[at], dtype=exact)
-        if part is None
-        else builder.emit("to", part[0], "cpu", exact)
-        for at, part in enumerate(parts)
-    ]
-    return builder.emit(torch.stack, nodes), dtype
-
-
-@rule(operator.getitem, operator.setitem, named=True)
-def _subscript(builder: Builder, function: Any, tensor: Value, index: Value, *value: Value) -> Value:
-    """A list of positions that depend on the input becomes a tensor."""
-    if builder.kind(tensor) is not Tensor:
-        return NotImplemented
-
-    def converted(part: Value) -> Value:
-        part = builder.settled(part)
-        items = sequences.contents(builder, part)
-        is_of_numbers = isinstance(items, tuple) and all(
-            builder.is_number(each) or getattr(builder.tensor(each), "rank", 1) == 0
-            for each in map(builder.settled, items)
-        )
-        found = _as_data(builder, part) if is_of_numbers or type(items) in (Rows, Range) else None
-        return part if found is None else builder.emit("to", found[0], found[1])
-
-    index = tuple(map(converted, index)) if isinstance(index, tuple) else converted(index)
-    return call(builder, function, (tensor, index, *value), {})
 
 
 @rule(torch.equal, "equal", torch.allclose, "allclose", named=True)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 import torch
 from torch import Tensor, fx
-from torch.fx.node import Argument
 
 from astfx import structures
 from astfx.ir import ops
@@ -18,7 +17,7 @@ from astfx.lowering.refusing import Refusal
 from astfx.value import Value
 
 
-def as_output(builder: Builder, value: Value, made: dict[Cell, Argument] | None = None) -> Argument:
+def as_output(builder: Builder, value: Value, made: dict[Cell, Value] | None = None) -> Value:
     """`made` has the objects so far, so that one which the result holds twice is one. None marks those under way."""
     made = {} if made is None else made
     value = _one_form(builder, value)

@@ -221,7 +221,7 @@ class _Calls:
         results = {part for cell in lost for part in self._parts(following, cell) if type(part) is fx.Node}
         sources = [leaf.sources[2] for leaf in following.leaves if leaf.node in results]
         needed = Dependencies(program, left.block).of(each for each in sources if type(each) is fx.Node)
-        program.reset_tensors |= needed & program.held.keys()
+        program.reset_tensors |= {held for held in program.held if held in needed}
         if merger is None or any(type(part) is Poison for cell in lost for part in self._parts(following, cell)):
             return set(cells)
         used = (

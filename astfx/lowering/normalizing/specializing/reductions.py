@@ -1,0 +1,95 @@
+"""`min`, `max`, `sum`, `any`, `all` and `sorted`, of sequences whose items or length depend on the input."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from astfx.ir import ops
+from astfx.lowering.normalizing.blocks import Atom
+from astfx.lowering.normalizing.specializing import rows, scalars
+from astfx.lowering.normalizing.specializing.branches import fork, perform
+from astfx.lowering.normalizing.specializing.builder import Builder
+from astfx.lowering.normalizing.specializing.rules import is_known, rule
+from astfx.lowering.normalizing.specializing.sequences import fixed, iterated
+from astfx.lowering.normalizing.specializing.values import Sizes, natively
+from astfx.value import Value
+
+
+@rule(min, max, named=True)
+def _extreme(builder: Builder, function: Any, *values: Value, **options: Value) -> Value:
+    if options.get("key") is not None:
+        return NotImplemented
+    items = values if len(values) > 1 else iterated(builder, values[0], in_any_order=True)
+
+    def of_none() -> Value:
+        return natively(function, (), **options)
+
+    if isinstance(items, tuple):
+        if is_known(items):
+            return natively(function, items, **options)
+        return functools.reduce(lambda a, b: perform(builder, lambda: scalars.extreme(builder, function, a, b)), items)
+    items = rows.packed(builder, rows.as_rows(builder, items))
+
+    def of_some() -> Value:
+        best = builder.emit(function.__name__, rows.as_tensor(builder, items, function.__name__))
+        if items.columns[0].is_plain:
+            return builder.emit("item", best)
+        return builder.emit("reshape", best, [1] * (builder.abstract(items.columns[0].data).rank - 1))
+
+    return fork(builder, scalars.truth(builder, items), of_some, of_none)
+
+
+@rule(sum, math.prod, "numel", named=True)
+def _total(builder: Builder, function: Any, value: Value, start: Value = None) -> Value:
+    if function == "numel" and type(value) is not Sizes:
+        return NotImplemented
+    combine = operator.add if function is sum else operator.mul
+    items, start = iterated(builder, value, in_any_order=True), int(function is not sum) if start is None else start
+    if isinstance(items, tuple):
+        return functools.reduce(lambda a, b: builder.apply(combine, a, b), items, start)
+    items = rows.packed(builder, rows.as_rows(builder, items))
+    column = rows.only_column(builder, items, function.__name__)
+
+    def of_some() -> Value:
+        data = rows.uniform(builder, items, column)
+        dtype = torch.int64 if (own := builder.abstract(data).dtype) is torch.bool else own
+        total = builder.emit("sum" if function is sum else "prod", data, 0, dtype=dtype)
+        return builder.apply(combine, start, rows.to_python(builder, total) if column.is_plain else total)
+
+    return fork(builder, scalars.truth(builder, items), of_some, lambda: start)
+
+
+@rule(any, all, named=True)
+def _quantify(builder: Builder, function: Any, value: Value) -> Atom:
+    items = rows.of_tensor(builder, tuple, value, False) if builder.kind(value) is Tensor else iterated(builder, value)
+    if isinstance(items, tuple):
+        truths = (scalars.truth(builder, item) for item in items)
+        return functools.reduce(builder.either if function is any else builder.both, truths, function is all)
+    flags = builder.emit(operator.ne, rows.as_tensor(builder, rows.as_rows(builder, items), function.__name__), 0)
+    return scalars.truth(builder, builder.emit(function.__name__, flags))
+
+
+@rule(sorted, ops.sorting_order, named=True)
+def sort(builder: Builder, function: Any, value: Value, reverse: Value = False, key: Value = None) -> Value:
+    items = iterated(builder, value, in_any_order=True)
+    if key is not None:
+        return NotImplemented
+    reverse = builder.decided(scalars.truth(builder, reverse))
+    if is_known(items) or (isinstance(items, tuple) and len(items) < 2):
+        return builder.listed(natively(function, items, reverse=reverse))
+    table = rows.as_rows(builder, items)
+    _, order = builder.apply(torch.sort, rows.as_tensor(builder, table, "sorting"), descending=reverse, stable=True)
+    if function is ops.sorting_order:
+        return rows.to_python(builder, order)
+    table = rows.packed(builder, table)
+    data = builder.emit(operator.getitem, table.columns[0].data, order)
+    builder.program.info[data].stands_for = () if table.columns[0].is_plain else (table.columns[0].data,)
+    result = dataclasses.replace(table, columns=(dataclasses.replace(table.columns[0], data=data),))
+    return builder.listed(fixed(builder, result, "") if isinstance(items, tuple) else result)

@@ -1,0 +1,91 @@
+"""Tensors made from Python's numbers and lists, where those depend on the input."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, fx
+
+from astfx.lowering.normalizing.specializing import rows, scalars, sequences
+from astfx.lowering.normalizing.specializing.builder import Builder
+from astfx.lowering.normalizing.specializing.operations import as_argument, call, made_by_python
+from astfx.lowering.normalizing.specializing.rules import rule
+from astfx.lowering.normalizing.specializing.values import Range, Rows, Sizes
+from astfx.value import Value
+
+
+@rule(torch.tensor, torch.as_tensor, "new_tensor", torch.Tensor, torch.FloatTensor, torch.LongTensor, named=True)
+def _from_data(builder: Builder, target: Any, /, *args: Value, **options: Value) -> Value:
+    """A target would take the example's numbers for the tensor's data."""
+    if target == "new_tensor":
+        if (model := builder.tensor(args[0])) is None:
+            return NotImplemented
+        args, options = args[1:], {"dtype": model.dtype, "device": model.device} | options
+    data = args[0] if args else options.pop("data", None)
+    if isinstance(target, type):
+        if len(args) != 1 or sequences.contents(builder, data) is None or type(data) is Sizes:
+            return NotImplemented
+        options = {"dtype": torch.int64 if target is torch.LongTensor else torch.float32}
+    options = dict(zip(("dtype", "device"), args[1:])) | options
+    if isinstance(data, np.ndarray):
+        return made_by_python(builder, torch.tensor(data.copy(), **options))
+    if builder.kind(data) in (Tensor, None) or (tensor := _as_data(builder, data)) is None:
+        return NotImplemented
+    node, dtype = tensor
+    return builder.emit("to", node, dtype=options.get("dtype") or dtype, device=options.get("device"), copy=True)
+
+
+def _as_data(builder: Builder, data: Value) -> tuple[fx.Node, torch.dtype] | None:
+    """A tensor that holds the numbers without loss, and the dtype that torch would infer. None if all are literals."""
+    data = builder.settled(data)
+    if type(data) is fx.Node:
+        if builder.kind(data) is Tensor:
+            return builder.emit("reshape", data, ()), builder.abstract(data).dtype
+        return scalars.as_tensor(builder, data), torch.tensor((builder.kind(data) or float)()).dtype
+    if sequences.contents(builder, data) is None:
+        return None
+    items = sequences.iterated(builder, data)
+    if not isinstance(items, tuple):
+        table = rows.packed(builder, rows.as_rows(builder, items))
+        node = rows.as_tensor(builder, table, "torch.tensor")
+        dtype = builder.abstract(node).dtype
+        return node, torch.get_default_dtype() if dtype is torch.float64 and table.columns[0].is_plain else dtype
+    parts = [_as_data(builder, item) for item in items]
+    if not any(parts):
+        return None
+    literals = {at: as_argument(builder, item) for at, item in enumerate(items) if parts[at] is None}
+    dtypes = [torch.tensor(literals[at]).dtype if part is None else part[1] for at, part in enumerate(parts)]
+    dtype = dtypes[0]
+    for each in dtypes:
+        dtype = torch.promote_types(dtype, each)
+    exact = torch.float64 if dtype.is_floating_point else dtype
+    nodes = [
+        builder.emit(torch.tensor, literals[at], dtype=exact)
+        if part is None
+        else builder.emit("to", part[0], "cpu", exact)
+        for at, part in enumerate(parts)
+    ]
+    return builder.emit(torch.stack, nodes), dtype
+
+
+@rule(operator.getitem, operator.setitem, named=True)
+def _subscript(builder: Builder, function: Any, tensor: Value, index: Value, *value: Value) -> Value:
+    """A list of positions that depend on the input becomes a tensor."""
+    if builder.kind(tensor) is not Tensor:
+        return NotImplemented
+
+    def converted(part: Value) -> Value:
+        part = builder.settled(part)
+        items = sequences.contents(builder, part)
+        is_of_numbers = isinstance(items, tuple) and all(
+            builder.is_number(each) or getattr(builder.tensor(each), "rank", 1) == 0
+            for each in map(builder.settled, items)
+        )
+        found = _as_data(builder, part) if is_of_numbers or type(items) in (Rows, Range) else None
+        return part if found is None else builder.emit("to", found[0], found[1])
+
+    index = tuple(map(converted, index)) if isinstance(index, tuple) else converted(index)
+    return call(builder, function, (tensor, index, *value), {})
