@@ -53,13 +53,8 @@ RELEASED_PATHS = {
 }
 # The only imports that go upward. Each happens inside a function, when it is first needed.
 UPWARD = {
-    "astfx.ir.hooks": {
-        "analysis",
-        "passes",
-        "lowering",
-        "integrations",
-        "api",
-    },  # torch and IPython call hooks on the GraphModule
+    # torch and IPython call hooks on the GraphModule, and an export traces the functions that a graph calls whole.
+    "astfx.ir.hooks": {"analysis", "passes", "lowering", "integrations", "api", "capture"},
     "astfx.runtime.stored": {"capture"},  # a stored function that meets a proxy starts a trace
     "astfx.analysis.shapes.callees": {"api"},  # code that the graph calls as a whole is traced for its shapes
     "astfx.passes": {"lowering"},  # `astfx.passes.to_source` is a released name

@@ -117,7 +117,7 @@ def into_buffers(program: Program, block: Block) -> None:
 
 def _require(program: Program, add: Add, low: Atom, high: Atom) -> None:
     """The check also tells the exporter that a size is in range."""
-    if nodes_in(low, high):
+    if nodes_in(low, high) and low is not high:
         program.info[add(checks.check, add(operator.le, low, high), "RuntimeError", _TOO_LONG)].is_effect = True
 
 

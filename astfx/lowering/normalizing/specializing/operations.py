@@ -20,7 +20,7 @@ from astfx.analysis.shapes import numbers, values
 from astfx.analysis.shapes.sizes import product
 from astfx.analysis.shapes.values import Abstract, Many, Shape, TensorValue
 from astfx.ir import ops
-from astfx.ir.nodes import nodes_in
+from astfx.ir.nodes import PURE_FORMS, nodes_in
 from astfx.lowering.normalizing.specializing import folding, rows, scalars, sequences
 from astfx.lowering.normalizing.specializing.branches import fork
 from astfx.lowering.normalizing.specializing.builder import Builder
@@ -70,6 +70,8 @@ def as_argument(builder: Builder, value: Value) -> Value:
 
 def call(builder: Builder, target: Target, args: Sequence[Value], kwargs: dict[str, Value]) -> Value:
     """Add the call of an operator, or with `ops.call_module` that of one of torch's layers."""
+    if target in PURE_FORMS and builder.is_number(args[0]):
+        target = PURE_FORMS[target]
     name = name_of(target)
     if isinstance(target, str) and builder.kind(args[0]) is Tensor:
         natively(getattr, Tensor, target)
@@ -226,18 +228,11 @@ def _squeeze(builder: Builder, input: Value, *axes: Value, **named: Value) -> Va
             return tensor
         *others, axis = left
         is_one = builder.calculate(operator.eq, builder.size(tensor, axis), 1)
-        return fork(
-            builder,
-            is_one,
-            lambda: without(
-                builder.emit("select", tensor, axis, 0)
-                if is_one is not True
-                else builder.emit("squeeze", tensor, axis),
-                others,
-            ),
-            lambda: without(tensor, others),
-            usual=False,
-        )
+
+        def squeezed() -> Value:
+            return without(builder.emit("select", tensor, axis, 0), others)  # a target may not see that the size is 1
+
+        return fork(builder, is_one, squeezed, lambda: without(tensor, others), usual=False)
 
     result = without(input, sorted({axis % found.rank for axis in given or range(found.rank)}))
     return builder.emit(operator.getitem, input, ...) if result is input else result

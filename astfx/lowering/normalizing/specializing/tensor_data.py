@@ -1,4 +1,4 @@
-"""Tensors made from Python's numbers and lists, where those depend on the input."""
+"""Tensors and subscripts made from Python's numbers and lists, where those depend on the input."""
 
 from __future__ import annotations
 
@@ -88,4 +88,22 @@ def _subscript(builder: Builder, function: Any, tensor: Value, index: Value, *va
         return part if found is None else builder.emit("to", found[0], found[1])
 
     index = tuple(map(converted, index)) if isinstance(index, tuple) else converted(index)
+    index = as_argument(builder, index)
+    tensor, index = _narrowed(builder, tensor, index)
     return call(builder, function, (tensor, index, *value), {})
+
+
+def _narrowed(builder: Builder, tensor: fx.Node, index: Value) -> tuple[fx.Node, Value]:
+    """Takes the slices that surely lie inside the tensor with `narrow`, so that a target knows their length too."""
+    parts, shape = list(index) if type(index) is tuple else [index], builder.abstract(tensor).shape
+    if not all(part is None or part is ... or type(part) is slice or builder.kind(part) is int for part in parts):
+        return tensor, index
+    facts, axis = builder.path.facts, 0
+    for at, part in enumerate(parts):
+        if type(part) is slice and part.step is None and type(part.stop) is fx.Node and axis < len(shape):
+            start, stop = builder.abstract(part.start or 0), builder.abstract(part.stop)
+            if facts.at_most(0, start) and facts.at_most(start, stop) and facts.at_most(stop, shape[axis]):
+                length = builder.calculate(operator.sub, part.stop, part.start or 0)
+                tensor, parts[at] = builder.emit("narrow", tensor, axis, part.start or 0, length), slice(None)
+        axis += len(shape) - sum(each is not None for each in parts) + 1 if part is ... else part is not None
+    return tensor, tuple(parts) if type(index) is tuple else parts[0]
