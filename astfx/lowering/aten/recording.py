@@ -33,8 +33,8 @@ def record(module: fx.GraphModule, place: nn.Module, arguments: Sequence[Value],
     finally:
         modes.unwind(depth)
     assumptions.assert_guards()
-    repairs.drop_idle_operands(*proxies.recorded_so_far())
-    repairs.prepare_for_onnx(*proxies.recorded_so_far())
+    for repair in (repairs.drop_idle_operands, repairs.spell_logic_with_tensors, repairs.prepare_for_onnx):
+        repair(*proxies.recorded_so_far())
     return result
 
 

@@ -9,9 +9,15 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from astfx.torch_private import proxies
 from astfx.torch_private.shape_env import expression_of, settled
 
 _COND, _LOOP, _ATEN = torch.ops.higher_order.cond, torch.ops.higher_order.while_loop, torch.ops.aten
+_LOGIC: dict[Any, Any] = {
+    operator.and_: _ATEN.logical_and.default,
+    operator.or_: _ATEN.logical_or.default,
+    torch.sym_not: _ATEN.logical_not.default,
+}
 
 
 def _regions(owner: nn.Module, graph: fx.Graph) -> Iterator[tuple[Any, list[Any]]]:
@@ -50,6 +56,29 @@ def drop_idle_operands(owner: nn.Module, graph: fx.Graph) -> None:
 
 def _replaced(argument: Any, values: dict[fx.Node, Any]) -> Any:
     return fx.node.map_arg(argument, lambda node: values.get(node, node))
+
+
+def spell_logic_with_tensors(owner: nn.Module, graph: fx.Graph) -> None:
+    """Inductor makes a tensor of one comparison of symbols, but not of several that are joined."""
+    bodies = [body for _, pair in _regions(owner, graph) for body in pair]
+    for each in (graph, *(body.graph for body in bodies)):
+        for made in each.find_nodes(op="call_function", target=_ATEN.scalar_tensor.default):
+            if made.meta["val"].dtype == torch.bool and getattr(made.args[0], "target", None) in _LOGIC:
+                with each.inserting_before(made):
+                    made.replace_all_uses_with(_as_tensor(made.args[0], made))
+                each.erase_node(made)
+    for body in bodies:
+        body.recompile()
+
+
+def _as_tensor(test: Any, like: fx.Node) -> fx.Node:
+    if logic := _LOGIC.get(getattr(test, "target", None)):
+        node = like.graph.call_function(logic, tuple(_as_tensor(part, like) for part in test.args))
+    else:
+        node = like.graph.call_function(_ATEN.scalar_tensor.default, (test,), like.kwargs)
+    with proxies.unrecorded():
+        node.meta = like.meta | {"val": like.meta["val"].clone()}
+    return node
 
 
 def prepare_for_onnx(owner: nn.Module, graph: fx.Graph) -> None:
