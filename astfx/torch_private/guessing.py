@@ -73,7 +73,9 @@ class GuessingEnv(ShapeEnv):
     def guard_or_defer_runtime_assert(self, fact: sympy.Basic, msg: str = "", fx_node: Any = None) -> bool:  # type: ignore[override]
         if (known := self.known(fact)) is not None:
             return bool(known)
-        self.note(fact)
+        self.note(
+            sympy.And(*(part for part in sympy.And.make_args(fact) if self.plainly_known(part) is not sympy.true))
+        )
         self.size_like.clear()  # torch would not let such a symbol become 0 or 1
         super().guard_or_defer_runtime_assert(fact, msg)
         for part in sympy.And.make_args(fact):

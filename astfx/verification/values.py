@@ -53,6 +53,8 @@ class Criteria:
 DEFAULT = Criteria()
 _IDENTICAL = Criteria(tolerance=0.0, exact=True)
 
+_APPROXIMATED = 3e-7  # onnxruntime's sigmoid and tanh are this close, but not in proportion, so 1e-9 may come out as 0
+
 
 class Mismatch(NamedTuple):
     what: str
@@ -291,6 +293,8 @@ def _tensor_difference(found: Tensor, expected: Tensor, criteria: Criteria, scal
     if expected.is_floating_point() or expected.is_complex():
         tolerance = criteria.tolerance_for(expected.real.dtype)
         floor = tolerance and tolerance * max(scale, typical_magnitude(expected))
+        if criteria.exported and expected.real.dtype == torch.float32:
+            floor = max(floor, _APPROXIMATED)
         wide = torch.promote_types(expected.dtype, torch.float32)
         wrong = ~torch.isclose(found.to(wide), expected.to(wide), rtol=tolerance, atol=floor, equal_nan=True)
     else:

@@ -412,6 +412,10 @@ def test_a_changed_argument_is_named():
         astfx.export_onnx(lambda x: x.add_(1) * 2, (R(2),))
 
 
+def test_the_check_allows_for_a_saturated_sigmoid():
+    assert astfx.export_onnx(lambda x: (x - 18).sigmoid(), (torch.zeros(2),))(T([18.0]))[0].tolist() == [0.5]
+
+
 def test_random_numbers_are_drawn_at_run_time():
     run = runner(astfx.export_onnx(lambda x: (x + torch.rand_like(x), x * 2), (R(9),)))
     assert not torch.equal(run(torch.ones(9))[0], run(torch.ones(9))[0])

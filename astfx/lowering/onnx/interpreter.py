@@ -96,6 +96,10 @@ class Interpreter:
             return self._operators.check(args[0], ": ".join([getattr(args[1], "__name__", args[1]), *args[2:3]]))
         if calls(node, ops.choose):
             return self._choose(*args)
+        if row_for(node, _ON_FLOATS) and all(map(spelling.number_dtype, args)):  # torch has no arithmetic on its bools
+            args = tuple(
+                spelling.as_tensor(each).long().item() if type(each) is torch.SymBool else each for each in args
+            )
         if (function := row_for(node, _ON_FLOATS)) and _is_on_floats(node, args):
             return function(*(spelling.as_tensor(each, torch.float64) for each in args)).item()
         if node.op == "get_attr":

@@ -145,15 +145,20 @@ class Operators(translation.TorchDispatchMode):
         return results
 
     def _own(self, result: Value) -> Value:
-        """The result as a new tensor, each of whose sizes can be computed or is a symbol that its shape gives."""
+        """The result as a new tensor. Each size is a formula in known ints, or else a symbol that its shape gives."""
         if not isinstance(result, Tensor):
             return result
         sizes = list(map(expression_of, result.shape))
-        if all(each.is_Symbol or self._writer.is_bound(each) for each in sizes):
-            return aten.alias(result) if result in self.memory else result
-        shape = [
-            size if self._writer.is_bound(each) else self._sizes.fresh(None) for size, each in zip(result.shape, sizes)
+        is_simple = [
+            each.is_Symbol or (self._writer.is_bound(each) and all(symbol.is_integer for symbol in each.free_symbols))
+            for each in sizes
         ]
+        if all(is_simple):
+            return aten.alias(result) if result in self.memory else result
+        known = self._writer.scope.known
+        for each in (each for each, keeps in zip(sizes, is_simple) if not keeps and ("size", each) not in known):
+            known["size", each] = self._sizes.fresh(None)
+        shape = [size if keeps else known["size", each] for size, each, keeps in zip(result.shape, sizes, is_simple)]
         return self._sizes.tensor(shape, result)
 
     def _promoted(

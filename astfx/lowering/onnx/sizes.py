@@ -137,9 +137,9 @@ class Sizes:
         self.assume(_fact(question, answer))
         return answer
 
-    def _typical(self, symbols: Iterable[sympy.Symbol], least: int | None = None) -> dict[sympy.Basic, sympy.Basic]:
-        found = {}
-        for symbol in symbols:
+    def _typical(self, symbols: Iterable[sympy.Basic], least: int | None = None) -> dict[sympy.Basic, sympy.Basic]:
+        found = dict.fromkeys(symbols, sympy.Float(_TYPICAL))
+        for symbol in found:
             if symbol.is_integer:
                 hint, (low, high) = self.hints.get(symbol, sympy.Integer(_TYPICAL)), self.env.bounds(symbol)
                 found[symbol] = sorted([low, hint if least is None else max(hint, sympy.Integer(least)), high])[1]
