@@ -190,6 +190,15 @@ def test_what_an_arm_needs_stays_in_that_arm(model):
     agrees(model, (torch.rand(2, 4),), *[(-torch.rand(2, n),) for n in (1, 3, 8, 20)])
 
 
+def test_an_axis_that_a_branch_chooses():
+    def model(x):
+        x = x[None] if x.size(0) > 2 else x
+        dim = x.dim()
+        return torch.stack([x, -x], dim).flatten()
+
+    agrees(model, (R(3),), (R(2),))
+
+
 def test_sizes_vary_from_an_example_of_size_one():
     model = nn.Sequential(nn.Conv2d(1, 2, 3, padding=1), nn.AdaptiveAvgPool2d(1), nn.Flatten()).eval()
     program = agrees(model, (R(1, 1, 1, 5),), (R(3, 1, 7, 2),))

@@ -68,6 +68,12 @@ def _adaptive_average(tensor: Tensor, counts: Sequence[Size]) -> Value:
     return tensor
 
 
+def _global_average(tensor: Tensor, counts: Sequence[Size]) -> Value:
+    """torch's own takes this mean too, but then changes its strides in place."""
+    is_global = all(isinstance(count, int) and count == 1 for count in counts)
+    return tensor.mean(list(range(-len(counts), 0)), keepdim=True) if is_global else NotImplemented
+
+
 def _roll(tensor: Tensor, shifts: Sequence[Size], dims: Sequence[int] = ()) -> Value:
     """The translation takes only fixed shifts, which must be less than the size."""
     if not dims:
@@ -199,6 +205,8 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "aten::_adaptive_avg_pool2d": _adaptive_average,
     "aten::_adaptive_avg_pool3d": _adaptive_average,
     "aten::_grouped_mm": _grouped_product,
+    "aten::adaptive_avg_pool2d": _global_average,
+    "aten::adaptive_avg_pool3d": _global_average,
     "aten::allclose": lambda *args, **kwargs: torch.isclose(*args, **kwargs).all().item(),
     "aten::amax": functools.partial(_over_all_axes, aten.amax.default),
     "aten::amin": functools.partial(_over_all_axes, aten.amin.default),
@@ -212,6 +220,7 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "aten::roll": _roll,
     "aten::searchsorted.Tensor": _searchsorted,
     "aten::sort.stable": lambda tensor, stable, dim=-1, descending=False: tensor.sort(dim, descending),  # as TopK is
+    "aten::stack": lambda tensors, dim=0: torch.cat([each.unsqueeze(dim) for each in tensors], dim),
     "aten::uniform": lambda tensor, low=0.0, high=1.0, **_: torch.rand_like(tensor) * (high - low) + low,
 }
 """By the operator's name."""

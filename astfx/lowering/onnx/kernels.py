@@ -71,6 +71,8 @@ class Kernels:
             aten.permute.default: self._permute,
             aten.transpose.int: self._transpose,
             aten.unsqueeze.default: self._unsqueeze,
+            aten.cat.default: self._cat,
+            aten.select.int: self._select,
             aten.expand.default: self._expand,
             aten.slice.Tensor: self._slice,
             aten.matmul.default: self._matmul,
@@ -167,15 +169,38 @@ class Kernels:
         shape.insert(at, 1)
         return self._sizes.tensor(shape, tensor, strides)
 
+    def _cat(self, op: Operator, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+        first = tensors[0]
+        has_one_form = all((each.dim(), each.dtype) == (first.dim(), first.dtype) for each in tensors)
+        may_be_channels_last = first.dim() > 3 and all(self._sizes.typical(each.stride(1)) == 1 for each in tensors)
+        if not has_one_form or may_be_channels_last:
+            return op(tensors, dim)
+        dim = range(first.dim())[dim]
+        for each in tensors:
+            for axis in {*range(first.dim())} - {dim}:
+                self._sizes.assume(each.shape[axis] == first.shape[axis])
+        return self._sizes.tensor(
+            [*first.shape[:dim], sum(each.shape[dim] for each in tensors), *first.shape[dim + 1 :]], first
+        )
+
+    def _select(self, op: Operator, tensor: Tensor, dim: int, index: Size) -> Tensor:
+        """`Gather` checks the index."""
+        return self._permute(op, tensor, [axis for axis in range(tensor.dim()) if axis != range(tensor.dim())[dim]])
+
     def _view(self, op: Operator, tensor: Tensor, shape: Sequence[Size]) -> Tensor:
         """The model takes this view, so the strides allow it. `Reshape` checks the number of elements."""
         given = [size for size in shape if expression_of(size) != -1]
         for size in given:
             self._sizes.assume(size >= 0)
         sizes = [tensor.numel() // math.prod(given) if expression_of(size) == -1 else size for size in shape]
-        if not translation.is_contiguous(tensor):
-            with contextlib.suppress(RuntimeError, ValueError):
-                return op(tensor, sizes)
+        # The strides decide only whether a later `contiguous()` or `reshape()` copies, so typical sizes will do.
+        typical = [list(map(self._sizes.typical, each)) for each in (tensor.shape, tensor.stride(), sizes)]
+        with contextlib.suppress(RuntimeError), translation.without_modes():
+            tiny = torch.empty_strided(*typical[:2], device="meta").view(typical[2])
+            if not tiny.is_contiguous():
+                order = sorted(range(tiny.dim()), key=lambda axis: -tiny.stride(axis))
+                gap = 1 if tiny.permute(order).is_contiguous() else 2
+                return self._sizes.tensor(sizes, tensor, [gap * each for each in dense_strides(sizes, order)])
         return self._sizes.tensor(sizes, tensor)
 
     def _expand(self, op: Operator, tensor: Tensor, shape: Sequence[Size], implicit: bool = False) -> Tensor:

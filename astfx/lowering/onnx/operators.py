@@ -145,19 +145,18 @@ class Operators(translation.TorchDispatchMode):
         return results
 
     def _own(self, result: Value) -> Value:
-        """The result as a new tensor. Each size is a formula in known ints, or else a symbol that its shape gives."""
+        """The result as a new tensor. Each size is a short formula in known ints, or else a symbol that its shape gives."""
         if not isinstance(result, Tensor):
             return result
         sizes = list(map(expression_of, result.shape))
-        is_simple = [
-            each.is_Symbol or (self._writer.is_bound(each) and all(symbol.is_integer for symbol in each.free_symbols))
-            for each in sizes
-        ]
+        is_simple = [each.is_Atom or (self._writer.is_bound(each) and _is_short(each)) for each in sizes]
         if all(is_simple):
             return aten.alias(result) if result in self.memory else result
         known = self._writer.scope.known
         for each in (each for each, keeps in zip(sizes, is_simple) if not keeps and ("size", each) not in known):
-            known["size", each] = self._sizes.fresh(None)
+            known["size", each] = self._sizes.fresh(
+                self._sizes.hint(self._sizes.size(each)), self._sizes.env.least(each)
+            )
         shape = [size if keeps else known["size", each] for size, each, keeps in zip(result.shape, sizes, is_simple)]
         return self._sizes.tensor(shape, result)
 
@@ -238,3 +237,11 @@ class Operators(translation.TorchDispatchMode):
             self._sizes.know(fact)
         elif known is sympy.false:
             self._writer.check(None, message)
+
+
+@functools.lru_cache(1024)
+def _is_short(size: sympy.Basic) -> bool:
+    """sympy takes seconds over the formulas that a few layers of padding and pooling build up."""
+    parts = list(sympy.preorder_traversal(size))
+    roundings = {each for each in parts if not (each.is_Atom or each.is_Add or each.is_Mul or each.is_Pow)}
+    return len(roundings) <= 1 and all(each.is_integer for each in parts)
