@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx
 
 from astfx.analysis.execution import run_node, with_values
-from astfx.ir import checks, ops
+from astfx.ir import checks
 from astfx.ir.nodes import calls, row_for
 from astfx.ir.regions import If, LoweringError, While, region_of
 from astfx.ir.tree import fetch
@@ -65,7 +65,6 @@ class _Varying(NamedTuple):
 class Interpreter:
     def __init__(self, writer: Writer, operators: Operators) -> None:
         self._writer, self._sizes, self._operators, self._memory = writer, writer.sizes, operators, operators.memory
-        self._choices: list[tuple[sympy.Basic, ...]] = []  # a test, and what holds if it is true and if it is false
 
     def run(self, module: fx.GraphModule, arguments: Sequence[Value]) -> Value:
         values = dict(zip(module.graph.find_nodes(op="placeholder"), arguments))
@@ -94,9 +93,7 @@ class Interpreter:
         if isinstance(region, While):
             return self._loop(region, args[0], args[1 : 1 + region.carried], args[1 + region.carried :])
         if calls(node, checks.check):
-            return self._operators.check(args[0], ": ".join([getattr(args[1], "__name__", args[1]), *args[2:3]]))
-        if calls(node, ops.choose):
-            return self._choose(*args)
+            return self._operators.check(args[0], spelling.message_of(*args[1:]))
         if row_for(node, _ON_FLOATS) and all(map(spelling.number_dtype, args)):  # torch has no arithmetic on its bools
             args = tuple(
                 spelling.as_tensor(each).long().item() if type(each) is torch.SymBool else each for each in args
@@ -116,27 +113,6 @@ class Interpreter:
             return self._sizes.with_ones_if_needed(operation, lambda: self._memory.writes > writes)
         finally:
             self._sizes.in_kernel = False
-
-    def _choose(self, test: Value, if_true: Value, if_false: Value) -> Value:
-        if (known := self._decided(test)) is not None:
-            return if_true if known else if_false
-        chosen = torch.where(spelling.flag(test), spelling.as_tensor(if_true), spelling.as_tensor(if_false))
-        result = self._operators.item(chosen, self._hint(if_true if self._is_likely(test) else if_false))
-        self._note_choice(result, test, if_true, if_false)
-        return result
-
-    def _note_choice(self, result: Value, test: Value, if_true: Value, if_false: Value) -> None:
-        if type(if_true) is type(if_false) is int and not isinstance(test, Tensor):
-            self._choices.append(
-                (_truth(test), *(sympy.Eq(expression_of(result), each) for each in (if_true, if_false)))
-            )
-
-    def _enter(self, condition: sympy.Basic) -> None:
-        """An arm knows its condition, and so an int that an earlier test of it has chosen, such as a `dim`."""
-        self._sizes.know(condition)
-        for test, if_true, if_false in self._choices:
-            if self._writer.is_visible(if_true) and (known := self._sizes.env.plainly_known(test)) is not None:
-                self._sizes.know(if_true if known else if_false)
 
     def _decided(self, test: Value) -> bool | None:
         known = None if isinstance(test, Tensor) else self._sizes.env.known(_truth(test))
@@ -193,7 +169,7 @@ class Interpreter:
         for graph, holds in zip(graphs, (True, False)):
             with self._writer.inside():
                 if not isinstance(test, Tensor):
-                    self._enter(_truth(test) if holds else sympy.Not(_truth(test)))
+                    self._sizes.know(_truth(test) if holds else sympy.Not(_truth(test)))
                 arms.append(self._finished(self.run(graph, operands)))
         likely = arms[not self._is_likely(test)]
         merged: dict[Hashable, Size] = {}
@@ -211,8 +187,6 @@ class Interpreter:
             self._variable(like, list(map(size, one, other)), self._hint(like))
             for like, one, other in zip(likely.results, arms[0].shapes, arms[1].shapes)
         ]
-        for (result, _), *options in zip(made, arms[0].results, arms[1].results):
-            self._note_choice(result, test, *options)
         has_token = any(arm.scope.token is not self._writer.scope.token for arm in arms)
         if made or has_token:
             then, orelse = (self._graph(arm, (), has_token) for arm in arms)
