@@ -27,12 +27,18 @@ def dense(tensor: Value, what: str) -> Tensor:
         return _tensor(tensor, what).contiguous()
 
 
-def writable(value: Value) -> Value:
-    """A value that may be changed in place. A tensor that was received is a leaf, and autograd forbids that."""
-    if isinstance(value, Tensor) and value.is_leaf and value.requires_grad:
-        with torch.enable_grad():
-            return value.clone()
-    return value
+def received(value: Value, is_changed: bool) -> Value:
+    """What a piece works on. A tensor from another process is a leaf, whose gradient is sent back.
+
+    So that gradient has to be dense too, and autograd forbids changing the leaf itself in place.
+    """
+    if not (isinstance(value, Tensor) and value.is_leaf and value.requires_grad):
+        return value
+    with torch.enable_grad():
+        own = value.clone() if is_changed else value.view_as(value)
+    if own.requires_grad:  # it does not in inference mode
+        own.register_hook(lambda gradient: None if gradient is None else gradient.contiguous())
+    return own
 
 
 def can_mark(value: Value) -> bool:

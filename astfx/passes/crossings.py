@@ -89,6 +89,9 @@ class Crossings:
         self.watched = [self._find_shared(piece) for piece in range(count)]
         """For each piece, what must not change there, and is handed to code whose effects are unknown."""
         self._find_shared_state()
+        for node in self.in_order(self._sharing.differentiating):
+            if any(form is not Form.OUTLINE for _, form in self.arriving[self._runs_in[node]]):
+                raise SplitError(f"{describe(node)} computes gradients, which cannot flow back over a cut before it")
 
     def in_order(self, nodes: set[fx.Node]) -> list[fx.Node]:
         return sorted(nodes, key=self._position.__getitem__)

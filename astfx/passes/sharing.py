@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
-from torch import Tensor, fx, nn
+from torch import Tensor, autograd, fx, nn
 from torch.fx.node import Argument
 
 from astfx import structures
@@ -49,6 +49,8 @@ class Sharing:
         """A part of the model's state is the id of an object, or that of its owner with its name."""
         self.state_exposed: dict[fx.Node, dict[fx.Node, set[Hashable]]] = defaultdict(dict)
         """The `get_attr` nodes that each node hands to unknown code, where a change would show when the graph runs."""
+        self.differentiating: set[fx.Node] = set()
+        """The nodes that run autograd, which has to see all the way back to its inputs."""
         self._module, self._types, self._effects = module, types, types.effects
         self._origins: dict[fx.Node, Origins] = {}
         self._results: dict[fx.Node, list[Origins]] = {}
@@ -119,6 +121,8 @@ class Sharing:
                 self._note_uses(nodes_in(node.args[2:]), top)
             return
         self._note_uses(inputs, top)
+        if calls(node, autograd.grad, autograd.backward, Tensor.backward) or node.target == "backward":
+            self.differentiating.add(top)
         if (layer := self._effects.called_module(node)) is not None:
             self.state_used[top].update(_parts(layer))
             if effect.own_state or effect.unknown:

@@ -319,7 +319,7 @@ class _Stage(_Builder):
             value = tensors[0] if form is Form.TENSOR else self.call(transfer.unpack, *tensors, hint=hint)
             value.meta = {key: each for key, each in node.meta.items() if key not in ("keyword_only", "module")}
             is_changed = self._crossings.is_changed_in(node, self._position)
-            self.copies[node] = self.call(transfer.writable, value, hint=hint) if is_changed else value
+            self.copies[node] = self.call(transfer.received, value, is_changed, hint=hint)
         for node in self._crossings.in_order(self._crossings.watched[self._position]):
             self._marks[node] = self.call(transfer.mark, self.value(node))
         for node in self._crossings.in_order(self._crossings.repeated[self._position]):

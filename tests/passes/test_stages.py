@@ -173,6 +173,13 @@ def test_sizes_do_not_travel_as_data():
     assert split.submod_1(*map(torch.empty_like, sent)).shape == (3, 2)
 
 
+def test_gradients_can_be_sent_back():
+    split = stages(Around(lambda x: x.sin(), lambda y, value: y.sum() + value.sum()))
+    sent = [each.detach().requires_grad_() for each in split.submod_0(X)]
+    gradients = torch.autograd.grad(split.submod_1(*sent), sent)
+    assert all(each.is_contiguous() for each in gradients) and gradients[1].eq(1).all()
+
+
 def test_a_value_passes_through_the_pieces_between():
     class Skip(Stack):
         def forward(self, x, scale):
@@ -198,6 +205,7 @@ def two_views(x):
         (lambda x: f"{x.sum()}", lambda y, text: (y, text), "is of type str"),
         (two_views, lambda y, v: v[0] + v[1].add_(y[0]), r"share memory with `\w+` .* and `add_` .* changes it"),
         (lambda x: x.t(), lambda y, view: view.add_(y.t()), "share memory with the caller's arguments"),
+        (lambda x: x.sin().requires_grad_(), lambda y, z: torch.autograd.grad((y * z).sum(), z), "computes gradients"),
     ],
 )
 def test_what_cannot_cross_is_refused(before, after, why):
