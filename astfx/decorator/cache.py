@@ -20,6 +20,7 @@ from torch.nn.parameter import is_lazy
 
 from astfx import interrupts
 from astfx.capture.driver.tracer import capture
+from astfx.capture.state import objects
 from astfx.capture.state.options import Options
 from astfx.capture.state.signals import TraceError
 from astfx.decorator import keys, restarting
@@ -48,6 +49,7 @@ class Graphs:
         # The most recently used comes first. The list is replaced and never edited, so threads need no lock.
         self.entries: list[_Entry] = []
         self.traces = 0
+        self.has_given_up = False
         self.warn_at = MOST_GRAPHS + 1
 
     @property
@@ -57,6 +59,8 @@ class Graphs:
 
     def call(self, args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:
         """Run the most recently used graph that holds for this call, or else a new one."""
+        if self.has_given_up:
+            return self.eager(*args, **kwargs)
         key, entries = keys.key_of(self.names, args, kwargs), self.entries
         cause = None
         for entry in entries:
@@ -83,12 +87,22 @@ class Graphs:
             self._count_retrace(cause or keys.difference(entries[0].key, key))
         try:
             entry = self._trace(key, args, kwargs)
-        except TraceError:
+        except TraceError as error:
+            if self._gives_up_for_sharding(error):
+                return self.eager(*args, **kwargs)
             if self.owner is None or not any(map(is_lazy, (*self.owner.parameters(), *self.owner.buffers()))):
                 raise
             return self.eager(*args, **kwargs)  # only a real call gives lazy modules their parameters
         self._use(entry)
         return (self.eager if entry.runs_eagerly else entry.module.forward)(*args, **kwargs)
+
+    def _gives_up_for_sharding(self, error: TraceError) -> bool:
+        """Tracing cannot learn what a sharded block gives. Raising on one rank would leave the others waiting."""
+        if self.owner is not None and objects.holds_distributed(self.owner) and not self.options.get("strict"):
+            self.has_given_up = True
+            advice = "since it cannot be traced around its sharded blocks; decorate those instead"
+            _warn(self.function, f"{self.name} runs without a graph, {advice}.\n{error}")
+        return self.has_given_up
 
     def _use(self, entry: _Entry) -> None:
         self.entries = [entry, *(other for other in self.entries if other is not entry)][:MOST_GRAPHS]

@@ -5,6 +5,7 @@ import datetime
 import os
 import sys
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
@@ -46,6 +47,14 @@ class Net(nn.Module):
             x = block(x)
         self.calls += 1
         return self.head(x * 2 if doubled else x)
+
+
+class Named(Net):
+    """Its last line cannot be traced without knowing what the blocks give."""
+
+    def forward(self, x, doubled=False):
+        y = super().forward(x, doubled)
+        return getattr(y, f"{y.sum().item() > 0}".replace("True", "sin").replace("False", "cos"))()
 
 
 def sharded(model):
@@ -94,6 +103,8 @@ def run(rank, rendezvous):
             torch.testing.assert_close(train(wrapped, rank), expected)
             hook.remove()
             print(f"{wrap.__name__} {way}: rank {rank} ran {len(graphs)} graphs\n", end="", flush=True)
+    with pytest.warns(astfx.TraceWarning, match="runs without a graph, since it cannot be traced around its sharded"):
+        torch.testing.assert_close(train(astfx.trace(sharded(Named(Block))), rank), train(sharded(Named(Block)), rank))
     dist.barrier()
     dist.destroy_process_group()
 

@@ -20,6 +20,8 @@ import itertools
 import types
 from collections.abc import Callable, Sequence
 
+from torch import nn
+
 from astfx.capture.state import objects
 from astfx.capture.state.blocks import StagedRegion
 from astfx.capture.state.options import Options
@@ -36,8 +38,9 @@ _INSEPARABLE = frozenset(
 class Recovery:
     """Each step adds to the plan and says so, or does not apply."""
 
-    def __init__(self, plan: Plan, options: Options, root_function: Callable[..., object]) -> None:
+    def __init__(self, plan: Plan, options: Options, root_function: Callable[..., object], model: nn.Module) -> None:
         self._plan, self._options, self._root = plan, options, root_function
+        self._model = model
 
     def apply(self, signal: Unsupported, lacked_abstract_values: bool) -> bool:
         """Take the first step that applies, and say whether there was one."""
@@ -106,6 +109,9 @@ class Recovery:
     def _keep_first_opaque(self, codes: Sequence[types.CodeType | None], signal: Unsupported) -> bool:
         code = next((code for code in codes if code is not None and code not in self._plan.opaque), None)
         if code is None or self._options.strict:
+            return False
+        # What a sharded block gives stays unknown, so the trouble would move outwards until nothing is left to trace.
+        if objects.holds_distributed(self._model):
             return False
         self._plan.opaque[code] = signal.error.reason
         return True

@@ -72,7 +72,7 @@ class RetryLoop:
     ) -> None:
         self._tracer, self._root, self._options, self._body, self._new_graph = tracer, root, options, body, new_graph
         self.plan = Plan()
-        self._recovery = Recovery(self.plan, options, getattr(function, "__func__", function))
+        self._recovery = Recovery(self.plan, options, getattr(function, "__func__", function), root)
         self.notes_reads = False
 
     def run(self) -> tuple[Trace, Assembly]:

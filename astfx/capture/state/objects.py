@@ -97,6 +97,10 @@ def is_distributed(value: Value) -> bool:
     return is_instance(value, (torch.nn.parallel.DistributedDataParallel, *sharded))
 
 
+def holds_distributed(module: torch.nn.Module) -> bool:
+    return any(is_distributed(each) for child in module.children() for each in child.modules())
+
+
 def is_torchs(callee: Value) -> bool:
     """Whether a call of it runs torch's own code, and not a function that a decorator of torch's has wrapped."""
     callee = callee.__func__ if type(callee) is types.MethodType else callee
