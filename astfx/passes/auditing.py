@@ -11,10 +11,8 @@ from astfx.analysis.effects.present import PresentEffects
 from astfx.ir import modes, ops
 from astfx.ir.nodes import describe, leaves_in
 from astfx.ir.tree import fetch
-from astfx.passes.constraints import Constraints
-
-ORIGIN = "original_node"
-"""The key in `meta` for the name of the node that this one was before the pass."""
+from astfx.passes.binding import ORIGIN, Sealed
+from astfx.passes.constraints import Constraints, is_unseen_write
 
 _FIX = "If the pass is meant to do that, call apply_pass with check=False."
 
@@ -30,6 +28,9 @@ def audit(result: fx.GraphModule, constraints: Constraints, held_before: Collect
     found: dict[fx.Node, fx.Node] = {}
     new: list[fx.Node] = []
     for node in calls:
+        if isinstance(seal := calls[node].called_module(node), Sealed):  # it stands for its region and nothing else
+            found.setdefault(constraints.nodes.get(seal.origin, node), node)
+            continue
         original = constraints.nodes.get(node.meta.get(ORIGIN, ""))
         if original is None or original in found or not _is_same_call(original, node):
             new.append(node)
@@ -50,6 +51,8 @@ def audit(result: fx.GraphModule, constraints: Constraints, held_before: Collect
                 raise PassError(f"the pass has removed {describe(original)}, which has an effect. {_FIX}")
             found[original] = min(fitting, key=lambda node: (position[node] < limit, node.target != original.target))
             new.remove(found[original])
+        if original in constraints.shared_writes and is_unseen_write(found[original], calls[found[original]]):
+            raise PassError(f"after the pass, {describe(original)} writes to a copy that nothing else sees. {_FIX}")
         if last is not None and original in found and position[found[original]] < limit:
             raise PassError(f"the pass has {_move(last, original)}. {_FIX}")
 

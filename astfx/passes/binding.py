@@ -16,10 +16,12 @@ from astfx.ir.graph import Graph, adopt, empty_like
 from astfx.ir.nodes import calls
 from astfx.ir.regions import Region, region_of
 from astfx.ir.tree import fetch
-from astfx.passes.auditing import ORIGIN
 from astfx.passes.constraints import OUT_OF_PLACE, is_private
 from astfx.torch_private import graphs, modules, quantization
 from astfx.value import Value
+
+ORIGIN = "original_node"
+"""The key in `meta` for the name of the node that this one was before the pass."""
 
 WAS_IN_PLACE = "was_in_place"
 """The key in `meta` of an `add` or `mul` that the model spells `+=` or `*=`."""
@@ -36,8 +38,9 @@ class Sealed(nn.Module):
 
     _is_impure = True
 
-    def __init__(self, region: Region | None, bound: Mapping[int, str], model: nn.Module) -> None:
+    def __init__(self, region: Region | None, bound: Mapping[int, str], model: nn.Module, origin: str = "") -> None:
         super().__init__()
+        self.origin = origin  # the name of the region's call, which a pass that drops `meta` cannot lose
         self.region: list[Any] = [region]  # in a list, or it would be a child
         self.bound = dict(bound)  # the paths of the arguments that the call leaves out, by position
         self.values = {position: fetch(model, path) for position, path in sorted(bound.items())}
@@ -92,7 +95,7 @@ class Binder:
                 if region := region_of(node, module):
                     bound = self._bound_arguments(node, region, known)
                     target = tree.free_name(holder, str(target).replace(".", "_"))
-                    modules.children(holder)[target] = Sealed(region, bound, self.model)
+                    modules.children(holder)[target] = Sealed(region, bound, self.model, node.name)
                     args = tuple(argument for position, argument in enumerate(args) if position not in bound)
                 elif target is ops.call_module and isinstance(args[0], fx.Node) and args[0] in known:
                     op, target, args = "call_module", known[args[0]], args[1:]
@@ -121,13 +124,23 @@ class Binder:
 
         Converting a prepared graph also takes the `qconfig` off each layer, which another graph may still need.
         """
-        named = (*graph.find_nodes(op="get_attr"), *graph.find_nodes(op="call_module"))
         called = {str(node.target) for node in graph.find_nodes(op="call_module")}
-        for path in sorted({str(node.target) for node in named}):
-            if not isinstance(modules.children(holder).get(path), Sealed):
+        named = {*called, *(str(node.target) for node in graph.find_nodes(op="get_attr"))}
+        for path in sorted(named):
+            if is_prepared and called.intersection(tree.prefixes(path)) and isinstance(fetch(self.model, path), Tensor):
+                self._hold_apart(path, graph, holder)
+            elif not isinstance(modules.children(holder).get(path), Sealed):
                 tree.copy_path(self.model, path, holder)
                 held = fetch(holder, path)
                 if isinstance(held, nn.Module) and (is_prepared or path not in called):
                     parent, name = tree.parent_and_name(holder, path)
                     own = modules.with_tensors(held, lambda each: each) if is_prepared else tree.own_containers(held)
                     modules.children(parent)[name] = own
+
+    def _hold_apart(self, path: str, graph: fx.Graph, holder: nn.Module) -> None:
+        """A quantized layer has no `weight` to read, so the graph's own reads get the tensor under another name."""
+        name = tree.free_name(holder, tree.free_name(self.model, path.replace(".", "_")))
+        tree.put(holder, name, fetch(self.model, path), like=tree.parent_and_name(self.model, path))
+        for node in graph.find_nodes(op="get_attr"):
+            if node.target == path:
+                node.target = name

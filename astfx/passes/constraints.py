@@ -10,12 +10,15 @@ from collections.abc import Hashable
 from torch import Tensor, fx, nn
 from torch.fx.node import Argument, Target
 
-from astfx.analysis.effects import Effect, Effects, aliases
+from astfx.analysis.effects import Effect, Effects, aliases, rules
 from astfx.analysis.operators import row_of
-from astfx.ir.nodes import calls, is_hashable
+from astfx.ir import ops
+from astfx.ir.nodes import calls, is_hashable, nodes_in
 
 OUT_OF_PLACE: dict[Target, Target] = {operator.iadd: operator.add, operator.imul: operator.mul}
 """What a pass sees for `a += b` and `a *= b` if `a` is private, since quantization has patterns only for these."""
+
+_CONVERSIONS = frozenset("to type type_as float double half bfloat16 cpu cuda contiguous".split())
 
 
 def is_private(value: Argument, effects: Effects) -> bool:
@@ -25,6 +28,27 @@ def is_private(value: Argument, effects: Effects) -> bool:
     if calls(value, *OUT_OF_PLACE):
         return False
     return effects.is_fresh(value) and not effects.may_be_no_tensor(value) and not effects.is_number(value)
+
+
+def is_unseen_write(node: fx.Node, effects: Effects) -> bool:
+    """Whether the node writes only to what may be new tensors, or to views of them, none of which has another user."""
+    pending = list(effects.of(node).writes)
+    for value in pending:
+        # A marker that only waits for the value is no use of it.
+        users = [user for user in value.users if user.target is not ops.after or user.args[0] is value]
+        if len(users) > 1 or not value.op.startswith("call"):
+            return False
+        if value.target is ops.after:
+            pending += nodes_in(value.args[0])
+        elif rules.is_observer(effects.called_module(value)) or not _may_be_copy(value, effects):
+            if effects.of(value).unknown or not value.all_input_nodes:
+                return False
+            pending += [each for each in value.all_input_nodes if not effects.is_number(each)]
+    return bool(pending)
+
+
+def _may_be_copy(node: fx.Node, effects: Effects) -> bool:
+    return effects.is_fresh(node) or (node.op == "call_method" and node.target in _CONVERSIONS)
 
 
 class Constraints:
@@ -48,6 +72,10 @@ class Constraints:
         for earlier, later in aliases.ordering(graph, effects, _fixed_references(graph, effects)):
             self.earlier[later][earlier] = None
         self._find_effects(effects)
+        self.shared_writes = {
+            node for node in self.written if node in self.effects and not is_unseen_write(node, effects)
+        }
+        """The writes that would be lost if a pass gave them a copy of their tensor, as a cast does."""
         if is_caught:
             every_call = [node for node in graph.nodes if node.op.startswith("call")]
             for earlier, later in itertools.pairwise(every_call):

@@ -15,8 +15,7 @@ from astfx.ir.graph import Graph, adopt, empty_like, holder_of, with_graph
 from astfx.ir.regions import UNUSED, Region
 from astfx.ir.tree import MISSING, fetch
 from astfx.passes import binding
-from astfx.passes.auditing import ORIGIN
-from astfx.passes.binding import Sealed
+from astfx.passes.binding import ORIGIN, Sealed
 from astfx.passes.constraints import OUT_OF_PLACE, is_private
 from astfx.torch_private import graphs, modules, quantization
 from astfx.value import Value
@@ -199,6 +198,8 @@ class _Lifter:
                 target = tree.free_name(holder, str(target))
                 modules.children(holder)[target] = region.with_graphs(bodies) if region else bodies["body"]
                 args = (*args, *map(reference, paths))
+                if seal.bound or paths:
+                    meta.pop("signature", None)  # it lists the operands, which are now in another order
             elif op == "call_module" and needs is not None:
                 args, meta["module"] = (operands[target], *args), target
                 op, target = "call_function", ops.call_module

@@ -225,3 +225,36 @@ def test_a_pattern_matches_beside_a_write_and_an_opaque_call_may_be_replaced():
 @astfx.wrap
 def slow_square(x):
     return x * x
+
+
+class DropsAfterBranch(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.dropout = nn.Dropout()
+
+    def forward(self, x):
+        return self.dropout(x.cos() if x.sum() > 0 else x.sin())
+
+
+def test_a_region_does_not_stand_in_for_a_lost_effect():
+    with pytest.raises(PassError, match="removed `dropout`"):
+        astfx.apply_pass(astfx.symbolic_trace(DropsAfterBranch()), remove_dropout)
+
+
+def widen_receivers(module):
+    for node in module.graph.find_nodes(op="call_method", target="clamp_"):
+        with module.graph.inserting_before(node):
+            node.update_arg(0, module.graph.call_method("double", (node.args[0],)))
+    module.recompile()
+
+
+def test_a_write_that_goes_to_a_copy_is_caught():
+    def clamps(x):
+        y = x + 1
+        y[0].clamp_(max=1)
+        return y
+
+    with pytest.raises(PassError, match="`clamp_`.* writes to a copy"):
+        astfx.apply_pass(astfx.symbolic_trace(clamps), widen_receivers)
+    widened = astfx.apply_pass(astfx.symbolic_trace(lambda x: (x + 1).clamp_(max=1)), widen_receivers)
+    assert_close(widened(X), (X + 1).clamp(max=1).double())
