@@ -19,6 +19,7 @@ by a pruned copy, since other graphs may share the original.
 
 from __future__ import annotations
 
+import dataclasses
 from collections import Counter
 from collections.abc import Container, Iterable
 from typing import Any, NamedTuple
@@ -177,12 +178,35 @@ def _replace_region(
     callers[call.target] += 1
     tree.put(owner, call.target, region.with_graphs(graphs, **settings))
     call.args = (*call.args[: region.leading], *(call.args[region.leading + each] for each in plan.operands))
+    _prune_notes(call, plan)
     call.type = None
     _renumber_unused(call, plan.results)
     moved = {old: new for new, old in enumerate(plan.results)}
     for user in list(call.users):
         if user in live and (position := result_position(user)) is not None:
             user.update_arg(1, moved[position])
+
+
+def _prune_notes(call: fx.Node, plan: _LiveRegion) -> None:
+    """Keep true what `propagate_shapes` has noted on the call, which lists its operands and results."""
+
+    def picked(items: tuple[Any, ...], positions: Iterable[int]) -> tuple[Any, ...]:
+        return tuple(items[position] for position in positions if 0 <= position < len(items))
+
+    for key in ("val", "tensor_meta"):
+        if isinstance(call.meta.get(key), tuple):
+            call.meta[key] = picked(call.meta[key], plan.results)
+    if (signature := call.meta.get("signature")) is not None:
+        leading = plan.region.leading
+        kept = [*range(leading), *(leading + position for position in plan.operands)]
+        call.meta["signature"] = dataclasses.replace(
+            signature,
+            operands=picked(signature.operands, (position - len(signature.carried) for position in plan.operands)),
+            carried=picked(signature.carried, plan.operands),
+            growing_axes=picked(signature.growing_axes, plan.operands),
+            results=picked(signature.results, plan.results),
+            writes=tuple(new for new, old in enumerate(kept) if old in signature.writes),
+        )
 
 
 def _pruned_body(body: fx.GraphModule, region: _LiveRegion, plan: _LiveGraph) -> fx.GraphModule:

@@ -263,12 +263,16 @@ def _points(start: Point, guards: list[sympy.Basic], facts: Facts) -> list[Point
         for step in (-1, 0, 1)
         if abs(number) > 2
     }
+    divisions = (each for guard in guards for each in guard.atoms(symbolic.Mod, symbolic.PythonMod))
+    moduli = {int(each.args[1]) for each in divisions if each.args[1].is_Integer}
     found: list[Point] = []
     for group in groups:
         now = start[group[0]]
         negative = (-1, -2, -_LARGE) if facts.range(group[0])[0] < 0 else ()
         large = int(_LARGE ** (2 / max(len(group), 2)))  # so that the number of elements stays within 64 bits
         sizes = {*_SPECIAL_SIZES[:-1], large, now + 1, 2 * now, now * large, *edges, *start.values(), *negative}
+        # A guard of a remainder has its other sides at every scale, and the facts may rule out the small sizes.
+        sizes |= {(now // modulus + 1) * modulus + step for modulus in moduli for step in (-1, 0, 1)}
         for size in sorted(sizes):
             found.append(start | {symbol: _nearest(size, facts.range(symbol)) for symbol in group})
     for pair in itertools.combinations(start, 2):

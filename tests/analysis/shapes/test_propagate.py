@@ -359,3 +359,28 @@ def test_a_bad_example_is_explained():
         astfx.propagate_shapes(gm, (torch.ones(4),))
     with pytest.raises(TypeError, match="trace the model first"):
         astfx.propagate_shapes(nn.ReLU(), CALLS[0])
+
+
+def test_a_size_that_depends_on_a_remainder():
+    def thirds(x):
+        return x.tensor_split(3)[1] if len(x) >= 3 else x
+
+    noted(thirds, [(torch.ones(n, 3),) for n in (3, 5, 8)])
+
+
+def test_notes_stay_true_when_a_region_loses_dead_values():
+    def grows(x):
+        dead, kept = (x[:1] * 2, x + 1) if x.sum() > 0 else (x[:1] + 1, x * 3)
+        for _ in range(len(x)):
+            dead, kept = dead + 1, torch.cat([kept, kept], 1)
+        return kept
+
+    gm = astfx.symbolic_trace(grows)
+    astfx.propagate_shapes(gm, (torch.ones(2, 3),))
+    assert astfx.eliminate_dead_code(gm)
+    watcher = Watcher(gm)
+    watcher(torch.ones(3, 5))
+    assert not watcher.false
+    branch, loop = (node.meta["signature"] for node in gm.graph.find_nodes(op="call_module"))
+    assert (len(branch.operands), len(branch.results)) == (1, 1)
+    assert (loop.growing_axes, len(loop.carried), len(loop.operands)) == (((), (1,)), 2, 1)
