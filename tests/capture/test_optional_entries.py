@@ -4,7 +4,9 @@ import collections
 import copy
 import dataclasses
 import inspect
+import types
 
+import pytest
 import torch
 from torch import nn
 
@@ -320,6 +322,35 @@ def test_type_of_a_tensor_is_known_after_a_buffer_or_parameter_is_made():
         return {"torch": torch.sin, "numpy": torch.cos}[type(x).__module__.split(".")[0]](y)
 
     assert "cos" not in operations(agree(model))
+
+
+def test_vars_of_an_object_with_an_optional_attribute():
+    def model(x):
+        state = types.SimpleNamespace(first=x)
+        if x.sum() > 0:
+            state.second = 2
+        return list(vars(state)), "second" in vars(state), state.__dict__.get("second")
+
+    agree(model, POSITIVE, NEGATIVE)
+
+
+def test_keyword_that_is_given_twice_names_the_callee():
+    def model(x):
+        return step(x, scale=2, **{"scale": 3}) if x.sum() < 0 else x
+
+    with pytest.raises(TypeError, match=r"\.step\(\) got multiple values for keyword argument 'scale'"):
+        agree(model, POSITIVE, NEGATIVE)(NEGATIVE)
+
+
+def test_objects_that_python_compares_by_their_contents():
+    def model(x):
+        state = types.SimpleNamespace(rows=len(x))
+        if x.sum() > 0:
+            state.more = 1
+        window = collections.deque([len(x)])
+        return state == types.SimpleNamespace(rows=3), window == collections.deque([3]), slice(len(x)) != slice(3)
+
+    agree(model, POSITIVE, NEGATIVE)
 
 
 def test_hint_to_the_compiler_leaves_no_node():

@@ -103,6 +103,10 @@ class Calls:
                 return native.run(found, *args, **kwargs)  # arguments that do not fit are the model's own error
             return found(*args, **kwargs)
 
+        if type(function) in (types.FunctionType, types.BuiltinFunctionType) or (
+            type(function) is types.MethodType and type(function.__func__) is types.FunctionType
+        ):  # Python names the callee in its error for a keyword that is given twice
+            call.__qualname__, call.__module__ = function.__qualname__, function.__module__
         return call
 
     def _with_varargs(self, function: Value, found: Value, args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import operator
+import types
 from collections.abc import Iterator, KeysView
 
 import numpy as np
@@ -178,8 +180,8 @@ def _of_containers(trace: Trace, name: str, left: Value, right: Value) -> Value:
     if name in ("eq", "ne"):
         go_by_items = any(
             isinstance(left, base) and isinstance(right, base) and len(left) == len(right)
-            for base in (tuple, list, dict, set)
-        )
+            for base in (tuple, list, dict, (set, frozenset), collections.deque)
+        ) or any(isinstance(left, base) and isinstance(right, base) for base in (types.SimpleNamespace, slice))
         if not go_by_items and not isinstance(left, np.ndarray) and not isinstance(right, np.ndarray):
             return (left is right) == (name == "eq")
     return lifting.call(trace, plain.BINARY[name], left, right)
