@@ -74,6 +74,14 @@ def _global_average(tensor: Tensor, counts: Sequence[Size]) -> Value:
     return tensor.mean(list(range(-len(counts), 0)), keepdim=True) if is_global else NotImplemented
 
 
+def _any(tensor: Tensor, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> Value:
+    """The translation takes a maximum, which for no elements comes out as true."""
+    if not tensor.dim() or (dim is not None and not isinstance(dim, int) and not dim):
+        return NotImplemented
+    found = tensor.bool().sum(list(range(tensor.dim())) if dim is None else dim, keepdim) > 0
+    return found.to(torch.uint8) if tensor.dtype == torch.uint8 else found
+
+
 def _roll(tensor: Tensor, shifts: Sequence[Size], dims: Sequence[int] = ()) -> Value:
     """The translation takes only fixed shifts, which must be less than the size."""
     if not dims:
@@ -210,6 +218,9 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "aten::allclose": lambda *args, **kwargs: torch.isclose(*args, **kwargs).all().item(),
     "aten::amax": functools.partial(_over_all_axes, aten.amax.default),
     "aten::amin": functools.partial(_over_all_axes, aten.amin.default),
+    "aten::any": _any,
+    "aten::any.dim": _any,
+    "aten::any.dims": _any,
     "aten::equal": _equal,
     "aten::is_nonzero": lambda tensor: (tensor != 0).item(),
     "aten::isin.Tensor_Tensor": _isin,

@@ -145,7 +145,7 @@ class Operators(translation.TorchDispatchMode):
         return results
 
     def _own(self, result: Value) -> Value:
-        """The result as a new tensor. Each size is a short formula in known ints, or else a symbol that its shape gives."""
+        """The result as a new tensor. Each size is a short formula in known ints, or a symbol read off its shape."""
         if not isinstance(result, Tensor):
             return result
         sizes = list(map(expression_of, result.shape))
