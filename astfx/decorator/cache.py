@@ -88,13 +88,15 @@ class Graphs:
         try:
             entry = self._trace(key, args, kwargs)
         except TraceError as error:
-            if self._gives_up_for_sharding(error):
-                return self.eager(*args, **kwargs)
-            if self.owner is None or not any(map(is_lazy, (*self.owner.parameters(), *self.owner.buffers()))):
+            tensors = () if self.owner is None else (*self.owner.parameters(), *self.owner.buffers())
+            # Only a real call gives lazy modules their parameters.
+            if not any(map(is_lazy, tensors)) and not self._gives_up_for_sharding(error):
                 raise
-            return self.eager(*args, **kwargs)  # only a real call gives lazy modules their parameters
-        self._use(entry)
-        return (self.eager if entry.runs_eagerly else entry.module.forward)(*args, **kwargs)
+        else:
+            self._use(entry)
+            if not entry.runs_eagerly:
+                return entry.module.forward(*args, **kwargs)
+        return self.eager(*args, **kwargs)  # outside the handler, so that the model does not see the tracer's error
 
     def _gives_up_for_sharding(self, error: TraceError) -> bool:
         """Tracing cannot learn what a sharded block gives. Raising on one rank would leave the others waiting."""
