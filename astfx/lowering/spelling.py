@@ -106,6 +106,14 @@ def _setitem(container: Value, key: Value, value: Value) -> None:
         container[key].fill_(value)
 
 
+def _linspace(start: Value, end: Value, steps: Value, *, dtype: torch.dtype | None = None, **options: Value) -> Tensor:
+    """torch would ask a symbolic number of steps for its value."""
+    if not isinstance(steps, torch.SymInt):
+        return torch.linspace(start, end, steps, dtype=dtype, **options)
+    distances = torch.arange(steps, dtype=torch.float64, **options) * (end - start)
+    return (distances / as_tensor(torch.sym_max(steps - 1, 1)) + start).to(dtype or torch.get_default_dtype())
+
+
 def _pow(base: Value, exponent: Value) -> Value:
     """torch.onnx takes a tensor or a constant for the exponent, but no symbol."""
     as_operand = isinstance(base, Tensor) and base.is_floating_point() and isinstance(exponent, torch.SymInt)
@@ -151,6 +159,7 @@ _REPLACEMENTS: dict[Target, Callable[..., Any]] = {
     getattr: _getattr,
     operator.setitem: _setitem,
     operator.pow: _pow,
+    torch.linspace: _linspace,
     torch.squeeze: functools.partial(_squeeze, torch.squeeze),
     "squeeze": functools.partial(_squeeze, Tensor.squeeze),
     "squeeze_": functools.partial(_squeeze, Tensor.squeeze_),

@@ -248,7 +248,14 @@ def rare_operators(x):
     return x.median(), *x.median(1), x.masked_select(x[0] > 0), torch.isin(ranks, T([0, 2])), ranks, same
 
 
-@pytest.mark.parametrize("model", [through_views, rare_operators])
+def on_bools_and_no_elements(x):
+    up, none = x > 0, x[x > 99]
+    logic = torch.where(up, x > 1, x < -1), up + (x < -1), up.masked_fill(x < -1, True), (x * 9).long().relu()
+    return *logic, none.mean(), none.var(), (none > 0).any(), x[up].mean(), torch.linspace(-1, 2, x.size(0))
+
+
+@pytest.mark.filterwarnings("ignore:var")
+@pytest.mark.parametrize("model", [through_views, rare_operators, on_bools_and_no_elements])
 def test_operators(model):
     agrees(model, (R(3, 3),), (R(4, 3),), dynamic_shapes=({0: Dim.AUTO},))
 

@@ -82,6 +82,15 @@ def _any(tensor: Tensor, dim: int | Sequence[int] | None = None, keepdim: bool =
     return found.to(torch.uint8) if tensor.dtype == torch.uint8 else found
 
 
+def _are_bools(*operands: Value) -> bool:
+    return all(isinstance(each, bool) or getattr(each, "dtype", None) == torch.bool for each in operands)
+
+
+def _where(test: Tensor, a: Tensor, b: Tensor) -> Value:
+    """onnxruntime has no kernel for bools."""
+    return (test & a) | (~test & b) if _are_bools(a, b) else NotImplemented
+
+
 def _roll(tensor: Tensor, shifts: Sequence[Size], dims: Sequence[int] = ()) -> Value:
     """The translation takes only fixed shifts, which must be less than the size."""
     if not dims:
@@ -232,6 +241,12 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "aten::searchsorted.Tensor": _searchsorted,
     "aten::sort.stable": lambda tensor, stable, dim=-1, descending=False: tensor.sort(dim, descending),  # as TopK is
     "aten::stack": lambda tensors, dim=0: torch.cat([each.unsqueeze(dim) for each in tensors], dim),
+    "aten::where.self": _where,
+    "aten::masked_fill.Scalar": lambda tensor, mask, fill: (
+        (tensor | mask if fill else tensor & ~mask) if _are_bools(tensor) else NotImplemented
+    ),
+    "aten::add.Tensor": lambda a, b, alpha=1: a | b if _are_bools(a, b) and alpha == 1 else NotImplemented,
+    "aten::relu": lambda tensor: NotImplemented if tensor.is_floating_point() else tensor.clamp(min=0),
     "aten::uniform": lambda tensor, low=0.0, high=1.0, **_: torch.rand_like(tensor) * (high - low) + low,
 }
 """By the operator's name."""

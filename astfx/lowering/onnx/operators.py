@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -28,6 +29,7 @@ aten = torch.ops.aten
 
 _IDLE_AT_ONE_SHAPE = {aten.alias.default, aten.clone.default, aten.expand.default, aten.slice.Tensor, aten.view.default}
 """These change no number if the result has the shape of the input."""
+_NAN_IF_EMPTY = (aten.mean, aten.var, aten.std)
 
 
 class Operators(translation.TorchDispatchMode):
@@ -83,6 +85,12 @@ class Operators(translation.TorchDispatchMode):
             if own := DECOMPOSITIONS.get(op.name()):
                 if (result := self._recorded(own, *args, **kwargs)) is not NotImplemented:
                     return result
+            if op.overloadpacket in _NAN_IF_EMPTY and not self._sizes.holds(has_any := _reduced_count(*args) > 0):
+                result = self._as_torch_would(op, args, kwargs)  # onnxruntime gives 0, and 0 / 0 is NaN
+                return self._recorded(lambda: result / spelling.as_tensor(has_any, result.dtype))
+        return self._as_torch_would(op, args, kwargs)
+
+    def _as_torch_would(self, op: Operator, args: Sequence[Value], kwargs: Mapping[str, Value]) -> Value:
         if translation.writes(op):
             if form := translation.functional_form(op):
                 return self._write(*form, args, dict(kwargs))
@@ -237,6 +245,12 @@ class Operators(translation.TorchDispatchMode):
             self._sizes.know(fact)
         elif known is sympy.false:
             self._writer.check(None, message)
+
+
+def _reduced_count(tensor: Tensor, dims: Value = None, *rest: Value) -> Size:
+    """How many elements go into each result of a reduction."""
+    has_axes = isinstance(dims, (list, tuple)) and dims and tensor.dim()
+    return math.prod(tensor.shape[dim] for dim in dims) if has_axes else tensor.numel()
 
 
 @functools.lru_cache(1024)
