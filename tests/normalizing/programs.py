@@ -2,6 +2,7 @@
 
 import bisect
 import collections
+import copy
 import dataclasses
 import itertools
 import math
@@ -589,3 +590,32 @@ def distinct_labels(x):
 def neighbours_and_buckets(x):
     steps = torch.stack([b - a for a, b in itertools.pairwise(torch.cat([x, x[:1]]))])
     return steps * [1.0, 2.0, 3.0][bisect.bisect([2, 8], len(x))]
+
+
+@program((2, 3), (1, 1), (4, 2))
+def priors_for_each_cell(x):
+    height, width = x.shape
+    centres = [[(j + 0.5) / width, (i + 0.5) / height] for i, j in itertools.product(range(height), range(width))]
+    return torch.tensor(centres) * x.reshape(int(np.prod(x.shape)), 1)
+
+
+@program(*ROWS)
+class OlderHabits(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.settings = nn.Linear(3, 3), {"scales": [1, 2]}
+
+    def forward(self, x):
+        self.linear.to(x.device)
+        settings = copy.deepcopy(self.settings)
+        settings["scales"].append(len(x))
+        return self.linear(x) * sum(settings["scales"]) + x.new(x.size()).zero_() + torch.Tensor(x.shape).fill_(1)
+
+
+@program(*ROWS)
+def error_that_is_raised_again(x):
+    try:
+        assert len(x) < 100
+        return x.view(-1)[0]
+    except (AssertionError, IndexError) as error:
+        raise ValueError(" ".join(["bad shape", str(tuple(x.shape)), repr(error)])) from error

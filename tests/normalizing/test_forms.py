@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import random
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -129,6 +130,18 @@ def test_a_context_manager_that_swallows_nothing_is_lowered():
     assert_same(Lowered(model, (X,))(X * 3), X[2] * 6 + 1)
 
 
+def test_einops_which_rewords_its_errors_is_lowered():
+    einops = pytest.importorskip("einops")
+
+    def model(x):
+        return einops.rearrange(x, "(a b) c -> b a c", b=2)
+
+    lowered = Lowered(model, (X,))
+    assert_same(lowered(X.repeat(3, 2)), model(X.repeat(3, 2)))
+    with pytest.raises(RuntimeError, match="EinopsError"):
+        lowered(X[:3])
+
+
 def sometimes_none(x):
     return x if x.sum() > 0 else None
 
@@ -163,6 +176,12 @@ def drawn_by_python(x):
     return x * random.random()
 
 
+def written_through_an_array(x):
+    table = np.ones(3, dtype=np.float32)
+    torch.from_numpy(table[1:]).add_(1)
+    return x * torch.from_numpy(table)
+
+
 class Numbered(nn.Module):
     def __init__(self):
         super().__init__()
@@ -180,6 +199,7 @@ class Numbered(nn.Module):
         (caught, "`try`", "x.view(2, -1)"),
         (list_of_any_length, "length depends on the input", "for row in x"),
         (written_while_listed, "an in-place write", "h += row"),
+        (written_through_an_array, "an in-place write", "add_(1)"),
         (drawn_by_python, "Python's or NumPy's generator", "random.random()"),
         (Numbered(), "which it may change", "next(self.numbers)"),
         (grows_without_a_bound, "max_rounds=", "while x.sum() < 100"),

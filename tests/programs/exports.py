@@ -6,6 +6,7 @@ counts by being raised.
 
 from __future__ import annotations
 
+import functools
 import traceback
 import warnings
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from torch import nn
 
 import astfx
 from astfx.passes import LoweringError
+from tests.normalizing.support import Lowered
 from tests.programs import observing
 
 
@@ -54,7 +56,17 @@ def _onnx(model: nn.Module, example: tuple[Any, ...]) -> Callable[..., Any]:
     return lambda *given: list(map(torch.from_numpy, session.run(None, {a: b.numpy() for a, b in zip(names, given)})))
 
 
+def _normal(model: nn.Module, example: tuple[Any, ...], **options: Any) -> Callable[..., Any]:
+    """The normal form alone, which is many times quicker than an export."""
+    lowered = Lowered(model, example, **options)
+    if lowered.normal.reset:
+        warnings.warn("each call starts from the present value", astfx.TraceWarning, stacklevel=1)
+    return lowered
+
+
 TARGETS = {
+    "normal": Target(_normal),
+    "normal-growing": Target(functools.partial(_normal, carries_may_grow=True, state="io")),
     "export": Target(_program),
     "decomposed": Target(_decomposed),
     "torch-export": Target(_by_torch),

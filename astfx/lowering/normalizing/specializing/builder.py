@@ -124,6 +124,10 @@ class Builder:
         """For a number that is one of two, the test and the two."""
         self.errors: dict[fx.Node, type[BaseException]] = {}
         """What each check stands for."""
+        self.array_tensors: list[tuple[Value, fx.Node]] = []
+        """The tensors that share the memory of a NumPy array in the model, and are copies here."""
+        self.array_bases: list[tuple[Value, Value]] = []
+        """Likewise, the views of arrays."""
         self.owners: dict[int, tuple[Value, str]] = {}
         """The model's objects by their id, each with what the model calls it."""
         self.constants: dict[fx.Node, Value] = {}

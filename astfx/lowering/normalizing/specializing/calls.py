@@ -17,7 +17,7 @@ from torch.fx.node import Target
 from astfx import structures
 from astfx.analysis.effects.rules import is_stock_layer
 from astfx.analysis.operators import NO_ROW, Does, Form, row_of_function
-from astfx.analysis.shapes import kernels, purity
+from astfx.analysis.shapes import kernels, purity, values
 from astfx.ir import modes, ops
 from astfx.ir.nodes import PURE_FORMS, is_hashable
 from astfx.lowering.normalizing.specializing import (
@@ -52,6 +52,8 @@ def apply(builder: Builder, target: Target, /, *args: Value, **kwargs: Value) ->
 
 
 def _apply(builder: Builder, target: Any, args: Sequence[Value], kwargs: dict[str, Value]) -> Value:
+    if isinstance(target, types.MethodType) and target.__func__ in RULES:
+        target, args = target.__func__, [target.__self__, *args]
     args = [builder.resolved(each) for each in args]
     for function, count in RULES.get(target, ()) if is_hashable(target) else ():
         args[:count] = map(builder.settled, args[:count])
@@ -120,12 +122,13 @@ def _is_on_tensors(builder: Builder, target: Any, args: Sequence[Value], kwargs:
 
 
 def _home_of(function: object) -> str:
-    return "numpy" if isinstance(function, np.ufunc) else str(getattr(function, "__module__", "")).partition(".")[0]
+    is_numpys = isinstance(getattr(function, "__self__", function), np.ufunc)
+    return "numpy" if is_numpys else str(getattr(function, "__module__", "")).partition(".")[0]
 
 
 def _is_pure_python(function: object) -> bool:
     row = row_of_function(function)
-    if row is not NO_ROW:
+    if row is not NO_ROW and _home_of(function) != "numpy":
         return row.does in (Does.NOTHING, Does.WRITE_OUT, Does.WRITE_FIRST) or row.is_foldable or row.reads_setting
     makes_a_constant = isinstance(function, type) and issubclass(function, (BaseException, enum.Enum))
     return makes_a_constant or (
@@ -168,6 +171,7 @@ def _run_now(builder: Builder, function: Any, args: Sequence[Value], kwargs: dic
         if hasattr(type(value), "__next__") or isinstance(value, (bytearray, array.array)):
             raise Refusal(f"{name}() of a {type(value).__name__}, which it may change", "use a list or a tensor")
         if isinstance(value, np.ndarray):
+            folding.note_use(builder, value)
             arrays.append((value, twin := value.copy()))
             return twin
         if isinstance(value, tuple):
@@ -194,12 +198,40 @@ def _run_now(builder: Builder, function: Any, args: Sequence[Value], kwargs: dic
         result = natively(function, *given[0], **given[1])
     if any(before.tobytes() != after.tobytes() for before, after in arrays):
         raise Refusal("a write into a NumPy array", "use a tensor, or make a new array")
+    if isinstance(result, np.ndarray):  # a view of a copy counts as a use of the array
+        builder.array_bases += [(result, own) for own, twin in arrays if np.may_share_memory(result, twin)]
     return operations.made_by_python(builder, result)
 
 
 @rule(torch.from_numpy)
-def _from_numpy(builder: Builder, array: Value) -> Value:
-    return _run_now(builder, lambda own: torch.from_numpy(own.copy()), (array,), {}, "from_numpy")
+def _from_numpy(builder: Builder, data: Value) -> Value:
+    if not isinstance(data, np.ndarray):
+        return _run_now(builder, torch.from_numpy, (data,), {})
+    return folding.from_array(builder, data)
+
+
+@rule(nn.Module.to, nn.Module.type, nn.Module.float, nn.Module.cpu, ops.converted, named=True)
+def _convert(builder: Builder, function: Any, subject: Value, /, *args: Value, **kwargs: Value) -> Value:
+    """A model that moves a layer to its input's device and dtype has mostly nothing to do."""
+    method, *given = args if function is ops.converted else (function.__name__, *args)
+    is_layer = isinstance(subject, nn.Module)
+    tensors = [*subject.parameters(), *subject.buffers()] if is_layer else [builder.abstract(subject)]
+
+    def blank(like: Value) -> Value:
+        is_tensor = isinstance(like := builder.abstract(like), (Tensor, values.TensorValue))
+        return torch.empty(0, dtype=like.dtype, device=like.device) if is_tensor else like
+
+    for tensor in tensors:
+        after = natively(ops.converted, blank(tensor), method, *map(blank, given), **kwargs)
+        if (after.dtype, after.device) != (tensor.dtype, tensor.device):
+            raise Refusal("a layer that changes its dtype or device during the call", "convert it before the export")
+    return subject
+
+
+@rule(torch.set_grad_enabled, operators.set_grad_enabled)
+def _set_gradients(builder: Builder, enabled: Value) -> None:
+    if builder.literal(enabled) != kernels.settings_under(builder.path.modes)[0]:
+        raise Refusal("a switch of the grad mode that no `with` undoes", "write `with torch.set_grad_enabled(...):`")
 
 
 @rule(ops.call, ops.call_module, settles=1)

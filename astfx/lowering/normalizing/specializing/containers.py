@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import copy
 import dataclasses
 import operator
 import types
@@ -24,6 +25,7 @@ from astfx.value import Value
 _OF_LISTS = "append appendleft extend extendleft insert pop popleft clear reverse rotate copy sort remove"
 _OF_DICTS = "keys values items get setdefault update popitem move_to_end"
 _OF_SETS = "add discard union intersection difference issubset issuperset isdisjoint"
+_OWN_COPYING = "__copy__ __deepcopy__ __reduce__ __reduce_ex__ __getstate__ __setstate__".split()
 _SPELLINGS = {
     operator.setitem: "__setitem__",
     operator.delitem: "__delitem__",
@@ -88,6 +90,33 @@ def _namespace(builder: Builder, /, **attributes: Value) -> Value:
 def _refill(builder: Builder, container: Cell, contents: Value) -> None:
     builder.change(container, items=_stored_form(builder, container.cls, contents))
     builder.path.assigned |= {container}
+
+
+@rule(copy.copy, copy.deepcopy, named=True)
+def _copy(builder: Builder, function: Any, value: Value) -> Value:
+    copies: dict[Value, Value] = {}
+
+    def copied(own: Value, is_inner: bool = True) -> Value:
+        if is_inner and function is copy.copy:
+            return own
+        if structures.is_atom(own := builder.settled(own)) or builder.is_number(own):
+            return own
+        if type(own) is dict:
+            return {key: copied(item) for key, item in own.items()}
+        if isinstance(own, tuple):
+            return tuple_of(type(own), map(copied, own))
+        is_plain = type(own) is Cell and not any(sequences.overrides(own, name) for name in _OWN_COPYING)
+        if not is_plain and (builder.kind(own) is not torch.Tensor or function is copy.copy):
+            raise Refusal(
+                f"{function.__name__}() of an object that is no tensor or plain data", "copy it before the export"
+            )
+        if own not in copies and is_plain:
+            copies[own] = builder.make(own.cls, copied(builder.items(own)), copied(builder.attributes(own)))
+        elif own not in copies:
+            copies[own] = builder.emit("clone", own)
+        return copies[own]
+
+    return copied(value, is_inner=False)
 
 
 @rule(operator.or_)

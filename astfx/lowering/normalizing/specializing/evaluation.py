@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch.fx.node import Argument
 
 from astfx import structures
 from astfx.ir import checks, ops
-from astfx.ir.nodes import calls
+from astfx.ir.nodes import calls, describe
 from astfx.ir.regions import UNUSED, Checkpoint, If, Region, Switch, Try, While, all_graphs, region_of
 from astfx.ir.root import CONSTANT_NAMES
 from astfx.ir.tree import fetch
@@ -23,6 +24,8 @@ from astfx.lowering.normalizing.specializing.builder import Builder
 from astfx.lowering.normalizing.specializing.values import UNREAD, Raises, tuple_of
 from astfx.lowering.refusing import Refusal
 from astfx.value import Value
+
+_RAISING = (checks.throw, checks.fail, checks.check, checks.check_not, checks.handler_for)
 
 
 def run(builder: Builder, module: fx.GraphModule, operands: Sequence[Value]) -> Value:
@@ -42,6 +45,12 @@ def _run_from(builder: Builder, module: fx.GraphModule, node: fx.Node, values: d
         return _unread_at(node, _argument(builder, node.args[0], values))
     except (Refusal, Raises) as error:
         error.node = error.node or node
+        # What only makes the message of an error need not be expressed.
+        while type(error) is Refusal and node.op != "output":
+            if calls(node := node.next, checks.throw, checks.fail) and module.graph.output_node() is node.next:
+                failure = Raises(RuntimeError, f"the model raises an error at {describe(node)}")
+                failure.node = node
+                raise failure from None
         raise
     finally:
         builder.origin = outer
@@ -159,12 +168,13 @@ def _try(
             and any(map(builder.tensor, (node, *node.all_input_nodes)))
         ):
             errors |= dict.fromkeys((RuntimeError, IndexError, torch.linalg.LinAlgError))
-    for error in errors:
-        with builder.inside(Block(), before.copy()):
+    # A handler may look at how far the body got.
+    for error, path in itertools.product(errors, (before, builder.path)):
+        with builder.inside(Block(), path.copy()):
             try:
                 rest(failed(error))
             except Raises as failure:
-                if failure.node is not None and calls(failure.node, checks.throw, checks.fail, checks.handler_for):
+                if failure.node is not None and calls(failure.node, *_RAISING):
                     continue
             except Refusal:
                 pass

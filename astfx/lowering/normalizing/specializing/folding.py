@@ -6,6 +6,7 @@ Weights never count as constants for a test, since a user may load others into t
 
 from __future__ import annotations
 
+import numpy as np
 import torch
 from torch import Tensor, fx
 
@@ -72,3 +73,25 @@ def as_constant(builder: Builder, tensor: Tensor) -> fx.Node:
     held = builder.held(tensor.detach().clone())
     builder.constants[held] = builder.program.held[held]
     return builder.emit("clone", held)
+
+
+def from_array(builder: Builder, array: np.ndarray) -> fx.Node:
+    """`torch.from_numpy`. The tensor is a copy, so it must not be written to if anything else can see the array."""
+    is_seen = note_use(builder, array) or id(_base(builder, array)) in builder.owners
+    node = as_constant(builder, torch.from_numpy(array.copy()))
+    builder.array_tensors.append((_base(builder, array), node))
+    if is_seen:
+        builder.program.folded[node] = None
+    return node
+
+
+def note_use(builder: Builder, array: np.ndarray) -> bool:
+    """Whether a tensor has been made from the array, which then must never be written to."""
+    base = _base(builder, array)
+    tensors = [node for other, node in builder.array_tensors if other is base]
+    builder.program.folded.update(dict.fromkeys(tensors))
+    return bool(tensors)
+
+
+def _base(builder: Builder, array: np.ndarray) -> np.ndarray:
+    return next((_base(builder, base) for view, base in builder.array_bases if view is array), array)

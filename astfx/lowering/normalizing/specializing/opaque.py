@@ -11,6 +11,7 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
@@ -136,8 +137,9 @@ def _example(builder: Builder, value: Value) -> Value:
 def call_as_it_is(builder: Builder, function: Any, name: str, args: Sequence[Value], kwargs: dict[str, Value]) -> Value:
     """Only a function of tensors and literals can stay a call, and it must not give the same result each time."""
     for each in structures.leaves((args, kwargs)):
-        if type(each) is Cell and not issubclass(each.cls, (list, dict)):
-            raise Refusal(f"a call of {name}, which is not traced, with a {each.cls.__name__}", _FIX)
+        if (type(each) is Cell and not issubclass(each.cls, (list, dict))) or isinstance(each, np.ndarray):
+            kind = getattr(builder.kind(each), "__name__", "")
+            raise Refusal(f"a call of {name}, which is not traced, with a {kind}", _FIX)
     given = (
         operations.as_argument(builder, tuple(args)),
         {key: operations.as_argument(builder, each) for key, each in kwargs.items()},

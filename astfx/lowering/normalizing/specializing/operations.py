@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 from torch.fx.node import Target
 
 from astfx import structures
@@ -56,6 +56,10 @@ def as_argument(builder: Builder, value: Value) -> Value:
     cls = type(value)
     if cls is fx.Node or cls in structures.LITERALS:
         return value
+    if cls is nn.utils.rnn.PackedSequence:
+        raise Refusal(
+            "a packed sequence", "run the layer on the padded batch, and take each row's output at its length"
+        )
     if cls is slice:
         return sequences.as_index(builder, value)
     if cls is Cell and issubclass(value.cls, dict):
@@ -65,11 +69,13 @@ def as_argument(builder: Builder, value: Value) -> Value:
         return items if cls is Cell else tuple(items) if cls in (Sizes, Rows, Range, Pieces) else tuple_of(cls, items)
     if isinstance(value, np.generic):
         return value.item()
-    return folding.as_constant(builder, torch.from_numpy(value.copy())) if cls is np.ndarray else builder.held(value)
+    return folding.from_array(builder, value) if cls is np.ndarray else builder.held(value)
 
 
 def call(builder: Builder, target: Target, args: Sequence[Value], kwargs: dict[str, Value]) -> Value:
     """Add the call of an operator, or with `ops.call_module` that of one of torch's layers."""
+    if (target == "new" or isinstance(target, type)) and args and type(args[-1]) is Sizes:
+        args = (*args[:-1], *args[-1])  # a plain tuple would be taken for data
     if target in PURE_FORMS and builder.is_number(args[0]):
         target = PURE_FORMS[target]
     name = name_of(target)

@@ -8,6 +8,7 @@ import math
 import operator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,7 +18,7 @@ from astfx.lowering.normalizing.specializing import rows, scalars
 from astfx.lowering.normalizing.specializing.branches import fork, perform
 from astfx.lowering.normalizing.specializing.builder import Builder
 from astfx.lowering.normalizing.specializing.rules import is_known, rule
-from astfx.lowering.normalizing.specializing.sequences import fixed, iterated
+from astfx.lowering.normalizing.specializing.sequences import contents, fixed, iterated
 from astfx.lowering.normalizing.specializing.values import Sizes, natively
 from astfx.value import Value
 
@@ -89,7 +90,14 @@ def sort(builder: Builder, function: Any, value: Value, reverse: Value = False, 
     if function is ops.sorting_order:
         return rows.to_python(builder, order)
     table = rows.packed(builder, table)
-    data = builder.emit(operator.getitem, table.columns[0].data, order)
-    builder.program.info[data].stands_for = () if table.columns[0].is_plain else (table.columns[0].data,)
-    result = dataclasses.replace(table, columns=(dataclasses.replace(table.columns[0], data=data),))
+    result = dataclasses.replace(table, columns=(rows.gathered(builder, table.columns[0], order),))
     return builder.listed(fixed(builder, result, "") if isinstance(items, tuple) else result)
+
+
+@rule(np.prod, np.sum, np.min, np.max, named=True)
+def _of_numpy(builder: Builder, function: Any, value: Value) -> Value:
+    """As in `np.prod(x.shape[1:])`."""
+    items = contents(builder, value)
+    if not isinstance(items, tuple) or is_known(items) or not all(map(builder.is_number, items)):
+        return NotImplemented
+    return builder.apply({np.prod: math.prod, np.sum: sum, np.min: min, np.max: max}[function], items)

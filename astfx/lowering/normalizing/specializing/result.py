@@ -31,7 +31,9 @@ def as_output(builder: Builder, value: Value, made: dict[Cell, Value] | None = N
     if type(value) is not Cell:
         if type(value) not in STAGED and not isinstance(value, tuple):
             return builder.held(value)
-        items = tuple(as_output(builder, item, made) for item in sequences.fixed(builder, value, "a result that is"))
+        items: Value = tuple(
+            as_output(builder, item, made) for item in sequences.fixed(builder, value, "a result that is")
+        )
         if type(value) is Sizes or hasattr(value, "n_fields"):
             return add(torch.Size if type(value) is Sizes else type(value), items)
         return (

@@ -12,6 +12,7 @@ holds copies, so the items must not change afterwards: `aliasing` sees to tensor
 from __future__ import annotations
 
 import dataclasses
+import functools
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -258,6 +259,27 @@ def paired(a: Rows, b: Rows) -> Rows:
     return Rows(tuple, a.count, skeleton, a.columns + b.columns, (), a.regions | b.regions)
 
 
+def product(builder: Builder, factors: Sequence[Rows]) -> Rows:
+    """`itertools.product` of packed sequences."""
+    if any(each.skeleton is None or any(column.axis is not None for column in each.columns) for each in factors):
+        raise refusal("itertools.product of tensors of different sizes", *factors)
+    count = functools.reduce(functools.partial(builder.calculate, operator.mul), (each.count for each in factors))
+    positions, columns = builder.emit(torch.arange, count), list[Column]()
+    for factor in reversed(factors):
+        size = builder.calculate(torch.sym_max, factor.count, 1)
+        own, positions = (builder.emit(function, positions, size) for function in (operator.mod, operator.floordiv))
+        columns[:0] = [gathered(builder, column, own) for column in factor.columns]
+    skeleton = tuple, tuple, *(each.skeleton for each in factors)
+    return Rows(tuple, count, skeleton, tuple(columns), (), frozenset().union(*(each.regions for each in factors)))
+
+
+def gathered(builder: Builder, column: Column, positions: fx.Node) -> Column:
+    """The rows at these positions, of a column whose rows have one shape."""
+    data = builder.emit(operator.getitem, column.data, positions)
+    builder.program.info[data].stands_for = () if column.is_plain else (column.data,)
+    return Column(data, column.is_plain)
+
+
 def repeated(builder: Builder, items: tuple[Value, ...], count: Atom) -> Rows:
     """`items * count`."""
     once, count = packed(builder, Rows(tuple, 0, None, (), items)), builder.calculate(torch.sym_max, count, 0)
@@ -433,6 +455,22 @@ def padded(builder: Builder, rows: Rows, batch_first: bool = False, padding_valu
     rest = [builder.size(column.data, axis) for axis in range(1, builder.abstract(column.data).rank)]
     source = builder.emit(torch.cat, [column.data, builder.emit("new_full", column.data, [1, *rest], padding_value)])
     return builder.emit(operator.getitem, source, index if batch_first else builder.emit("t", index))
+
+
+def shape_of_item(rows: Rows) -> list[int]:
+    """The lengths of the nested lists and tuples that each item is."""
+
+    def shape(skeleton: Any) -> list[int]:
+        if skeleton == _LEAF:
+            return []
+        if skeleton[0] is Cell:
+            return shape(skeleton[2][2])  # the `items` of its `Contents`
+        inner = [shape(part) for part in skeleton[2:]] if skeleton[0] is tuple else []
+        if not inner or any(each != inner[0] for each in inner):
+            raise refusal("a tensor from a list of varying length whose items are no regular lists of numbers", rows)
+        return [len(inner), *inner[0]]
+
+    return shape(rows.skeleton)
 
 
 def as_tensor(builder: Builder, rows: Rows, use: str) -> fx.Node:

@@ -223,6 +223,14 @@ def _pairwise(builder: Builder, value: Value) -> Value:
     return rows.paired(*(rows.sliced(builder, table, span) for span in (slice(-1), slice(1, None))))
 
 
+@rule(itertools.product)
+def _product(builder: Builder, *values: Value, repeat: int = 1) -> Value:
+    factors = [iterated(builder, each) for each in values] * repeat
+    if all(isinstance(each, tuple) for each in factors):
+        return tuple(itertools.product(*factors))
+    return rows.product(builder, [rows.packed(builder, rows.as_rows(builder, each)) for each in factors])
+
+
 @rule(bisect.bisect_left, bisect.bisect_right, named=True)
 def _bisect(builder: Builder, function: Any, items: Value, item: Value) -> Value:
     relation = operator.lt if function is bisect.bisect_left else operator.le

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from typing import Any
 
@@ -9,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
-from astfx.lowering.normalizing.specializing import rows, scalars, sequences
+from astfx.lowering.normalizing.specializing import folding, rows, scalars, sequences
 from astfx.lowering.normalizing.specializing.builder import Builder
-from astfx.lowering.normalizing.specializing.operations import as_argument, call, made_by_python
+from astfx.lowering.normalizing.specializing.operations import as_argument, call
 from astfx.lowering.normalizing.specializing.rules import rule
-from astfx.lowering.normalizing.specializing.values import Range, Rows, Sizes
+from astfx.lowering.normalizing.specializing.values import Column, Range, Rows, Sizes
 from astfx.value import Value
 
 
@@ -31,7 +32,10 @@ def _from_data(builder: Builder, target: Any, /, *args: Value, **options: Value)
         options = {"dtype": torch.int64 if target is torch.LongTensor else torch.float32}
     options = dict(zip(("dtype", "device"), args[1:])) | options
     if isinstance(data, np.ndarray):
-        return made_by_python(builder, torch.tensor(data.copy(), **options))
+        shared = folding.from_array(builder, data)
+        return builder.apply(
+            "to", shared, options.get("device"), options.get("dtype"), copy=target is not torch.as_tensor
+        )
     if builder.kind(data) in (Tensor, None) or (tensor := _as_data(builder, data)) is None:
         return NotImplemented
     node, dtype = tensor
@@ -50,18 +54,19 @@ def _as_data(builder: Builder, data: Value) -> tuple[fx.Node, torch.dtype] | Non
     items = sequences.iterated(builder, data)
     if not isinstance(items, tuple):
         table = rows.packed(builder, rows.as_rows(builder, items))
-        node = rows.as_tensor(builder, table, "torch.tensor")
-        dtype = builder.abstract(node).dtype
-        return node, torch.get_default_dtype() if dtype is torch.float64 and table.columns[0].is_plain else dtype
-    parts = [_as_data(builder, item) for item in items]
+        shape, columns = rows.shape_of_item(table), [_of_column(builder, table, column) for column in table.columns]
+        if not shape:
+            return columns[0]
+        dtype = functools.reduce(torch.promote_types, (own for _, own in columns))
+        alike = [builder.emit("to", node, _without_loss(dtype)) for node, _ in columns]
+        return builder.emit("unflatten", builder.emit(torch.stack, alike, 1), 1, shape), dtype
+    parts: Any = [_as_data(builder, item) for item in items]
     if not any(parts):
         return None
     literals = {at: as_argument(builder, item) for at, item in enumerate(items) if parts[at] is None}
     dtypes = [torch.tensor(literals[at]).dtype if part is None else part[1] for at, part in enumerate(parts)]
-    dtype = dtypes[0]
-    for each in dtypes:
-        dtype = torch.promote_types(dtype, each)
-    exact = torch.float64 if dtype.is_floating_point else dtype
+    dtype = functools.reduce(torch.promote_types, dtypes)
+    exact = _without_loss(dtype)
     nodes = [
         builder.emit(torch.tensor, literals[at], dtype=exact)
         if part is None
@@ -69,6 +74,18 @@ def _as_data(builder: Builder, data: Value) -> tuple[fx.Node, torch.dtype] | Non
         for at, part in enumerate(parts)
     ]
     return builder.emit(torch.stack, nodes), dtype
+
+
+def _without_loss(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype.is_floating_point else dtype
+
+
+def _of_column(builder: Builder, table: Rows, column: Column) -> tuple[fx.Node, torch.dtype]:
+    node = rows.uniform(builder, table, column)
+    dtype = builder.abstract(node).dtype
+    if not column.is_plain:
+        return builder.emit("reshape", node, table.count), dtype
+    return node, torch.get_default_dtype() if dtype is torch.float64 else dtype
 
 
 @rule(operator.getitem, operator.setitem, named=True)
