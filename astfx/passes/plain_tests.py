@@ -1,7 +1,7 @@
 """Converts a value of mixed type to a bool where only its truth is ever used.
 
-In `if flag and x.sum() > 0`, the test is False on one path and a tensor on the other. TorchScript and export need one
-type for both, so the copy of the graph that they get has `bool(x.sum() > 0)` on the second path.
+In `if flag and x.sum() > 0`, the test is False on one path and a tensor on the other. TorchScript needs one
+type for both, so the copy of the graph that it gets has `bool(x.sum() > 0)` on the second path.
 """
 
 from __future__ import annotations

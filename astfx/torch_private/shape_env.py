@@ -159,12 +159,14 @@ class Assumptions:
         self._typical[size.node.expr] = sympy.Max(*map(self.typical, usual), 2)
         return size
 
-    def liken(self, symbol: sympy.Basic, *originals: sympy.Basic) -> None:
-        """Give a new symbol the range and a typical value of the sizes, one of whose values it has."""
-        self._typical[symbol] = sympy.Max(*map(self.typical, originals))
-        for limits, widest, fact in zip(zip(*map(self.bounds, originals)), (min, max), (sympy.Ge, sympy.Le)):
-            if None not in limits:
-                self.assume(fact(symbol, widest(limits)))
+    def liken(self, symbol: sympy.Basic, original: sympy.Basic) -> None:
+        """Give a new symbol the range and the typical value of the one whose value it has."""
+        self._typical[symbol] = self.typical(original)
+        if self.has_examples(original) or original in self.copies_of_inputs:
+            self.copies_of_inputs.add(symbol)
+        for limit, fact in zip(self.bounds(original), (sympy.Ge, sympy.Le)):
+            if limit is not None:
+                self.assume(fact(symbol, limit))
 
     def typical(self, expression: sympy.Basic) -> sympy.Basic:
         """The value for the example, where sizes that depend on data are taken not to be tiny."""

@@ -148,6 +148,15 @@ def test_a_size_of_one_that_is_broadcast_and_an_argument_called_inf():
     exported(lambda x, inf: (x * inf).clamp(max=torch.inf), [(torch.randn(n, 3), torch.randn(n, 1)) for n in (2, 4)])
 
 
+def test_padding_that_the_example_does_not_need():
+    def padded(x):
+        canvas = x.new_zeros(x.size(0), (x.size(1) + 3) // 4 * 4)
+        canvas[:, : x.size(1)].copy_(x)
+        return canvas
+
+    exported(padded, sized((2, 8), (3, 5)))
+
+
 def test_idle_experts_are_skipped():
     class Mixture(nn.Module):
         def __init__(self):

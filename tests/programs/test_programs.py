@@ -31,6 +31,12 @@ def test_traced_programs_agree_with_eager_for_any_seed(seed, level):
     assert not [outcome[:3] for outcome in outcomes if outcome.verdict in harness.FAILURES]
 
 
+@pytest.mark.parametrize(("mode", "seed"), [("export", 20), ("export", 31), ("torch-export", 22)])
+def test_an_exported_program_agrees_with_eager(mode, seed):
+    (outcome,) = harness.check(generate(seed, features_up_to(2)), seed, [mode])
+    assert outcome.verdict == "agrees", outcome.detail
+
+
 def test_a_seed_always_gives_the_same_program():
     assert generate(3) == generate(3) != generate(4)
 

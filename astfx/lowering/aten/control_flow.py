@@ -39,7 +39,7 @@ class ControlFlow:
         self._hopeless: LoweringError | None = None
 
     def branch(self, test: Value, then: Body, orelse: Body, given: Sequence[Value]) -> Sequence[Value]:
-        condition = condition_of(test)
+        condition = _condition(test)
         if (known := self._assumptions.decide(condition)) is not None:
             return (then if known else orelse)(given)
         operands, outer = Operands(given, self._assumptions), set(self._assumptions.mark().symbols)
@@ -116,7 +116,7 @@ class ControlFlow:
 
     def loop(self, test: Value, body: Body, count: int, given: Sequence[Value]) -> Sequence[Value]:
         """The first `count` of the given operands are carried."""
-        known = self._assumptions.decide(condition_of(test))
+        known = self._assumptions.decide(_condition(test))
         if known is False:
             return given[:count]
         mark, last = self._assumptions.mark(), proxies.last_recorded()
@@ -151,7 +151,7 @@ class ControlFlow:
         return [packing.unpack(result) for packing, result in zip(packings, results[1:])]
 
 
-def condition_of(test: Value) -> sympy.Basic:
+def _condition(test: Value) -> sympy.Basic:
     """The test in terms of sizes. One on a tensor is a symbol of which nothing is known."""
     if isinstance(test, Tensor):
         return sympy.Ne(sympy.Dummy(), 0)

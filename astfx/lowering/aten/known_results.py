@@ -1,7 +1,7 @@
 """Records the operators whose fake kernels would narrow a size, although their results are plain to see.
 
 A recurrent layer's kernel loops over the steps, which fixes their number. That of attention compares sizes to choose a
-way of computing, and if those depend on data, the program would assert its answers.
+way of computing, and that of `copy_` asks whether a slice has gaps. The program would assert their answers.
 """
 
 from __future__ import annotations
@@ -36,6 +36,15 @@ class KnownResults(TorchFunctionMode):
         if func in _RECURRENT and len(args) == 9 and type(args[3]) is bool and _keeps_dtype(args[0]):
             operator = getattr(torch.ops.aten, _RECURRENT[func]).input
             return proxies.record_operator(operator, args, {}, _recurrent(args[0], args[1], *args[7:]))
+        if (
+            func is Tensor.copy_
+            and len(args) == 2
+            and not kwargs
+            and _is_symbolic(args[0])
+            and isinstance(args[1], Tensor)
+        ):
+            torch.autograd.graph.increment_version(args[0])  # torch remembers what `nonzero` gave until then
+            return proxies.record_operator(torch.ops.aten.copy_.default, args, {}, args[0])
         return func(*args, **(kwargs or {}))
 
     def _is_hard_attention(self, given: Sequence[Tensor]) -> bool:
@@ -43,6 +52,10 @@ class KnownResults(TorchFunctionMode):
             return False
         query, *others = (sizes_in([each])[:-2] for each in given)
         return all(each[:-1] == query[:-1] and (each == query or query[-1:] != [1]) for each in others)  # no broadcast
+
+
+def _is_symbolic(tensor: Tensor) -> bool:
+    return any(size.free_symbols for size in sizes_in([tensor]))
 
 
 def _keeps_dtype(tensor: Tensor) -> bool:

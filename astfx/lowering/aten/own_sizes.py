@@ -77,6 +77,4 @@ def _own(size: torch.SymInt, fixed: int | None, assumptions: Assumptions) -> tor
         return fixed
     own: torch.SymInt = spelling.as_tensor(size).item()  # type: ignore[assignment]
     assumptions.liken(expression_of(own), expression_of(size))
-    if assumptions.has_examples(expression_of(size)) or expression_of(size) in assumptions.copies_of_inputs:
-        assumptions.copies_of_inputs.add(expression_of(own))
     return own

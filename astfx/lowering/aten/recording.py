@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, fx, nn
 
 from astfx.analysis.execution import with_values
-from astfx.ir import checks, modes, ops
+from astfx.ir import checks, modes
 from astfx.ir.nodes import calls
 from astfx.ir.regions import LoweringError, While, region_of
 from astfx.ir.tree import fetch
 from astfx.lowering import spelling
 from astfx.lowering.aten import assuming, indexing, repairs
-from astfx.lowering.aten.control_flow import ControlFlow, condition_of
+from astfx.lowering.aten.control_flow import ControlFlow
 from astfx.lowering.aten.known_results import KnownResults
 from astfx.torch_private import exporting, operators, proxies
 from astfx.torch_private.shape_env import Assumptions, expression_of
@@ -69,8 +69,6 @@ class _Recorder:
             return self._control_flow.branch(args[0], bodies[0], bodies[1], args[1:])
         if calls(node, checks.check):
             return self._check(args[0], spelling.message_of(*args[1:]))
-        if calls(node, ops.choose):
-            return self._choose(*args)
         if calls(node, operator.getitem, operator.setitem) and isinstance(args[0], Tensor):
             args = assuming.run_kernel(functools.partial(indexing.simplified, *args), self._assumptions)
         run = functools.partial(spelling.run, node, args, kwargs, functools.partial(fetch, module))
@@ -104,14 +102,6 @@ class _Recorder:
             proxies.keep_message()
         elif not known:
             operators.assert_async(spelling.flag(holds), message)
-
-    def _choose(self, test: Value, if_true: Value, if_false: Value) -> Value:
-        if (known := self._assumptions.decide(condition_of(test))) is not None:
-            return if_true if known else if_false
-        chosen = torch.where(spelling.flag(test), spelling.as_tensor(if_true), spelling.as_tensor(if_false)).item()
-        if isinstance(chosen, torch.SymInt):
-            self._assumptions.liken(expression_of(chosen), expression_of(if_true), expression_of(if_false))
-        return chosen
 
     def _note_origin(self, node: fx.Node, recorded: list[fx.Node]) -> None:
         """Give export's nodes the model's modules and lines, in place of this interpreter's."""

@@ -116,8 +116,6 @@ def _function(normal: fx.GraphModule, original: nn.Module, held: list[Path]) -> 
             copies[node] = graph.call_function(ops.call_module, (found[node.target], *args), kwargs)
         elif calls(node, checks.check):
             copies[node] = graph.call_function(operators.check, (args[0], spelling.message_of(*args[1:])))
-        elif calls(node, ops.choose):
-            copies[node] = graph.call_function(operators.choose, args)
         else:
             copies[node] = graph.create_node(node.op, node.target, args, kwargs, node.name)
     return type(adopt(nn.Module(), graph)).forward

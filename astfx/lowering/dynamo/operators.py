@@ -52,14 +52,6 @@ def check(holds: Value, message: str) -> None:
             check_symbol(holds)
 
 
-def choose(test: Value, if_true: Value, if_false: Value) -> Value:
-    if _is(test, True):
-        return if_true
-    if _is(test, False):
-        return if_false
-    return torch.where(_packed(test), _packed(if_true), _packed(if_false)).item()
-
-
 def _is(test: Value, answer: bool) -> bool:
     """Whether Dynamo knows that the test has this answer, which it then guards."""
     return not isinstance(test, Tensor) and guard_or_false(test if answer else torch.sym_not(test))
