@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from astfx.ir.regions import LoweringError
 from tests.normalizing.support import Lowered, assert_same
 
 
@@ -49,6 +50,18 @@ class Swapping(nn.Module):
         return before, self.older * self.totals["calls"]
 
 
+class EveryOtherCall(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls, self.mean = 0, torch.zeros(())
+
+    def forward(self, x):
+        self.calls += 1
+        if self.calls % 2 == 0:
+            self.mean = self.mean * 0.5 + x.sum()
+        return x.sum() * self.calls + self.mean
+
+
 class Cached(nn.Module):
     def __init__(self):
         super().__init__()
@@ -75,6 +88,7 @@ class Windowed(nn.Module):
         *((Echo, mode, ["past"]) for mode in ("buffers", "io")),
         *((Ring, mode, ["memory", "position"]) for mode in ("buffers", "io")),
         *((Swapping, mode, ["newer", "older", "totals"]) for mode in ("buffers", "io")),
+        (EveryOtherCall, "buffers", ["calls", "mean"]),
         (Cached, "io", ["keys[0]", "keys[1]"]),
         (Windowed, "io", ["recent[0]", "recent[1]", "recent[2]"]),
     ],
@@ -129,6 +143,17 @@ def test_what_no_call_reads_is_no_state():
     lowered = Lowered(Recording(), tuple(chunks(3)))
     assert not lowered.normal.state and not lowered.normal.reset
     assert_same(lowered(*chunks(5)), chunks(5)[0] * 2)
+
+
+def test_a_write_that_would_reach_another_attribute_in_the_next_call_is_refused():
+    class Sharing(Swapping):
+        def forward(self, x):
+            self.older += x.sum()
+            result, self.older = self.older + self.start, self.start
+            return result
+
+    with pytest.raises(LoweringError, match="older, which may be one tensor with another attribute"):
+        Lowered(Sharing(), tuple(chunks(3)))
 
 
 def test_lowering_leaves_the_model_alone():

@@ -30,6 +30,7 @@ def require_no_lost_writes(program: Program) -> None:
     walk, stale = _Walk(program), Stale()
     walk.block(program.root, stale)
     walk.read((program.output, program.inputs, list(program.held)), stale)
+    walk.require_separate_state()
 
 
 class _Walk:
@@ -38,6 +39,26 @@ class _Walk:
         self._memory: dict[fx.Node, set[Hashable]] = {}
         """For a tensor that is a copy, those that it is in the model."""
         self._collected: set[Hashable] = set()
+        self._writes: dict[Hashable, fx.Node] = {}
+
+    def require_separate_state(self) -> None:
+        """The next call gets a copy of what this one leaves, so a write then reaches no other name of the tensor."""
+        program = self._program
+        used = {node for statement in program.nodes() for node in statement.all_input_nodes} | {
+            *nodes_in(program.root.results)
+        }
+        finals = [self._memory_of(nodes_in(final)) for final in program.root.results]
+        for kept, final in zip(program.kept, finals):
+            held = [
+                node for node, value in program.held.items() if node in final or (value is kept.first and node in used)
+            ]
+            others = [
+                other.variable for other, theirs in zip(program.kept, finals) if other is not kept and final & theirs
+            ]
+            for name in (kept.variable, *held, *others) if held or others else ():
+                if name in self._writes:
+                    construct = f"an in-place write to {kept.name}, which may be one tensor with another attribute"
+                    raise self._refusal(construct, self._writes[name])
 
     def _memory_of(self, nodes: Iterable[fx.Node]) -> set[Hashable]:
         roots = (root for node in nodes if self._program.is_tensor(node) for root in self._program.roots(node))
@@ -79,6 +100,7 @@ class _Walk:
             self._collected |= {node, (node, "earlier")}
         for root in self._program.written_by(node):
             memory = self._memory_of([root])
+            self._writes.update(dict.fromkeys(memory, node))
             if memory & self._collected:
                 raise self._refusal("an in-place write to a tensor in a list of varying length", node)
             if memory & self._program.folded.keys():

@@ -196,7 +196,7 @@ class _Calls:
     def _parts(merger: Merger, cell: Cell) -> Iterator[Value]:
         def inside(value: Value) -> list[Value]:
             if type(value) is Cell:
-                return [merger.heap[value]] if value is cell or value.initial is None else []
+                return [merger.heap.get(value, value.initial)] if value is cell or value.initial is None else []
             return [] if type(value) is Poison else list(merging.parts_of(value))
 
         return structures.walk(cell, inside)
