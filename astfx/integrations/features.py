@@ -8,6 +8,7 @@ values the model computes.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -75,7 +76,7 @@ def adapt(tracer: Any, graph: fx.Graph, nodes: Iterable[fx.Node]) -> None:
         for node in nodes
         if _is_models(node, tracer.root) and in_regions.isdisjoint(path for path, _ in scopes_of(node).values())
     ]
-    for node in _with_results(named, nodes, 0):
+    for node in _with_results(named, _results_by_call(nodes), 0):
         if plain := row_for(node, PURE_FORMS):  # a proxy records `a += b` as `add`, and people know it by that name
             tracing.rename_node(node, plain.__name__)
         paths = [path for path, _ in scopes_of(node).values()]
@@ -106,21 +107,26 @@ def _is_models(node: fx.Node, owner: nn.Module) -> bool:
     return not (is_bookkeeping or is_store or node.op == "output" or region_of(node, owner))
 
 
-def _with_results(named: list[fx.Node], nodes: list[fx.Node], depth: int) -> Iterator[fx.Node]:
+def _with_results(named: list[fx.Node], results: dict[str, list[fx.Node]], depth: int) -> Iterator[fx.Node]:
     """The named nodes, and after those of each block one more for its result, unless that comes last anyway."""
-    for key, group in itertools.groupby(named, lambda node: list(scopes_of(node))[depth : depth + 1]):
-        members = list(group)
-        if not key:
-            yield from members
-            continue
-        *earlier, last = _with_results(members, nodes, depth + 1)
-        yield from (*earlier, last)
-        results = [node for node in nodes if key[0] in node.meta.get(RESULT_OF, ())]
-        if results and last not in results and last.meta.get("stands_for") not in results:
-            with last.graph.inserting_after(max(last, results[0])):
-                result = last.graph.create_node("call_function", operator.getitem, ((results[0],), 0), name="result")
-            result.meta.update(nn_module_stack=dict(list(scopes_of(last).items())[: depth + 1]), stands_for=results[0])
+    for key, members in itertools.groupby(named, lambda node: list(scopes_of(node))[depth : depth + 1]):
+        found = list(members)
+        found = list(_with_results(found, results, depth + 1)) if key else found
+        yield from found
+        last, returned = found[-1], results.get(key[0]) if key else None
+        if returned and last not in returned:
+            with last.graph.inserting_after(max(last, returned[0])):
+                result = last.graph.create_node("call_function", operator.getitem, ((returned[0],), 0), name="result")
+            result.meta["nn_module_stack"] = dict(list(scopes_of(last).items())[: depth + 1])
             yield result
+
+
+def _results_by_call(nodes: list[fx.Node]) -> dict[str, list[fx.Node]]:
+    found = collections.defaultdict(list)
+    marks = [(position, node, key) for node in nodes for key, position in node.meta.get(RESULT_OF, {}).items()]
+    for _, node, key in sorted(marks):
+        found[key].append(node)
+    return found
 
 
 def _cut_down(graph: fx.Graph) -> bool:

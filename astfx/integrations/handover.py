@@ -16,6 +16,7 @@ from torch import fx, nn
 from astfx.capture.state.call_stack import level_of_caller
 from astfx.errors import TraceWarning
 from astfx.ir import checks, ops
+from astfx.ir.containers import Container, container_for, turn_into
 from astfx.ir.graph import Graph, GraphModule
 from astfx.ir.nodes import calls, describe
 from astfx.torch_private import modules
@@ -23,6 +24,8 @@ from astfx.torch_private import modules
 
 class _HandedOver(Graph):
     models_modules: weakref.WeakSet[nn.Module]
+    containers: dict[str, Container]
+    """An empty one for each of the model's blocks, by name."""
     is_cut = False
     """Whether astfx itself cuts the graph down, and knows which checks it can do without."""
 
@@ -36,6 +39,9 @@ class _HandedOver(Graph):
         if owner is None:
             return
         _replace_containers(owner, self.models_modules, {})
+        for path, made in owner.named_modules():
+            if type(made) is nn.Module and path in self.containers:  # torch has made it on the way to a layer
+                turn_into(made, self.containers[path])
         # Each GraphModule has a class of its own, which can be given astfx's ways of copying, scripting and export.
         if type(owner).__bases__ == (fx.GraphModule,):
             type(owner).__bases__ = (GraphModule,)
@@ -53,19 +59,21 @@ class _HandedOver(Graph):
             )
 
     def __deepcopy__(self, memo: dict[Any, Any] | None = None) -> Graph:
-        return _marked(super().__deepcopy__(memo), self.models_modules)
+        return _marked(super().__deepcopy__(memo), self.models_modules, self.containers)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A loaded graph has nothing in common with the model, and needs none of this."""
-        return object.__new__, (Graph,), {name: item for name, item in vars(self).items() if name != "models_modules"}
+        own = ("models_modules", "containers")
+        return object.__new__, (Graph,), {name: item for name, item in vars(self).items() if name not in own}
 
 
 def hand_over(graph: fx.Graph, root: nn.Module) -> None:
-    _marked(graph, weakref.WeakSet(root.modules()))
+    containers = {path: container_for(block) for path, block in root.named_modules() if path}
+    _marked(graph, weakref.WeakSet(root.modules()), containers)
 
 
-def _marked(graph: Any, models_modules: weakref.WeakSet[nn.Module]) -> Graph:
-    graph.__class__, graph.models_modules = _HandedOver, models_modules
+def _marked(graph: Any, models_modules: weakref.WeakSet[nn.Module], containers: dict[str, Container]) -> Graph:
+    graph.__class__, graph.models_modules, graph.containers = _HandedOver, models_modules, containers
     return graph
 
 

@@ -15,8 +15,9 @@ from torch import fx, nn
 
 from astfx.capture.driver.tracer import Tracer
 from astfx.capture.state.options import Options
-from astfx.integrations import checking, handover, quantization, tracers
+from astfx.integrations import checking, geometric, handover, quantization, tracers
 from astfx.runtime import ACTIVE
+from astfx.torch_private import modules
 from astfx.torch_private.entry_points import is_proxy_tracer
 from astfx.torch_private.quantization import after_preparing, is_its_tracer
 
@@ -112,7 +113,7 @@ def fallback(
             yield
     finally:
         for root, name in block.leftovers:
-            vars(root).pop(name, None)
+            modules.table_holding(root, name).pop(name, None)
 
 
 def suspended() -> contextlib.AbstractContextManager[None]:
@@ -139,7 +140,7 @@ def _falling_back(own_trace: _Trace) -> _Trace:
         concrete_args = given.pop("concrete_args", None)
         if len(given) != 1:  # astfx would not know what any other argument means
             return run()
-        request = tracers.Request(self, *given.values(), concrete_args)
+        request = tracers.Request(self, given.popitem()[1], concrete_args)
         options = tracers.options_for(request.root, block.options)
         graph = tracers.own_graph(request, run, options)
         return _trace_again(request, options, block) if graph is None else graph
@@ -158,5 +159,7 @@ def _trace_again(request: tracers.Request, options: Options, block: _Block) -> f
     if is_its_tracer(tracer):
         quantization.adapt(graph, tracer)
         _PATCH.follow_quantization()
+    if geometric.is_its_tracer(tracer):
+        geometric.adapt(graph, tracer.root)
     handover.hand_over(graph, tracer.root)
     return graph

@@ -63,8 +63,13 @@ class ContainerList(Container, nn.ModuleList):
     """For a ModuleList or a Sequential."""
 
     def __getitem__(self, index: Any) -> Any:
-        """By position, since the children of a Sequential may have any names."""
-        found = list(modules.children(self).values())[index]
+        """The children of a Sequential may have any names. Numbered ones keep their numbers if a pass deletes some."""
+        table = modules.children(self)
+        if isinstance(index, int) and index >= 0 and all(map(str.isdecimal, table)):
+            if str(index) not in table:
+                raise IndexError(f"the graph has no module with the index {index}")
+            return table[str(index)]
+        found = list(table.values())[index]
         return nn.ModuleList(found) if isinstance(index, slice) else found
 
 
@@ -72,7 +77,7 @@ class ContainerDict(Container, nn.ModuleDict):
     """For a ModuleDict."""
 
 
-_PLAIN = {Container: nn.Module, ContainerList: nn.ModuleList, ContainerDict: nn.ModuleDict}
+_PLAIN: dict[type, Any] = {Container: nn.Module, ContainerList: nn.ModuleList, ContainerDict: nn.ModuleDict}
 
 
 def container_for(block: nn.Module) -> Container:
@@ -84,6 +89,11 @@ def container_for(block: nn.Module) -> Container:
         container = ContainerDict() if isinstance(block, nn.ModuleDict) else Container()
     vars(container)[_ORIGINAL] = vars(block).get(_ORIGINAL) or _Original(type(block))
     return container
+
+
+def turn_into(plain: nn.Module, like: Container) -> None:
+    """Make a bare `nn.Module` a container for the same block, with the children that it has."""
+    plain.__class__, vars(plain)[_ORIGINAL] = type(like), vars(like)[_ORIGINAL]
 
 
 def original_class(module: nn.Module) -> type | str:

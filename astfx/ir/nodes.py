@@ -31,7 +31,10 @@ UNPACKED = "unpacked"
 """The key in `meta` of a `getitem` that comes from `a, b = pair`. It has the number of targets."""
 
 RESULT_OF = "result_of"
-"""The key in `meta` for the calls of modules that return the node's value, by their keys in `nn_module_stack`."""
+"""The key in `meta` for the calls of modules that return the node's value.
+
+It maps the key of each in `nn_module_stack` to the value's position among that call's results.
+"""
 
 _LAST_FRAME = re.compile(
     r'File "(?P<file>[^\n]*)", line (?P<line>\d+), in (?P<function>[^\n]*)\n(?P<text>[^\n]*)[\s~^]*\Z'
@@ -75,6 +78,13 @@ def nodes_in(*arguments: Argument) -> tuple[fx.Node, ...]:
     found: list[fx.Node] = []
     fx.node.map_arg(arguments, found.append)
     return tuple(found)
+
+
+def replace_by_value(node: fx.Node, value: Argument) -> None:
+    """Erase the node, and give its users a literal in its place."""
+    for user in list(node.users):
+        user.args, user.kwargs = fx.node.map_arg((user.args, user.kwargs), lambda each: value if each is node else each)
+    node.graph.erase_node(node)
 
 
 def last_frame(node: fx.Node) -> re.Match[str] | None:

@@ -15,6 +15,7 @@ from astfx.ir import tree
 from astfx.ir.regions import Region
 from astfx.ir.root import Root
 from astfx.torch_private import modules
+from astfx.value import Value
 
 TRACED_HOOKS = "_astfx_traced_hooks"
 """On a graph's copy of a layer: the ids of the hooks that it lacks, since they are in the graph."""
@@ -41,7 +42,7 @@ def nodes_to_copy(
 
 def _lent(owner: nn.Module, root: nn.Module | Mapping[str, object], path: str) -> object:
     held = tree.fetch(owner, path)
-    given = tree.fetch(root, path) if isinstance(root, nn.Module) else root.get(path, tree.MISSING)
+    given: Value = tree.fetch(root, path) if isinstance(root, nn.Module) else root.get(path, tree.MISSING)
     if given is not tree.MISSING:
         traced = vars(held).get(TRACED_HOOKS) if isinstance(held, nn.Module) and isinstance(given, nn.Module) else None
         return without_hooks(given, traced) if traced and given is not held else tree.MISSING

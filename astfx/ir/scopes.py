@@ -25,7 +25,7 @@ def scopes_of(node: fx.Node, prefix: str = "", with_own: bool = True) -> Scopes:
 
 def copy_results(node: fx.Node, twin: fx.Node, prefix: str) -> None:
     if RESULT_OF in node.meta:
-        twin.meta[RESULT_OF] = tuple([prefix + key for key in node.meta[RESULT_OF]])
+        twin.meta[RESULT_OF] = {prefix + key: position for key, position in node.meta[RESULT_OF].items()}
 
 
 @contextlib.contextmanager

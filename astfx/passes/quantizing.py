@@ -86,12 +86,25 @@ def _gives_floats(node: fx.Node, found: set[fx.Node], effects: Effects) -> bool:
     name = row_of(node).name.rstrip("_") if node.op != "call_module" else ""
     if isinstance(layer, (nn.Embedding, nn.EmbeddingBag)) or name in ("embedding", "float"):
         return True
+    if name in ("to", "type_as") and (dtypes := _dtypes_given(node, found)):
+        return all(dtypes)
     if name in _PROMOTING or calls(node, operator.iadd, operator.imul):
         return not found.isdisjoint(node.all_input_nodes)
     is_keeping = name in _KEEPING and torch.dtype not in map(type, (*node.args, *node.kwargs.values()))
     if layer is not None:
         is_keeping = rules.is_stock_layer(layer) and not vars(layer).get("return_indices")
     return (is_keeping or _hands_on(node, effects)) and isinstance(first, fx.Node) and first in found
+
+
+def _dtypes_given(conversion: fx.Node, floats: set[fx.Node]) -> list[bool]:
+    """For each dtype that it names, as in `to(torch.half)`, `to(x.dtype)` or `to(x)`, whether that is a float's."""
+    found = []
+    for each in (*conversion.args[1:], *conversion.kwargs.values()):
+        if isinstance(each, torch.dtype):
+            found.append(each.is_floating_point)
+        elif isinstance(each, fx.Node) and not (calls(each, getattr) and each.args[1] == "device"):
+            found.append((each.args[0] if calls(each, getattr) and each.args[1] == "dtype" else each) in floats)
+    return found
 
 
 def misplaced_observers(module: fx.GraphModule, floats: set[fx.Node]) -> set[fx.Node]:

@@ -28,6 +28,7 @@ from astfx.ir.tree import fetch
 from astfx.passes import quantizing
 from astfx.passes.auditing import audit
 from astfx.passes.binding import Binder, Sealed
+from astfx.passes.constant_folding import fold_now
 from astfx.passes.constraints import Constraints
 from astfx.passes.lifting import Outcome, lift, references_in
 from astfx.passes.shielding import shield, unshield
@@ -138,8 +139,8 @@ def _result_of(fx_pass: Pass, view: fx.GraphModule) -> fx.GraphModule:
     returned = returned if isinstance(returned, nn.Module) else getattr(returned, "graph_module", view)
     if not isinstance(returned, fx.GraphModule):
         raise TypeError(f"the pass gave a {type(returned).__name__}, and apply_pass needs a GraphModule")
-    if fold := getattr(returned, "run_folding", None):  # torch leaves constant folding to the module's first call
-        fold()
+    if hasattr(returned, "run_folding"):
+        fold_now(returned)
     return returned
 
 

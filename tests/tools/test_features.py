@@ -101,6 +101,19 @@ def test_a_blocks_feature_is_what_it_returns(extract, body):
         assert_close({**extractor(x), **outer(x)}, {name: hooked(model, name, x) for name in ("0.0", "0.1", "1", "0")})
 
 
+def returns_pair(self, x):
+    extra = x * len(x)
+    y = self.fc(x)
+    assert y.size(-1) == 4
+    return y, extra
+
+
+@both_ways
+def test_of_several_results_the_feature_is_the_first(extract):
+    model = nn.Sequential(Block(returns_pair))
+    assert_close(extract(model, ["0"])(UP)["0"], model(UP)[0])
+
+
 class Optional(nn.Module):
     def __init__(self):
         super().__init__()

@@ -85,6 +85,17 @@ def test_blocks_are_indexed_as_in_the_model_and_know_their_class(again):
     assert list(map(original_class, blocks)) == [Residual, nn.Sequential, nn.Linear]
 
 
+def test_a_tools_graph_is_indexed_too_and_a_layer_keeps_its_number():
+    with astfx.fallback():
+        traced = fx.symbolic_trace(Net())
+    second = traced.get_submodule("layers.1")
+    assert len(traced.layers) == 2 and original_class(second) is Residual
+    traced.delete_submodule("layers.0")
+    assert traced.layers[1] is second
+    with pytest.raises(IndexError):
+        traced.layers[0]
+
+
 def test_a_class_that_cannot_be_loaded_leaves_its_name():
     class Local(Residual):
         pass
@@ -182,3 +193,19 @@ def test_a_qconfig_by_block_name_reaches_a_function_in_the_block(has_branch):
     linears = [node.target for node in nodes if node.target in (F.linear, torch.ops.quantized.linear)]
     assert linears[:2] == [F.linear, torch.ops.quantized.linear] and linears[2:] == [F.linear] * has_branch
     assert_close(quantized(UP), model(UP), atol=0.2, rtol=0.05)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("with_tensor", [False, True])
+def test_constant_folding_leaves_a_size_a_number(with_tensor):
+    from torch.fx.experimental.const_fold import split_const_subgraphs
+
+    class Windows(Functional):
+        def forward(self, x):
+            rows = x.view(-1, self.weight.shape[0] // 2)
+            return rows + self.weight[0, :2] if with_tensor else rows
+
+    model = Windows()
+    folded = astfx.apply_pass(astfx.symbolic_trace(model), split_const_subgraphs)
+    assert folded.graph.find_nodes(op="call_method", target="view")[0].args[1:] == (-1, 2)
+    assert_close(folded(DOWN), model(DOWN))

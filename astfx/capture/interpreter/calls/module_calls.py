@@ -211,9 +211,9 @@ def _on_module_stack(
 
 def _mark_result(result: Value, key: str) -> None:
     """A block's result need not be its last node, and tools that cut a graph at a block have to know which it is."""
-    for value in result if type(result) in (tuple, list) else (result,):
+    for position, value in enumerate(result if type(result) in (tuple, list) else (result,)):
         if type(value) is GraphValue:
-            value.node.meta[RESULT_OF] = (*value.node.meta.get(RESULT_OF, ()), key)
+            value.node.meta[RESULT_OF] = {key: position, **value.node.meta.get(RESULT_OF, {})}
 
 
 def _through_tracer(
