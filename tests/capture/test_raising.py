@@ -384,3 +384,18 @@ def test_a_handler_does_not_eat_the_tracers_error():
 
     with pytest.raises(astfx.TraceError, match="a slice of modules"):
         astfx.symbolic_trace(model)
+
+
+def test_tracing_inside_the_handler_of_a_refusal():
+    def doubled(x):
+        try:
+            return x * 2
+        finally:
+            x.add_(1)
+
+    try:
+        raise astfx.TraceError("an earlier trace was refused")
+    except astfx.TraceError:
+        graph = astfx.symbolic_trace(doubled)
+    x = torch.ones(1)
+    assert graph(x).item() == 2 and x.item() == 2

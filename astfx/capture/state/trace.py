@@ -98,6 +98,7 @@ class Trace(Recorder):
 
     def __init__(self, tracer: fx.Tracer, root: nn.Module, options: Options, plan: Plan) -> None:
         super().__init__(tracer, root, plan, options.max_nodes)
+        self.callers_error = sys.exc_info()[1]  # what the code that started the trace is handling, if anything
         self.options, self.plan = options, plan
 
         # How the attempt is going

@@ -194,7 +194,7 @@ class Frame(Activation):
 
     @contextlib.contextmanager
     def cleanup(self) -> Iterator[None]:
-        in_flight = sys.exc_info()[1]
+        in_flight = None if (error := sys.exc_info()[1]) is self.trace.callers_error else error
         protection = self._protection()
         is_tracers_own = in_flight is not None and is_signal_or_fault(in_flight) and not is_models_own(in_flight)
         if is_tracers_own or protection is None:
