@@ -94,7 +94,10 @@ def export_onnx(
             program.save(path, external_data=external_data)
         if check or lowered.refusal:
             _log.info("checking")
-            check_in_onnxruntime(program, path, model, example, lowered.traced or model, fresh=bool(reset))
+            try:
+                check_in_onnxruntime(program, path, model, example, lowered.traced or model, fresh=bool(reset))
+            except LoweringError as difference:
+                raise lowered.refusal or difference from None  # a refusal names the line
         # Where warnings are errors, the old file stays.
         for remark in _remarks(lowered, reset, state):
             warnings.warn(remark, TraceWarning, stacklevel=level_of_caller())

@@ -354,6 +354,10 @@ def test_inputs_and_outputs_have_the_models_names():
         program(pair, 4, mask=mask)
 
 
+def test_a_fixed_number_in_a_dataclass_is_an_output():
+    assert [each.tolist() for each in astfx.export_onnx(lambda x: Pair(7, {"x": -x}), (T([1]),))(T([2]))] == [7, [-2]]
+
+
 def test_names_can_be_given():
     program = astfx.export_onnx(nn.Linear(2, 2), (R(2),), input_names=["weight"], output_names=["out"])
     assert names([*program.model.graph.inputs, *program.model.graph.outputs]) == ["weight", "out"]

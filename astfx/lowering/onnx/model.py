@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import onnx
@@ -10,7 +11,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, fx
 
-from astfx.analysis.shapes.declaration import Item
+from astfx.analysis.shapes.declaration import Item, Path
 from astfx.ir import modes
 from astfx.ir.regions import LoweringError
 from astfx.lowering import spelling
@@ -136,13 +137,14 @@ def _impose(inputs: Sequence[Input], arguments: Sequence[Value], writer: Writer)
     writer.check_facts()
 
 
-def _numbers_in(layout: Layout, path: tuple[Item, ...] = ()) -> Any:
-    """The places of the results that are always the same number. A number in an attribute is only a setting."""
+def _numbers_in(layout: Layout, path: Path = ()) -> Iterator[Path]:
+    """The places of the results that are always the same number. One in a plain object is only a setting."""
     if isinstance(layout, Constant) and spelling.number_dtype(layout.value):
         yield path
-    for step, part in layout.parts.items() if isinstance(layout, Nested) else ():
-        if isinstance(step, Item):
-            yield from _numbers_in(part, (*path, step))
+    if isinstance(layout, Nested):
+        for step, part in layout.parts.items():
+            if isinstance(step, Item) or dataclasses.is_dataclass(layout.cls):
+                yield from _numbers_in(part, (*path, step))
 
 
 def _output(value: ir.Value, tensor: Tensor, writer: Writer) -> ir.Value:
