@@ -74,3 +74,13 @@ def test_specializing_leaves_no_branch_or_loop(entry):
         except astfx.GuardError:  # it may refuse a call that takes another path, but never answer it wrongly
             continue
         assert not difference(result, made.on(model))
+
+
+@pytest.mark.filterwarnings("error::astfx.errors.TraceWarning")
+def test_a_loaded_model_traces_without_a_warning(tmp_path):
+    """Its `train` looks for kernels, which fails on the meta device, where astfx tries a model's own methods."""
+    model, calls = built("transformers/bert")
+    model.save_pretrained(tmp_path)
+    loaded = type(model).from_pretrained(tmp_path)
+    graph = astfx.symbolic_trace(loaded, example_args=calls[0].args, example_kwargs=calls[0].kwargs)
+    torch.testing.assert_close(calls[1].on(graph)[0], calls[1].on(model)[0])

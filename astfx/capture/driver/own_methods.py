@@ -22,7 +22,7 @@ import torch
 from torch import Tensor, nn
 
 from astfx import structures
-from astfx.capture.builder.finishing.pinning import without_data
+from astfx.capture.driver.pinning import without_data
 from astfx.capture.interpreter.calls.rules import third_party
 from astfx.capture.state import objects
 from astfx.capture.state.model import qualified

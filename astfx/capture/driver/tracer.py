@@ -19,10 +19,10 @@ from astfx.capture.builder import lifting
 from astfx.capture.builder.finishing import mirror
 from astfx.capture.builder.finishing.assembly import Assembly
 from astfx.capture.builder.finishing.assumptions import Assumptions
-from astfx.capture.builder.finishing.pinning import pinned_modes
 from astfx.capture.builder.finishing.shared_globals import shared_globals
 from astfx.capture.driver import checkpoints, collector, exclusion, own_methods, roots
 from astfx.capture.driver.inputs import Inputs, annotation_of
+from astfx.capture.driver.pinning import pinned_modes
 from astfx.capture.driver.retry import RetryLoop, traced_call
 from astfx.capture.interpreter.calls import module_calls
 from astfx.capture.state import objects

@@ -13,6 +13,7 @@ from operator import methodcaller
 import torch
 from torch import Tensor, nn
 
+from astfx.capture.interpreter.calls.rules import third_party
 from astfx.capture.state.call_stack import level_of_caller
 from astfx.capture.state.model import Model
 from astfx.errors import TraceWarning
@@ -24,7 +25,9 @@ _SWITCHES = (methodcaller("train", True), methodcaller("train", False), methodca
 def pinned_modes(model: Model) -> dict[bool | str, dict[str, bool]]:
     """What `PINNED_MODES` holds."""
     real = list(model.modules.values())
-    if not modules.own_methods(model.root, ["eval"]) and not any(modules.own_methods(each, ["train"]) for each in real):
+    own = [getattr(model.root, name) for name in modules.own_methods(model.root, ["eval"])]
+    own += [each.train for each in real if modules.own_methods(each, ["train"])]
+    if all(map(third_party.only_checks, own)):
         return {}
     try:
         twin = modules.with_tensors(model.root, without_data)  # the methods may also freeze or merge weights
