@@ -77,6 +77,7 @@ class _Finder:
         read: set[fx.Node] = set()
         used_later: set[fx.Node] = set()
         for node in reversed(module.graph.nodes):
+            self.conversions.pop(node, None)  # an earlier walk of a loop's body assumed that more was only tested
             if self.minds_writes:
                 effect = self.types.effects.of(node)
                 if effect.writes or effect.own_state or effect.unknown:

@@ -306,3 +306,24 @@ def test_a_llama_with_a_mask_and_a_cache():
     assert sorted(key for piece in split.children() for key in piece.state_dict()) == sorted(model.state_dict())
     (logits, cache), expected = run_apart(split, ids, attention_mask=mask).to_tuple(), model(ids, mask).to_tuple()
     torch.testing.assert_close([logits, cache.layers[0].keys], [expected[0], expected[1].layers[0].keys])
+
+
+class Memory:
+    def __init__(self, last=None, slots=None):
+        self.last, self.slots = last, slots
+
+    def update(self, value):
+        return value + 1
+
+
+def test_an_object_that_nested_loops_carry_is_not_taken_for_a_test():
+    def forward(x, n):
+        past = None
+        for _ in range(n):
+            for _ in range(x.size(0) - 1):
+                memory = Memory() if past is None else past
+                past = Memory(memory.update(x), slots=x)
+        return x * 2
+
+    split = astfx.split_module(astfx.symbolic_trace(forward, example_args=(X, 2)), None, lambda node: 0)
+    torch.testing.assert_close(split(X, 2), X * 2)
