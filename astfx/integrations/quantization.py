@@ -18,6 +18,7 @@ from astfx.ir.tree import fetch
 from astfx.passes import quantizing
 from astfx.passes.constraints import OUT_OF_PLACE, Constraints, is_private
 from astfx.passes.shielding import shield
+from astfx.torch_private import quantization
 
 _TRACED_BY_ASTFX = "traced_by_astfx"
 """The key in the `meta` of an output node, which is all that `prepare_fx` takes over from the traced graph."""
@@ -26,7 +27,6 @@ _TRACED_BY_ASTFX = "traced_by_astfx"
 def adapt(graph: fx.Graph, tracer: fx.Tracer) -> None:
     """Edit the graph for the tracer that `prepare_fx` uses."""
     _out_of_place(graph, tracer)
-    _separate_reads_of_facts(graph, tracer)
     # The markers stay in the graph, since `convert_fx` runs later and drops what nothing uses.
     shield(graph, Constraints(graph, PresentEffects(tracer.root)), keeps_order=False)
     _name_children_of_operands(graph, tracer)
@@ -40,7 +40,9 @@ def finish(prepared: fx.GraphModule) -> None:
     if not prepared.graph.output_node().meta.pop(_TRACED_BY_ASTFX, False):
         return
     floats = quantizing.floats_in(prepared, (), lambda call, arguments: None)
-    quantizing.leave_in_float(prepared, quantizing.misplaced_observers(prepared, floats))
+    quantizing.leave_in_float(prepared, quantizing.misplaced(prepared, floats))
+    quantization.renew_notes(prepared, quantizing.separate_reads(prepared))
+    prepared.recompile()
     inside = [node for body in list(all_graphs(prepared))[1:] for node in body.graph.nodes]
     layers = {node.meta["module"]: node for node in inside if node.target is ops.call_module and "module" in node.meta}
     if layers := {path: node for path, node in layers.items() if quantizing.has_weights(fetch(prepared, path))}:
@@ -61,16 +63,6 @@ def _out_of_place(graph: fx.Graph, tracer: fx.Tracer) -> None:
             if is_private(node.args[0], effects):
                 node.replace_all_uses_with(_twin(node, plain, tracer))
                 graph.erase_node(node)
-
-
-def _separate_reads_of_facts(graph: fx.Graph, tracer: fx.Tracer) -> None:
-    """Packing a weight deletes its node, even if `weight.shape` or `weight.size()` still needs it."""
-    for node in graph.find_nodes(op="get_attr"):
-        readers = [user for user in node.users if user.target is getattr or user.target in ("size", "dim")]
-        if readers and len(readers) < len(node.users):
-            twin = _twin(node, node.target, tracer)
-            for reader in readers:
-                reader.replace_input_with(node, twin)
 
 
 def _name_children_of_operands(graph: fx.Graph, tracer: fx.Tracer) -> None:

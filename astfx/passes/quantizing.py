@@ -76,7 +76,9 @@ def _needs_floats(node: fx.Node, effects: Effects) -> bool:
     layer = effects.called_module(node)
     if layer is None:
         return row_of(node).name in _ON_FLOATS
-    return isinstance(next(layer.children()) if quantization.is_fused(layer) else layer, _LAYERS_ON_FLOATS)
+    first = next(layer.children(), None) if quantization.is_fused(layer) else None
+    # A layer that is fused for training derives from its first part, and does not hold it.
+    return isinstance(layer, _LAYERS_ON_FLOATS) or isinstance(first, _LAYERS_ON_FLOATS)
 
 
 def _gives_floats(node: fx.Node, found: set[fx.Node], effects: Effects) -> bool:
@@ -107,32 +109,34 @@ def _dtypes_given(conversion: fx.Node, floats: set[fx.Node]) -> list[bool]:
     return found
 
 
-def misplaced_observers(module: fx.GraphModule, floats: set[fx.Node]) -> set[fx.Node]:
-    """Those on values that may be no floats, and those between a tensor and a write to it, in a shielded graph."""
+def misplaced(module: fx.GraphModule, floats: set[fx.Node]) -> set[fx.Node]:
+    """In a shielded graph: the observers on values that may be no floats or between a tensor and a write to it, and
+    the sums and products with an operand that may be no float, since `x * size` has no quantized kernel.
+    """
     effects, changing, found = PresentEffects(module), set(), set()
+
+    def only_reads(node: fx.Node) -> bool:
+        return effects.is_fresh(node) or (node.op == "call_module" and _needs_floats(node, effects))
+
     for node in module.graph.nodes:
         is_observer = rules.is_observer(effects.called_module(node))
         if node.target is ops.after:
             if node.args[1] == SOURCE or (isinstance(node.args[0], fx.Node) and node.args[0] in changing):
                 changing.add(node)
-        elif not changing.isdisjoint(node.all_input_nodes) and (is_observer or not effects.is_fresh(node)):
+        elif not changing.isdisjoint(node.all_input_nodes) and (is_observer or not only_reads(node)):
             changing.add(node)
-        if is_observer and quantization.quantizes(effects.attribute(node)) and not _is_all_floats(node, floats):
+        if is_observer and quantization.quantizes(effects.attribute(node)) and node not in floats:
             found.add(node)
-        elif is_observer and node in changing and not all(map(effects.is_fresh, node.users)):
-            if readers := list(filter(effects.is_fresh, node.users)):  # they only read, so a copy will do for them
+        elif is_observer and node in changing and not all(map(only_reads, node.users)):
+            if readers := list(filter(only_reads, node.users)):  # a copy will do for them
                 with module.graph.inserting_before(node):
                     twin = module.graph.node_copy(node)
                 node.replace_all_uses_with(twin, delete_user_cb=readers.__contains__)
             found.add(node)
+        elif node.op != "call_module" and row_of(node).name in _PROMOTING:
+            if not floats.issuperset(node.all_input_nodes):
+                found.add(node)
     return found
-
-
-def _is_all_floats(observer: fx.Node, floats: set[fx.Node]) -> bool:
-    """The observed value, and the operands if that is a sum or a product: `x * size` has no quantized kernel."""
-    value = observer.all_input_nodes[0]
-    is_arithmetic = value.op != "call_module" and row_of(value).name in _PROMOTING
-    return observer in floats and (not is_arithmetic or floats.issuperset(value.all_input_nodes))
 
 
 def uncalibrated_observers(module: fx.GraphModule) -> set[fx.Node]:
@@ -142,11 +146,15 @@ def uncalibrated_observers(module: fx.GraphModule) -> set[fx.Node]:
     return {node for node in observers if not quantization.has_observed(effects.attribute(node))}
 
 
-def leave_in_float(module: fx.GraphModule, observers: Collection[fx.Node]) -> list[fx.Node]:
-    """Take these observers out of a prepared graph. Gives the operations beside them, which will not be quantized."""
+def leave_in_float(module: fx.GraphModule, nodes: Collection[fx.Node]) -> list[fx.Node]:
+    """Take the observers among these nodes out of a prepared graph, and keep the other nodes from being quantized.
+
+    Gives the operations that stay in floating point, which include those beside the observers.
+    """
     effects = Effects(module)
     wanted, qconfigs = quantization.observed_names(module), quantization.qconfigs(module)
-    beside = {each for node in observers for each in (*node.all_input_nodes, *node.users)}
+    observers = {node for node in nodes if rules.is_observer(effects.called_module(node))}
+    beside = {*nodes, *(each for node in observers for each in (*node.all_input_nodes, *node.users))} - observers
     # A layer is swapped for all of its calls or for none.
     layers = {node.target for node in beside if node.op == "call_module" and has_weights(effects.attribute(node))}
     beside |= {node for node in module.graph.find_nodes(op="call_module") if node.target in layers}
@@ -165,6 +173,18 @@ def leave_in_float(module: fx.GraphModule, observers: Collection[fx.Node]) -> li
         module.delete_submodule(str(path))
     module.recompile()
     return left
+
+
+def separate_reads(module: fx.GraphModule) -> list[fx.Node]:
+    """Packing a weight deletes its node, so the users that do not observe it get a new one. Gives the new nodes."""
+    effects, twins = Effects(module), []
+    for node in module.graph.find_nodes(op="get_attr"):
+        others = [user for user in node.users if not rules.is_observer(effects.called_module(user))]
+        if others and len(others) < len(node.users):
+            with module.graph.inserting_before(node):
+                twins.append(module.graph.node_copy(node))
+            node.replace_all_uses_with(twins[-1], delete_user_cb=others.__contains__)
+    return twins
 
 
 def has_weights(layer: object) -> bool:

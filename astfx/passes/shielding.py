@@ -18,10 +18,12 @@ import operator
 import sys
 from collections.abc import Hashable, Iterable
 
+import torch
 from torch import fx
 from torch.fx.node import Argument, Target
 
 from astfx.ir import ops
+from astfx.ir.nodes import calls
 from astfx.passes.constraints import Constraints
 
 SOURCE = "source"
@@ -83,6 +85,7 @@ class _Shield:
             self._use_latest(node)
             if original is not None and node.op.startswith("call"):
                 self._tie(node, original)
+            self._tie_made_items(node)
             self._note(node)
             if original in self.constraints.written:
                 self._last_write.update(dict.fromkeys(self.constraints.written[original], node))
@@ -133,6 +136,14 @@ class _Shield:
             self._wait(chain[0], [self._end_of_chain(each, chain[0]) for each in awaited], is_shared=len(chain) == 1)
             for each in chain:
                 self._note(each)
+
+    def _tie_made_items(self, node: fx.Node) -> None:
+        """Quantization takes `torch.zeros(n)` for no tensor, and then fails on a `cat` that has it after a real one."""
+        items = node.args[0] if node.args and calls(node, torch.cat, torch.stack) else ()
+        if isinstance(items, (list, tuple)) and items and isinstance(first := items[0], fx.Node):
+            for item in dict.fromkeys(each for each in items if isinstance(each, fx.Node) and each is not first):
+                if _starts_from_literal(item):
+                    node.replace_input_with(item, self._marker(node, item, [first]))
 
     def _chain_to(self, node: fx.Node, limit: int) -> list[fx.Node]:
         """A pattern such as conv, norm and relu matches only in one piece, so the edge goes to its first node."""
@@ -193,6 +204,13 @@ class _Shield:
 def _operand(node: fx.Node) -> fx.Node | None:
     """The input that is best passed through a marker. Passes look for weights right at the call."""
     return min(node.all_input_nodes, key=lambda each: each.op == "get_attr", default=None)
+
+
+def _starts_from_literal(value: Argument) -> bool:
+    """Whether the chain of first arguments leads to no input, weight or layer."""
+    while isinstance(value, fx.Node) and value.op in ("call_function", "call_method") and value.args:
+        value = value.args[0]
+    return not isinstance(value, fx.Node)
 
 
 def _public_name(function: Target) -> tuple[str, str] | None:

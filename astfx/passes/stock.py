@@ -54,7 +54,7 @@ def apply_pass(module: fx.GraphModule, fx_pass: Pass, *, check: bool = True) -> 
     if quantization.is_prepared(outcome.result) and not quantization.is_prepared(module):
         for each, floats in _floats(outcome, ()).items():
             if quantization.is_prepared(each):
-                quantizing.leave_in_float(each, quantizing.misplaced_observers(each, floats))
+                quantizing.leave_in_float(each, quantizing.misplaced(each, floats))
     _finish(outcome)
     for message in runner.warnings:
         warnings.warn(message, TraceWarning, stacklevel=2)
@@ -120,7 +120,8 @@ class _Runner:
             shield(view.graph, constraints)
             view.recompile()
         if quantization.is_prepared(view):
-            quantization.renew_notes(view, view.graph.find_nodes(op="call_function", target=ops.after))
+            markers = view.graph.find_nodes(op="call_function", target=ops.after)
+            quantization.renew_notes(view, [*markers, *quantizing.separate_reads(view)])
         result = _result_of(self.fx_pass, view)
         if module is not self.binder.model:
             results = results_of(result.graph)

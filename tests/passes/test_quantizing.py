@@ -190,3 +190,58 @@ def test_library_models(entry, mapping):
     assert weighted(quantized, True) and not weighted(quantized, False)
     for call in calls:
         assert error(call.on(quantized)[0], call.on(model)[0]) < 0.2
+
+
+class Scaling(Counting):
+    def forward(self, x):
+        return self.fc(x * x.size(1))
+
+
+class Padding(Counting):
+    def forward(self, x):
+        return self.fc(torch.cat([self.fc(x), torch.zeros(2, 4)]))
+
+
+class Tied(Counting):
+    def forward(self, x):
+        return nn.functional.linear(self.fc(x.to(self.fc.weight.dtype)), self.fc.weight) + self.fc.bias
+
+
+@pytest.mark.parametrize("cls", [Scaling, Padding, Tied])
+def test_a_layer_is_quantized_whatever_stands_around_it(cls):
+    model, inputs = cls().eval(), tuple(torch.randn(n, 4) for n in (300, 5))
+    _, quantized = through_apply_pass(model, inputs)
+    assert weighted(quantized, True) == ["fc"] and not weighted(quantized, False)
+    assert error(quantized(inputs[1]), model(inputs[1])) < 0.05
+
+
+def test_a_fused_layer_at_the_input_is_quantized_after_training():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.ReLU()), torch.randn(300, 4)
+    prepared = prepared_from(astfx.symbolic_trace(model, example_args=(x,), training="both"), with_training())
+    prepared(x)
+    quantized = astfx.apply_pass(prepared.eval(), quantize_fx.convert_fx)
+    assert weighted(quantized, True) == ["0"] and error(quantized(x), model(x)) < 0.05
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.cell = nn.LSTM(4, 4), nn.LSTMCell(4, 4)
+
+    def forward(self, x):
+        encoded, (hidden, memory) = self.encoder(x)
+        state, steps = (hidden[0], memory[0]), []
+        for step in range(len(x)):
+            state = self.cell(x[step] + encoded[step], state)
+            steps.append(state[0])
+        return torch.stack(steps)
+
+
+def test_a_recurrent_decoder_is_quantized_dynamically():
+    model, x = Recurrent().eval(), torch.randn(5, 2, 4)
+    mapping = quantization.QConfigMapping().set_global(quantization.per_channel_dynamic_qconfig)
+    prepared = prepared_from(astfx.symbolic_trace(model, example_args=(x[:3],)), mapping)
+    quantized = astfx.apply_pass(prepared, quantize_fx.convert_fx)
+    assert type(quantized.encoder) is torch.ao.nn.quantized.dynamic.LSTM
+    assert type(quantized.cell) is torch.ao.nn.quantized.dynamic.LSTMCell
+    assert error(quantized(x), model(x)) < 0.05

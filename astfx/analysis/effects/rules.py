@@ -236,6 +236,8 @@ def layer_is_fresh(layer: nn.Module) -> bool:
         return False
     if isinstance(layer, nn.Sequential):
         return any(map(layer_is_fresh, layer))
+    if isinstance(layer, nn.RNNCellBase):  # a whole RNN may hand on the batch sizes of a packed sequence
+        return True
     home = type(layer).__module__
     return home in _FRESH_LAYER_HOMES or (home.startswith("torch.ao.nn.") and hasattr(layer, "weight"))
 
