@@ -56,7 +56,8 @@ def test_what_a_loops_body_needs_is_not_asked_of_a_call_that_skips_it():
             total = total + large.max() * large[i]
         return total
 
-    exported(weighted, [(torch.tensor([2.0, 0.0, 3.0]),), (torch.zeros(4),)])
+    program = exported(weighted, [(torch.tensor([2.0, 0.0, 3.0]),), (torch.zeros(4),)])
+    assert str(program).count("higher_order.while_loop(") == 1
 
 
 def test_sizes_of_one_vary():

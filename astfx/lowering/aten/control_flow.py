@@ -120,17 +120,22 @@ class ControlFlow:
         if known is False:
             return given[:count]
         mark, last = self._assumptions.mark(), proxies.last_recorded()
-        results = self._loop(test, body, given[:count], given[count:])
+        call = self._loop(test, body, given[:count], given[count:])
         if known or not mark.has_narrowed():
-            return results
+            return call()
         # The body needs something of an outer size, such as a tensor that is not empty. A call that skips it does not.
         proxies.erase_after(last)
         mark.forget(results_too=True)
-        return self.branch(
-            test, lambda inner: self._loop(True, body, inner[:count], inner[count:]), lambda inner: inner[:count], given
-        )
 
-    def _loop(self, test: Value, body: Body, first: Sequence[Value], fixed: Sequence[Value]) -> Sequence[Value]:
+        def entered(inner: Sequence[Value]) -> Sequence[Value]:
+            return self._loop(True, body, inner[:count], inner[count:])()
+
+        return self.branch(test, entered, lambda inner: inner[:count], given)
+
+    def _loop(
+        self, test: Value, body: Body, first: Sequence[Value], fixed: Sequence[Value]
+    ) -> Callable[[], Sequence[Value]]:
+        """Record the loop's graphs. The function that is returned adds the loop itself, and gives its results."""
         packings = [Packing.of(each, self._assumptions) for each in first]
         # A loop that never runs returns these themselves, and the program may go on to write to its results.
         packed = [spelling.flag(test), *(packing.pack(each) for packing, each in zip(packings, first))]
@@ -146,9 +151,13 @@ class ControlFlow:
 
         inputs = [*map(bodies.blank_like, start), *operands.passed]
         graphs = [bodies.record(each, inputs, self._assumptions) for each in (lambda again, *_: [again], iteration)]
-        passed = bodies.complete_inputs(graphs, operands.passed)
-        results = proxies.record_while_loop(graphs, start, passed, list(map(bodies.blank_like, start)))
-        return [packing.unpack(result) for packing, result in zip(packings, results[1:])]
+
+        def call() -> Sequence[Value]:
+            passed = bodies.complete_inputs(graphs, operands.passed)
+            results = proxies.record_while_loop(graphs, start, passed, list(map(bodies.blank_like, start)))
+            return [packing.unpack(result) for packing, result in zip(packings, results[1:])]
+
+        return call
 
 
 def _condition(test: Value) -> sympy.Basic:

@@ -33,7 +33,7 @@ def record(module: fx.GraphModule, place: nn.Module, arguments: Sequence[Value],
     finally:
         modes.unwind(depth)
     assumptions.assert_guards()
-    for repair in (repairs.drop_idle_operands, repairs.spell_logic_with_tensors, repairs.prepare_for_onnx):
+    for repair in repairs.ALL:
         repair(*proxies.recorded_so_far())
     return result
 
