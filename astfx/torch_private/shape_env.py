@@ -13,9 +13,7 @@ import sympy
 import torch
 from torch.export import ExportedProgram, exported_program
 from torch.fx.experimental import _config
-from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, RuntimeAssert, ShapeEnv, free_symbols
-from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
 from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
@@ -195,17 +193,6 @@ class Assumptions:
         """What export is going to assert of the inputs' sizes."""
         waiting = self._env.deferred_runtime_asserts.get(None, ())
         return list(dict.fromkeys(fact for each in waiting if (fact := self._env.replace(each.expr)).free_symbols))
-
-    def insert_assertions(self, body: torch.fx.GraphModule) -> None:
-        """Assert in a body what was assumed of the symbols that it makes. Export does so only for the root graph."""
-        table = self._env.deferred_runtime_asserts
-        of_the_root = table.pop(None, [])
-        try:
-            with disable_proxy_modes_tracing():
-                insert_deferred_runtime_asserts(body, self._env, "body", export=True)
-        finally:
-            table[None] = of_the_root
-        self.reword_assertions(body)
 
     def note_message(self, mark: Mark, message: str) -> None:
         """All that has been assumed since the mark follows from a check with this message."""

@@ -75,7 +75,8 @@ def test_declared_sizes_vary_within_their_ranges_and_the_others_are_fixed():
 
 
 def test_a_size_that_would_change_a_rank_raises():
-    run = astfx.export(lambda x: x.sum(1, keepdim=True).squeeze(0), (torch.ones(3, 2),)).module()
+    with pytest.warns(astfx.TraceWarning, match="squeeze"):
+        run = astfx.export(lambda x: x.sum(1, keepdim=True).squeeze(0), (torch.ones(3, 2),)).module()
     assert run(torch.ones(4, 2)).shape == (4, 1)
     with pytest.raises(RuntimeError, match="squeeze"):
         run(torch.ones(1, 2))

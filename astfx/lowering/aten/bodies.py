@@ -131,7 +131,7 @@ def record(
         return unshared(results, lambda tensor: proxies.storage_of(tensor) in foreign)
 
     recorded = proxies.record_body(body, own)
-    assumptions.insert_assertions(recorded)
+    assumptions.reword_assertions(recorded)
     return recorded
 
 

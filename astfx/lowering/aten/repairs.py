@@ -58,23 +58,6 @@ def _replaced(argument: Any, values: dict[fx.Node, Any]) -> Any:
     return fx.node.map_arg(argument, lambda node: values.get(node, node))
 
 
-def restore_order(owner: nn.Module, graph: fx.Graph) -> None:
-    """When torch adds assertions to a body, it may replace a comparison by an equal one from further down."""
-    for body in (body for _, bodies in _regions(owner, graph) for body in bodies):
-        seen: set[fx.Node] = set()
-        for node in list(body.graph.nodes):
-            _define_inputs(node, seen)
-        body.recompile()
-
-
-def _define_inputs(node: fx.Node, seen: set[fx.Node]) -> None:
-    for each in node.all_input_nodes:
-        if each not in seen:
-            node.prepend(each)
-            _define_inputs(each, seen)
-    seen.add(node)
-
-
 def spell_logic_with_tensors(owner: nn.Module, graph: fx.Graph) -> None:
     """Inductor makes a tensor of one comparison of symbols, but not of several that are joined."""
     bodies = [body for _, pair in _regions(owner, graph) for body in pair]
@@ -132,4 +115,4 @@ def _add_idle_loop(body: fx.GraphModule, branch: Any) -> None:
     body.recompile()
 
 
-ALL = (restore_order, drop_idle_operands, spell_logic_with_tensors, prepare_for_onnx)
+ALL = (drop_idle_operands, spell_logic_with_tensors, prepare_for_onnx)
