@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import astfx
+from astfx.ir import ops
 from astfx.ir.regions import If, LoweringError, While
 from tests.normalizing import programs
 from tests.normalizing.support import Lowered, assert_same
@@ -140,6 +141,24 @@ def test_einops_which_rewords_its_errors_is_lowered():
     assert_same(lowered(X.repeat(3, 2)), model(X.repeat(3, 2)))
     with pytest.raises(RuntimeError, match="EinopsError"):
         lowered(X[:3])
+
+
+def test_a_function_that_cannot_be_traced_keeps_its_write_inside_a_branch():
+    class Doubling:
+        def __call__(self, tensor):
+            tensor.mul_(2)
+
+    bump = astfx.wrap(Doubling())
+
+    def model(x):
+        y = x + 0
+        if x.sum() > 0:
+            bump(y)
+        return y
+
+    lowered = Lowered(model, (X,))
+    assert lowered.count(ops.call) == 1
+    assert_same((lowered(X), lowered(-X)), (X * 2, -X))
 
 
 def sometimes_none(x):

@@ -25,7 +25,7 @@ from astfx.analysis.shapes.facts import Facts, negated
 from astfx.analysis.shapes.model_state import ModelState
 from astfx.analysis.shapes.sizes import Size, Symbols, Test, is_size, is_symbolic_test, tidy
 from astfx.analysis.shapes.state import Mode, State, unknown_test
-from astfx.analysis.shapes.values import NEVER, UNKNOWN, Abstract, Held, OneOf, Real, Shape, TensorValue
+from astfx.analysis.shapes.values import NEVER, UNKNOWN, Abstract, Held, OneOf, Shape, TensorValue
 from astfx.ir import checks, ops
 from astfx.lowering.normalizing.blocks import Atom, Block, Program
 from astfx.lowering.normalizing.results import Options
@@ -166,10 +166,13 @@ class Builder:
         info = self.program.info[node]
         used = (self.program.info[each].is_static for each in node.all_input_nodes)
         info.is_static = all(used) and not any(mode[0] in ("autocast", "device") for mode in self.path.modes)
-        self.write_count += bool(info.writes)
-        self.written.update(self.program.written_by(node))
+        self.note_writes(node)
         self.block.statements.append(node)
         return node
+
+    def note_writes(self, node: fx.Node) -> None:
+        self.write_count += bool(self.program.info[node].writes)
+        self.written.update(self.program.written_by(node))
 
     def compute(self, target: Target, /, *args: Value, **kwargs: Value) -> Atom:
         """Like `emit`, but a number that is the same on every call comes as a literal."""
@@ -455,7 +458,3 @@ def constant_key(value: Value) -> tuple[Any, Any] | None:
 def number_dtype(kind: type | None) -> torch.dtype:
     """The dtype that holds a Python number without loss."""
     return torch.bool if kind is bool else torch.int64 if kind is int else torch.float64
-
-
-def unknown_number(builder: Builder, kind: type | None) -> Abstract:
-    return builder.unknown_test() if kind is bool else builder.fresh_size(-math.inf) if kind is int else Real()

@@ -43,7 +43,7 @@ from astfx.value import Value
 
 _WITH_RULES = assertions, containers, reductions, tensor_data, tensor_lists  # importing these registers their rules
 
-_PURE_LIBRARIES = ("numpy", "math", "cmath", "builtins", "_operator", "itertools", "statistics", "scipy")
+_PURE_LIBRARIES = ("numpy", "math", "cmath", "_operator", "itertools", "statistics", "scipy")
 
 
 def apply(builder: Builder, target: Target, /, *args: Value, **kwargs: Value) -> Value:
@@ -55,16 +55,10 @@ def _apply(builder: Builder, target: Any, args: Sequence[Value], kwargs: dict[st
     if isinstance(target, types.MethodType) and target.__func__ in RULES:
         target, args = target.__func__, [target.__self__, *args]
     args = [builder.resolved(each) for each in args]
-    for function, count in RULES.get(target, ()) if is_hashable(target) else ():
-        args[:count] = map(builder.settled, args[:count])
-        named = kwargs if count is not None else {key: builder.settled(each) for key, each in kwargs.items()}
-        try:
-            result = function(builder, *args, **named)
-        except TypeError as error:
-            if not _is_of_the_call(error):
-                raise
-            continue
-        if result is not NotImplemented:
+    for each in RULES.get(target, ()) if is_hashable(target) else ():
+        args[: each.settles] = map(builder.settled, args[: each.settles])
+        named = kwargs if each.settles is not None else {key: builder.settled(own) for key, own in kwargs.items()}
+        if (result := each.apply(builder, args, named)) is not NotImplemented:
             return result
     args, kwargs = list(map(builder.settled, args)), {key: builder.settled(each) for key, each in kwargs.items()}
     if _needs_more_than_none(builder, target, args):
@@ -95,22 +89,13 @@ def _needs_more_than_none(builder: Builder, target: Any, args: Sequence[Value]) 
     return bool(args) and args[0] is None and (takes_an_object or takes_a_tensor)
 
 
-def _is_of_the_call(error: TypeError) -> bool:
-    """Whether the arguments did not fit the rule's parameters, so that the rule has not begun."""
-    frames, step = [], error.__traceback__
-    while step is not None:
-        frames.append(step.tb_frame.f_code.co_name)
-        step = step.tb_next
-    return frames[1:] in ([], ["<lambda>"])
-
-
 def _is_on_tensors(builder: Builder, target: Any, args: Sequence[Value], kwargs: dict[str, Value]) -> bool:
     def may_be_tensor(value: Value) -> bool:
         return type(value) is fx.Node and builder.kind(value) in (Tensor, None)
 
     if isinstance(target, str):
         return may_be_tensor(args[0]) and target != "numpy"
-    if target in (getattr, operator.getitem, operator.setitem, len, int, float) if is_hashable(target) else False:
+    if any(target is each for each in (getattr, operator.getitem, operator.setitem, len, int, float)):
         return bool(args) and may_be_tensor(args[0])
     if getattr(target, "__module__", None) == operator.add.__module__ or target is abs or target is pow:
         return any(map(may_be_tensor, args))
@@ -128,6 +113,8 @@ def _home_of(function: object) -> str:
 
 def _is_pure_python(function: object) -> bool:
     row = row_of_function(function)
+    if any(function is each for each in (id, bin, hex, oct, bytes)):
+        return function is not id
     if row is not NO_ROW and _home_of(function) != "numpy":
         return row.does in (Does.NOTHING, Does.WRITE_OUT, Does.WRITE_FIRST) or row.is_foldable or row.reads_setting
     makes_a_constant = isinstance(function, type) and issubclass(function, (BaseException, enum.Enum))
@@ -165,6 +152,7 @@ def _run_now(builder: Builder, function: Any, args: Sequence[Value], kwargs: dic
     """A function without effects, such as one of NumPy's, on arguments that are the same on every call."""
     name = name or getattr(function, "__name__", "")
     arrays: list[tuple[Value, Value]] = []
+    containers_given: list[tuple[Value, list[int]]] = []
 
     def real(value: Value) -> Value:
         value = builder.literal(value)
@@ -180,7 +168,9 @@ def _run_now(builder: Builder, function: Any, args: Sequence[Value], kwargs: dic
         if type(value) is slice:
             return slice(*real((value.start, value.stop, value.step)))
         if type(value) is Cell and type(items := builder.items(value)) in (tuple, dict):
-            return ops.rebuild(value.cls, real(tuple(items.items() if type(items) is dict else items)), {})
+            twin = ops.rebuild(value.cls, real(tuple(items.items() if type(items) is dict else items)), {})
+            containers_given.append((twin, list(map(id, structures.leaves(structures.contents(twin))))))
+            return twin
         if type(value) is fx.Node and (known := folding.constant(builder, value)) is not None:
             return known.clone() if isinstance(known, Tensor) else known
         if type(value) in STAGED:
@@ -196,6 +186,8 @@ def _run_now(builder: Builder, function: Any, args: Sequence[Value], kwargs: dic
     given = real(tuple(args)), {key: real(each) for key, each in kwargs.items()}
     with kernels.entered(builder.path.modes):
         result = natively(function, *given[0], **given[1])
+    if any(list(map(id, structures.leaves(structures.contents(twin)))) != ids for twin, ids in containers_given):
+        raise Refusal(f"{name}(), which changes a container", "build a new container instead")
     if any(before.tobytes() != after.tobytes() for before, after in arrays):
         raise Refusal("a write into a NumPy array", "use a tensor, or make a new array")
     if isinstance(result, np.ndarray):  # a view of a copy counts as a use of the array

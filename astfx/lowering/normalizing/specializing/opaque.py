@@ -25,6 +25,7 @@ from astfx.lowering.normalizing.specializing.builder import Builder
 from astfx.lowering.normalizing.specializing.rules import STAGED, is_known
 from astfx.lowering.normalizing.specializing.values import Cell, Sizes, tuple_of
 from astfx.lowering.refusing import Refusal
+from astfx.torch_private import operators
 from astfx.value import Value
 
 _FIX = "see why it is not traced with astfx.explain, or make it a custom operator (torch.library.custom_op)"
@@ -149,11 +150,15 @@ def call_as_it_is(builder: Builder, function: Any, name: str, args: Sequence[Val
 
     def watched(*own: Value, **named: Value) -> Value:
         before = list(map(id, structures.leaves((own, named))))
+        tensors = [each for each in structures.leaves((own, named)) if isinstance(each, Tensor)]
+        versions = list(map(operators.version, tensors))
         result = function(*own, **named)
+        written.update(at for at, each in enumerate(tensors) if operators.version(each) != versions[at])
         changes.append(before != list(map(id, structures.leaves((own, named)))))
         return result
 
     changes: list[bool] = []
+    written: set[int] = set()
     abstract_args, abstract_kwargs = structures.map_leaves(given, builder.abstract)
     found = Tensors(builder.symbols).of_function(
         watched, abstract_args, abstract_kwargs, State(builder.path.facts, modes=builder.path.modes)
@@ -164,4 +169,7 @@ def call_as_it_is(builder: Builder, function: Any, name: str, args: Sequence[Val
         ops.call_module if isinstance(function, nn.Module) else ops.call, builder.held(function), *given[0], **given[1]
     )
     builder.describe(node, found)
+    given_tensors = [each for each in structures.leaves(given) if builder.kind(each) is Tensor]
+    builder.program.info[node].writes = tuple(given_tensors[at] for at in sorted(written))
+    builder.note_writes(node)
     return node if found is UNKNOWN else operations.taken_apart(builder, node, found)

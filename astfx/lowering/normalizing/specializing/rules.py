@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+import inspect
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from torch import fx
@@ -20,6 +21,18 @@ STAGED = (fx.Node, Cell, Choice, Poison, Range, Pieces, Rows)
 class Rule(NamedTuple):
     function: Callable[..., Value]
     settles: int | None
+    leading: tuple[Hashable, ...]
+
+    def apply(self, builder: object, args: Sequence[Value], kwargs: dict[str, Value]) -> Value:
+        """A call that does not fit the rule's parameters is not its own."""
+        try:
+            return self.function(builder, *self.leading, *args, **kwargs)
+        except TypeError:
+            try:
+                inspect.signature(self.function).bind(builder, *self.leading, *args, **kwargs)
+            except TypeError:
+                return NotImplemented
+            raise
 
 
 RULES: dict[Hashable, list[Rule]] = {}
@@ -35,15 +48,10 @@ def rule(*targets: Hashable, settles: int | None = None, named: bool = False) ->
 
     def register(function: F) -> F:
         for target in targets:
-            bound = _with_target(function, target) if named else function
-            RULES.setdefault(target, []).append(Rule(bound, settles))
+            RULES.setdefault(target, []).append(Rule(function, settles, (target,) if named else ()))
         return function
 
     return register
-
-
-def _with_target(function: Callable[..., Value], target: Hashable) -> Callable[..., Value]:
-    return lambda builder, /, *args, **kwargs: function(builder, target, *args, **kwargs)
 
 
 def is_known(value: Value) -> bool:
