@@ -38,12 +38,12 @@ def is_unseen_write(node: fx.Node, effects: Effects) -> bool:
         users = [user for user in value.users if user.target is not ops.after or user.args[0] is value]
         if len(users) > 1 or not value.op.startswith("call"):
             return False
-        if value.target is ops.after:
-            pending += nodes_in(value.args[0])
-        elif rules.is_observer(effects.called_module(value)) or not _may_be_copy(value, effects):
-            if effects.of(value).unknown or not value.all_input_nodes:
+        if rules.is_observer(effects.called_module(value)) or not _may_be_copy(value, effects):
+            inputs = nodes_in(value.args[0]) if value.target is ops.after else value.all_input_nodes
+            sources = [each for each in inputs if not effects.is_number(each)]
+            if effects.of(value).unknown or not sources:  # it may have come from anywhere
                 return False
-            pending += [each for each in value.all_input_nodes if not effects.is_number(each)]
+            pending += sources
     return bool(pending)
 
 

@@ -127,6 +127,8 @@ def misplaced(module: fx.GraphModule, floats: set[fx.Node]) -> set[fx.Node]:
             changing.add(node)
         if is_observer and quantization.quantizes(effects.attribute(node)) and node not in floats:
             found.add(node)
+        elif is_observer and node.args[0] in found and not any(_has_weights(user, effects) for user in node.users):
+            found.add(node)  # the unknown operand may be a mask of infinities, which no range can hold
         elif is_observer and node in changing and not all(map(only_reads, node.users)):
             if readers := list(filter(only_reads, node.users)):  # a copy will do for them
                 with module.graph.inserting_before(node):
@@ -137,6 +139,10 @@ def misplaced(module: fx.GraphModule, floats: set[fx.Node]) -> set[fx.Node]:
             if not floats.issuperset(node.all_input_nodes):
                 found.add(node)
     return found
+
+
+def _has_weights(node: fx.Node, effects: Effects) -> bool:
+    return has_weights(effects.called_module(node)) or row_of(node).name.startswith(("linear", "conv"))
 
 
 def uncalibrated_observers(module: fx.GraphModule) -> set[fx.Node]:

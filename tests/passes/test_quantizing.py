@@ -245,3 +245,15 @@ def test_a_recurrent_decoder_is_quantized_dynamically():
     assert type(quantized.encoder) is torch.ao.nn.quantized.dynamic.LSTM
     assert type(quantized.cell) is torch.ao.nn.quantized.dynamic.LSTMCell
     assert error(quantized(x), model(x)) < 0.05
+
+
+class Masking(Counting):
+    def forward(self, x):
+        return (self.fc(x) + torch.full_like(x, -torch.inf).triu(1)).softmax(-1)
+
+
+def test_scores_with_a_mask_of_infinities_are_not_observed():
+    model, x = Masking(), torch.randn(4, 4)
+    prepared = prepared_from(astfx.symbolic_trace(model, example_args=(x,), training="both"), with_training())
+    prepared(x)
+    assert error(astfx.apply_pass(prepared.eval(), quantize_fx.convert_fx)(x), model(x)) < 0.05

@@ -258,3 +258,16 @@ def test_a_write_that_goes_to_a_copy_is_caught():
         astfx.apply_pass(astfx.symbolic_trace(clamps), widen_receivers)
     widened = astfx.apply_pass(astfx.symbolic_trace(lambda x: (x + 1).clamp_(max=1)), widen_receivers)
     assert_close(widened(X), (X + 1).clamp(max=1).double())
+
+
+LAST = None
+
+
+def test_a_write_to_a_global_is_not_taken_for_one_to_a_copy():
+    def remembers(x):
+        global LAST
+        LAST = x + 1
+        return x * 2
+
+    astfx.apply_pass(astfx.symbolic_trace(remembers), optimize)(X)
+    assert_close(LAST, X + 1)
