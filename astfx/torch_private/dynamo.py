@@ -22,6 +22,11 @@ def notes_on_graph() -> dict[Any, Any]:
     return vars(InstructionTranslator.current_tx().output).setdefault("_astfx_notes", {})
 
 
+def module_of_caller() -> Any:
+    """The variable `module` of the function that Dynamo is reading. torch 2.9 cannot pass a module as a constant."""
+    return InstructionTranslator.current_tx().output.current_tx.symbolic_locals["module"].value  # type: ignore[attr-defined]
+
+
 def check_symbol(holds: Any) -> None:
     torch._check(holds)
 

@@ -123,11 +123,16 @@ def compiled(graph, **options):
     return torch.compile(graph, **{"fullgraph": True, "backend": "eager", **options})
 
 
+carries_numbers = pytest.mark.skipif(torch.__version__ < "2.10", reason="Dynamo cannot read a loop that counts")
+
+
+@carries_numbers
 def test_a_full_graph_has_the_loop_and_the_branch():
     model, calls = Settle(), scaled(9, 0.1, -200) + sized((5, 3), (1, 3))
     assert_agrees(compiled(astfx.symbolic_trace(model)), model, calls)
 
 
+@carries_numbers
 def test_a_full_graph_has_the_models_gradients():
     model, x = Recurrent(), torch.randn(4, 3) / 4
     twin = copy.deepcopy(model)

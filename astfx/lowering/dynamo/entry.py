@@ -26,12 +26,12 @@ _numbers = itertools.count()
 
 def is_needed(module: fx.GraphModule, arguments: Sequence[Value]) -> bool:
     """Whether Dynamo has to be given the normal form. If not, it reads the module's own code."""
-    return _makes_whole_graph() and bool(_name_for(module, _described(tuple(arguments), [])))
+    return _makes_whole_graph() and bool(_name(module, arguments, []))
 
 
 def run(module: fx.GraphModule, arguments: Sequence[Value]) -> Value:
     leaves: list[Value] = []
-    converted = getattr(_converted, _name_for(module, _described(tuple(arguments), leaves)))
+    converted = getattr(_converted, _name(module, arguments, leaves))
     for path, value in converted.settings:
         # This cannot fail now. But Dynamo guards what is compared, and compiles again when that has changed.
         assert _fetch(module, path) == value
@@ -41,15 +41,21 @@ def run(module: fx.GraphModule, arguments: Sequence[Value]) -> Value:
     return result
 
 
+def _name(module: fx.GraphModule, arguments: Sequence[Value], leaves: list[Value]) -> str:
+    """Asking for the module's `id` makes Dynamo guard it."""
+    return _name_for(id(module), _described(tuple(arguments), leaves))
+
+
 @torch.compiler.assume_constant_result
 def _makes_whole_graph() -> bool:
     return dynamo.makes_whole_graph()
 
 
 @torch.compiler.assume_constant_result
-def _name_for(module: fx.GraphModule, arguments: Described) -> str:
+def _name_for(identity: int, arguments: Described) -> str:
     """Where `_converted` has the graph for such a call, or the empty string if there is none."""
-    known, key = dynamo.notes_on_graph(), (module, repr(arguments), torch.is_grad_enabled())
+    module = dynamo.module_of_caller()
+    known, key = dynamo.notes_on_graph(), (identity, repr(arguments), torch.is_grad_enabled())
     if key not in known:
         try:
             converted = convert(module, arguments)
