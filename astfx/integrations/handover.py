@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from astfx.analysis.effects import Effects
 from astfx.capture.state.call_stack import level_of_caller
 from astfx.errors import TraceWarning
 from astfx.ir import checks, ops
@@ -20,6 +21,9 @@ from astfx.ir.containers import Container, container_for, turn_into
 from astfx.ir.graph import Graph, GraphModule
 from astfx.ir.nodes import calls, describe
 from astfx.torch_private import modules
+
+_ONLY_WRITES = "only_writes"
+"""The key in `meta` of a call such as `x.clamp_()` whose result nothing uses."""
 
 
 class _HandedOver(Graph):
@@ -50,7 +54,8 @@ class _HandedOver(Graph):
         """A tool may take each node without users for dead. One that only replaces a node leaves another like it."""
         super().erase_node(to_erase)
         is_check = getattr(to_erase.target, "__module__", None) == checks.__name__ or calls(to_erase, ops.write_state)
-        if is_check and not self.is_cut and not self.find_nodes(op="call_function", target=to_erase.target, sort=False):
+        is_check = is_check or _ONLY_WRITES in to_erase.meta
+        if is_check and not self.is_cut and not self.find_nodes(op=to_erase.op, target=to_erase.target, sort=False):
             warnings.warn(
                 f"the tool has removed {describe(to_erase)} and all nodes like it, so its result no longer makes that "
                 "check or write, and may be wrong for inputs or modes other than those that were traced",
@@ -68,6 +73,10 @@ class _HandedOver(Graph):
 
 
 def hand_over(graph: fx.Graph, root: nn.Module) -> None:
+    effects = Effects(root)
+    for node in graph.nodes:
+        if not node.users and effects.of(node).writes:
+            node.meta[_ONLY_WRITES] = True
     containers = {path: container_for(block) for path, block in root.named_modules() if path}
     _marked(graph, weakref.WeakSet(root.modules()), containers)
 

@@ -152,3 +152,15 @@ def test_a_tool_that_drops_the_guards_is_warned():
     with pytest.warns(TraceWarning, match="the tool has removed `guard_argument`"):
         for node in [node for node in graph.nodes if node.op == "call_function" and not node.users]:
             graph.erase_node(node)
+
+
+def test_a_tool_that_drops_a_write_is_warned():
+    def clipped(x):
+        y = x * len(x)
+        y.clamp_(max=1)
+        return y
+
+    with astfx.fallback():
+        graph = fx.symbolic_trace(clipped).graph
+    with pytest.warns(TraceWarning, match="the tool has removed `clamp_`"):
+        graph.erase_node(*graph.find_nodes(op="call_method", target="clamp_"))
