@@ -51,7 +51,7 @@ def _as_strided(tensor: Tensor, *args: Value, **kwargs: Value) -> Value:
     return NotImplemented
 
 
-def _adaptive_average(tensor: Tensor, counts: Sequence[Size]) -> Value:
+def _adaptive_average(tensor: Tensor, counts: Sequence[int]) -> Value:
     """torch's decomposition holds for few sizes. Along one axis, any such pooling is a product with a matrix."""
     if all(isinstance(size, int) for size in (*tensor.shape[-len(counts) :], *counts)) and len(counts) == 2:
         return NotImplemented
@@ -74,7 +74,7 @@ def _global_average(tensor: Tensor, counts: Sequence[Size]) -> Value:
     return tensor.mean(list(range(-len(counts), 0)), keepdim=True) if is_global else NotImplemented
 
 
-def _any(tensor: Tensor, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> Value:
+def _any(tensor: Tensor, dim: int | list[int] | None = None, keepdim: bool = False) -> Value:
     """The translation takes a maximum, which for no elements comes out as true."""
     if not tensor.dim() or (dim is not None and not isinstance(dim, int) and not dim):
         return NotImplemented
@@ -91,13 +91,15 @@ def _where(test: Tensor, a: Tensor, b: Tensor) -> Value:
     return (test & a) | (~test & b) if _are_bools(a, b) else NotImplemented
 
 
-def _roll(tensor: Tensor, shifts: Sequence[Size], dims: Sequence[int] = ()) -> Value:
+def _roll(tensor: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Value:
     """The translation takes only fixed shifts, which must be less than the size."""
     if not dims:
         return tensor.reshape(-1).roll(shifts, 0).view(tensor.shape)
     for shift, dim in zip(shifts, dims, strict=True):
         size = tensor.shape[dim]
-        tensor = tensor.index_select(dim, torch.arange(size, device=tensor.device).sub(shift) % torch.sym_max(size, 1))
+        tensor = tensor.index_select(
+            dim, torch.arange(size, device=tensor.device).sub(shift).remainder(torch.sym_max(size, 1))
+        )
     return tensor
 
 
