@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 import astfx
+from astfx.lowering.layouts import split
 from astfx.verification.values import Criteria, difference
 from benchmarks.isolation import describe
 from benchmarks.recipes import Call, build
@@ -55,6 +56,8 @@ def judge(entry: str, tracer: str) -> Verdict:
                 return Verdict("refused", f"on the example, {describe(error)}")
             raised.append(f"call {index + 1}: {describe(error)}")
         else:
+            if "onnx" in tracer:  # a file has only the tensors, and a ModelOutput's each once
+                wanted = split(wanted)[1]
             # Only astfx promises eager's containers; the others may give a dict for a dataclass.
             if found := difference(result, wanted, Criteria(_TOLERANCE, results_only=tracer != "astfx")):
                 return Verdict("wrong", f"call {index + 1}: {found}")

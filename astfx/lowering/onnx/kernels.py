@@ -58,7 +58,7 @@ def _layouts(
 
     args, kwargs = structures.map_leaves((args, kwargs), made)
     results = tensors_in(op(*args, **dict(kwargs)))
-    return [(each.dtype, sorted(range(each.dim()), key=lambda axis: -each.stride(axis))) for each in results]
+    return [(each.dtype, sorted(range(each.dim()), key=lambda axis: -each.stride()[axis])) for each in results]
 
 
 class Kernels:
@@ -198,7 +198,7 @@ class Kernels:
         with contextlib.suppress(RuntimeError), translation.without_modes():
             tiny = torch.empty_strided(*typical[:2], device="meta").view(typical[2])
             if not tiny.is_contiguous():
-                order = sorted(range(tiny.dim()), key=lambda axis: -tiny.stride(axis))
+                order = sorted(range(tiny.dim()), key=lambda axis: -tiny.stride()[axis])
                 gap = 1 if tiny.permute(order).is_contiguous() else 2
                 return self._sizes.tensor(sizes, tensor, [gap * each for each in dense_strides(sizes, order)])
         return self._sizes.tensor(sizes, tensor)
@@ -236,7 +236,7 @@ class Kernels:
         else:
             size = last - first if last is length or holds(last >= first) else torch.sym_max(last - first, 0)
         self._sizes.assume(step > 0)
-        shape, strides = list(tensor.shape), list(tensor.stride())
+        shape, strides = list[Size](tensor.shape), list[Size](tensor.stride())
         shape[dim], strides[dim] = (size + step - 1) // step, strides[dim] * step
         self._sizes.know(expression_of(shape[dim] >= 0))
         return self._sizes.tensor(shape, tensor, strides)

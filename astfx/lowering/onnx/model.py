@@ -130,7 +130,7 @@ def _impose(inputs: Sequence[Input], arguments: Sequence[Value], writer: Writer)
     for declared, argument in zip(inputs, arguments):
         for axis, size in zip(declared.axes, argument.shape if isinstance(argument, Tensor) else [argument]):
             if axis.symbol is not None:
-                value = first.setdefault(axis.symbol, (size - axis.offset) // axis.scale)
+                value: Value = first.setdefault(axis.symbol, (size - axis.offset) // axis.scale)
                 writer.sizes.assume(size == axis.scale * value + axis.offset)
                 writer.sizes.assume(value >= axis.low)
                 writer.sizes.assume(axis.high is None or value <= axis.high)

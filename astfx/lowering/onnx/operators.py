@@ -207,7 +207,8 @@ class Operators(translation.TorchDispatchMode):
             self._writer.bind(expression_of(number), value)
         else:
             number = self._sizes.world.real() if tensor.is_floating_point() else self._sizes.fresh(hint, least=None)
-        self._writer.bind(*expression_of(number).free_symbols, value)
+        (symbol,) = expression_of(number).free_symbols
+        self._writer.bind(symbol, value)
         return number
 
     def _scalar_tensor(self, number: Value, dtype: torch.dtype | None = None, **options: Value) -> Tensor:
