@@ -271,3 +271,20 @@ def test_a_write_to_a_global_is_not_taken_for_one_to_a_copy():
 
     astfx.apply_pass(astfx.symbolic_trace(remembers), optimize)(X)
     assert_close(LAST, X + 1)
+
+
+def test_a_write_to_a_global_cannot_move_behind_a_check():
+    def remembers(x):
+        global LAST
+        LAST = 3
+        assert x.sum() > 0
+        return x
+
+    def write_last(module):
+        (write,) = module.graph.find_nodes(op="call_function", target=ops.write_state)
+        for user in list(write.users):
+            user.replace_input_with(write, write.args[0])
+        module.graph.output_node().prepend(write)
+
+    with pytest.raises(PassError, match="before `write_state`"):
+        astfx.apply_pass(astfx.symbolic_trace(remembers), write_last)

@@ -11,7 +11,7 @@ from torch import fx, nn
 from astfx.analysis.effects import rules as effect_rules
 from astfx.analysis.effects.graphs import Effects
 from astfx.analysis.operators import row_of, schemas
-from astfx.ir import root
+from astfx.ir import ops, root
 from astfx.ir.codegen import is_in_place
 from astfx.ir.regions import Region
 
@@ -66,6 +66,8 @@ class Aliases:
         elif node.op == "get_attr":
             if not isinstance(value := effects.attribute(node), (bool, int, float, str, type(None))):
                 self._join(self.held(value), node)
+        elif node.target is ops.imported:  # a module's globals outlive the call, and several nodes may import it
+            self._join(_CALLER, node)
         elif node.op != "output":
             if (layer := effects.called_module(node)) is not None and not isinstance(layer, Region):
                 self.held(layer)
