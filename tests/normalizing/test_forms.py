@@ -201,6 +201,11 @@ def written_through_an_array(x):
     return x * torch.from_numpy(table)
 
 
+def mode_by_data(x):
+    with torch.autocast("cpu", enabled=bool(x.sum() > 0)):
+        return (x @ x.t()).float()
+
+
 class Numbered(nn.Module):
     def __init__(self):
         super().__init__()
@@ -219,6 +224,7 @@ class Numbered(nn.Module):
         (list_of_any_length, "length depends on the input", "for row in x"),
         (written_while_listed, "an in-place write", "h += row"),
         (written_through_an_array, "an in-place write", "add_(1)"),
+        (mode_by_data, "autocast with a setting that depends on the input", "torch.autocast"),
         (drawn_by_python, "Python's or NumPy's generator", "random.random()"),
         (Numbered(), "which it may change", "next(self.numbers)"),
         (grows_without_a_bound, "max_rounds=", "while x.sum() < 100"),

@@ -37,7 +37,9 @@ class Limit(NamedTuple):
 
     def most_rounds(self) -> Size:
         """For a loop that has started."""
-        return tidy(symbolic.Max(floor_divide(tidy(self.room + self.step - 1), self.step), 0) + 1)
+        return tidy(
+            symbolic.Max(*map(sympy.sympify, (floor_divide(tidy(self.room + self.step - 1), self.step), 0))) + 1
+        )
 
     def test_before(self, rounds: Size) -> Test:
         """What the test that led to this iteration has shown."""
@@ -147,6 +149,6 @@ def _ceiling_of_sum(builder: Builder, size: sympy.Expr, is_settled: Any) -> Size
             known = [part for part in parts if part is not None]
             if isinstance(term, symbolic.Min):
                 return min(known, key=lambda part: (type(part) is not int, str(part)), default=None)
-            return tidy(symbolic.Max(*known)) if len(known) == len(parts) else None
+            return tidy(symbolic.Max(*map(sympy.sympify, known))) if len(known) == len(parts) else None
     parts = [ceiling(builder, tidy(term), is_settled) for term in size.args]
     return None if None in parts else tidy(sum(parts))  # type: ignore[arg-type]

@@ -293,7 +293,6 @@ def _enter_mode(builder: Builder, kind: str, /, *args: Value, **kwargs: Value) -
         raise Refusal("torch.random.fork_rng", "draw the numbers outside the model, and pass them in")
     if kind not in kernels.MODES_THAT_MATTER:
         return None, before
-    args, kwargs = structures.map_leaves((args, kwargs), builder.literal)
     mode = kind, args, tuple(kwargs.items())
     if not is_known(mode):
         raise Refusal(f"{kind} with a setting that depends on the input", "use an `if` with one `with` in each arm")

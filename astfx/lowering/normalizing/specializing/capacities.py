@@ -114,7 +114,7 @@ class Capacities:
                     limit = bounds.limit_of(builder, test.func(*sides, evaluate=False), self._rounds, self._oldest)
                 found += [] if limit is None else [limit.most_rounds()]
         found = [each for each in found if self._is_outer(each)]
-        return tidy(symbolic.Min(*found)) if found else builder.max_rounds
+        return tidy(symbolic.Min(*map(sympy.sympify, found))) if found else builder.max_rounds
 
     def _if_going_on(self, size: Size) -> Size:
         """The size without the arms that leave the loop, and for tensors that are not empty."""
