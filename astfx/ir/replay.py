@@ -27,7 +27,7 @@ import torch
 from torch import fx, nn
 
 from astfx.errors import TraceWarning
-from astfx.ir import hooks, scopes
+from astfx.ir import hooks, ops, scopes
 from astfx.ir.nodes import describe, leaves_in, module_calls
 from astfx.ir.regions import region_of
 from astfx.ir.tree import fetch
@@ -89,7 +89,8 @@ def run(module: fx.GraphModule, *arguments: Value) -> Value:
     tracer: Any = proxies[0].tracer
     if not all(map(survives_retracing, module.graph.nodes)):
         _make_safe(tracer.graph)
-    if quantization.is_its_tracer(tracer) and not getattr(graphs.codegen_of(module.graph), "is_view", False):
+    is_view = getattr(graphs.codegen_of(module.graph), "is_view", False)
+    if quantization.is_its_tracer(tracer) and not is_view:
         _warn_of_quantizing(module)
     prefix = "" if getattr(tracer, "root", module) is module else f"{tracer.path_of_module(module)}."
     values = dict(zip(module.graph.find_nodes(op="placeholder"), arguments))
@@ -99,8 +100,18 @@ def run(module: fx.GraphModule, *arguments: Value) -> Value:
                 continue
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
             if node.op == "output":
-                return args[0]
+                return _without_literals(tracer, args[0]) if is_view and quantization.is_its_tracer(tracer) else args[0]
             values[node] = _record(tracer, module, prefix, node, args, kwargs)
+
+
+def _without_literals(tracer: Any, result: Value) -> Value:
+    """An arm often returns a literal such as `True`, which quantization refuses. `apply_pass` puts it back."""
+
+    def named(leaf: Value) -> Value:
+        is_literal = leaf is not None and not isinstance(leaf, fx.Proxy)
+        return tracer.create_proxy("call_function", ops.after, (leaf, "result"), {}) if is_literal else leaf
+
+    return fx.node.map_aggregate(result, named)
 
 
 def _record(

@@ -53,6 +53,9 @@ def audit(result: fx.GraphModule, constraints: Constraints, held_before: Collect
             new.remove(found[original])
         if original in constraints.shared_writes and is_unseen_write(found[original], calls[found[original]]):
             raise PassError(f"after the pass, {describe(original)} writes to a copy that nothing else sees. {_FIX}")
+        if original in constraints.own_writes and original in found and found[original].graph is result.graph:
+            if _reaches_older_tensor(found[original], calls[found[original]], position):
+                raise PassError(f"after the pass, {describe(original)} changes a tensor that others see. {_FIX}")
         if last is not None and original in found and position[found[original]] < limit:
             raise PassError(f"the pass has {_move(last, original)}. {_FIX}")
 
@@ -91,6 +94,17 @@ def _covers(effect: Effect, original: fx.Node, constraints: Constraints) -> bool
         # Whoever replaces an opaque call for its result knows more about that call than astfx does.
         return effect.unknown or bool(original.users)
     return all(has or not needs for has, needs in zip(effect, wanted))
+
+
+def _reaches_older_tensor(write: fx.Node, effects: Effects, position: dict[fx.Node, int]) -> bool:
+    """Whether the node writes to an input, to the model's state, or to a tensor that is read again later."""
+    for value in effects.of(write).writes:
+        while value.target is ops.after and isinstance(value.args[0], fx.Node):
+            value = value.args[0]
+        is_read_again = any(user.op == "output" or position.get(user, -1) > position[write] for user in value.users)
+        if is_read_again or not value.op.startswith("call"):
+            return True
+    return False
 
 
 def _move(earlier: fx.Node, later: fx.Node) -> str:

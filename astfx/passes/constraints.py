@@ -76,6 +76,10 @@ class Constraints:
             node for node in self.written if node in self.effects and not is_unseen_write(node, effects)
         }
         """The writes that would be lost if a pass gave them a copy of their tensor, as a cast does."""
+        self.own_writes = {
+            node for node in graph.nodes if (writes := effects.of(node).writes) and all(map(effects.is_fresh, writes))
+        }
+        """The writes to a new tensor, which would reach another one if a pass removed the copy, such as a `clone`."""
         if is_caught:
             every_call = [node for node in graph.nodes if node.op.startswith("call")]
             for earlier, later in itertools.pairwise(every_call):

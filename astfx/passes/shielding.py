@@ -92,7 +92,6 @@ class _Shield:
             if original in self.constraints.sources:
                 sources.append(node)
         self._keep()
-        self._name_literal_results()
 
     def _note(self, node: fx.Node) -> None:
         ancestors = self._bits.setdefault(node, 1 << len(self._bits))
@@ -191,14 +190,6 @@ class _Shield:
                 alive |= self._ancestors[node]
         if kept := kept + (_shared_by_getitems(self.graph) if self.keeps_order else []):
             self._marker(output, None, kept)
-
-    def _name_literal_results(self) -> None:
-        """An arm often returns a literal such as `True`, which quantization refuses in an output."""
-        output = self.graph.output_node()
-        output.args = fx.node.map_aggregate(
-            output.args,
-            lambda each: each if each is None or isinstance(each, fx.Node) else self._marker(output, each, ()),
-        )
 
 
 def _operand(node: fx.Node) -> fx.Node | None:

@@ -288,3 +288,21 @@ def test_a_write_to_a_global_cannot_move_behind_a_check():
 
     with pytest.raises(PassError, match="before `write_state`"):
         astfx.apply_pass(astfx.symbolic_trace(remembers), write_last)
+
+
+@pytest.mark.parametrize("start", [lambda x: x, torch.neg])
+def test_a_write_whose_copy_was_removed_is_named(start):
+    def bumped(x):
+        x = start(x)
+        return x.clone().add_(1) * x
+
+    with pytest.raises(PassError, match="`add_` .* changes a tensor that others see"):
+        astfx.apply_pass(astfx.symbolic_trace(bumped, example_args=(X,)), erase("clone"))
+
+
+def test_a_pass_may_edit_a_literal_result():
+    def renumber(module):
+        output = module.graph.output_node()
+        output.args = (tuple(7 if each == 1 else each for each in output.args[0]),)
+
+    assert astfx.apply_pass(astfx.symbolic_trace(lambda x: (x.neg(), 1)), renumber)(X)[1] == 7
