@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import importlib.util
 import math
+import random
 
 import pytest
 import torch
@@ -454,6 +455,15 @@ def test_a_cache_in_a_model_output_is_there_once():
 
 
 # Files and errors
+
+
+def test_a_draw_in_a_call_that_is_not_traced_is_refused():
+    def jitter(x):
+        return x + random.random()
+
+    graph = astfx.symbolic_trace(lambda x: jitter(x), leaf_functions=(jitter,))
+    with pytest.raises(LoweringError, match="draw"):
+        astfx.export_onnx(graph, (R(2),), check=False)
 
 
 def test_a_refused_model_that_torch_takes_keeps_the_examples_path():

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import operator
-from collections.abc import Callable, Hashable, Sequence
+import random
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import onnx_ir as ir
 import sympy
 import torch
@@ -15,7 +18,7 @@ from torch import Tensor, fx
 
 from astfx.analysis.execution import run_node, with_values
 from astfx.ir import checks
-from astfx.ir.nodes import calls, row_for
+from astfx.ir.nodes import calls, calls_operator, row_for
 from astfx.ir.regions import If, LoweringError, While, region_of
 from astfx.ir.tree import fetch
 from astfx.lowering import spelling
@@ -110,7 +113,8 @@ class Interpreter:
             self._memory.writes,
         )
         try:
-            return self._sizes.with_ones_if_needed(operation, lambda: self._memory.writes > writes)
+            with contextlib.nullcontext() if self._sizes.in_kernel or calls_operator(node) else _no_draws():
+                return self._sizes.with_ones_if_needed(operation, lambda: self._memory.writes > writes)
         finally:
             self._sizes.in_kernel = False
 
@@ -270,6 +274,17 @@ class Interpreter:
 
         found = [list(map(refined, *axes)) for axes in zip(groups, before, after)]
         return None if found == groups else found
+
+
+@contextlib.contextmanager
+def _no_draws() -> Iterator[None]:
+    """The model's own Python runs once here, so the file would hold what it drew for ever."""
+    python, numpy = random.getstate(), np.random.get_state(legacy=True)
+    yield
+    if random.getstate() != python or not all(map(np.array_equal, np.random.get_state(legacy=True), numpy)):
+        random.setstate(python)
+        np.random.set_state(numpy)
+        raise Refusal("a draw from Python's or NumPy's generator, which it would freeze", "draw with torch")
 
 
 def _truth(test: Value) -> sympy.Basic:
