@@ -6,6 +6,7 @@ import contextlib
 import functools
 import math
 import operator
+import pickle
 import random
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -279,9 +280,9 @@ class Interpreter:
 @contextlib.contextmanager
 def _no_draws() -> Iterator[None]:
     """The model's own Python runs once here, so the file would hold what it drew for ever."""
-    python, numpy = random.getstate(), np.random.get_state(legacy=True)
+    python, numpy = random.getstate(), np.random.get_state(legacy=False)
     yield
-    if random.getstate() != python or not all(map(np.array_equal, np.random.get_state(legacy=True), numpy)):
+    if random.getstate() != python or pickle.dumps(np.random.get_state(legacy=False)) != pickle.dumps(numpy):
         random.setstate(python)
         np.random.set_state(numpy)
         raise Refusal("a draw from Python's or NumPy's generator, which it would freeze", "draw with torch")
