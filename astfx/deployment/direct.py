@@ -21,6 +21,7 @@ from astfx.ir.nodes import calls
 from astfx.ir.regions import Try, all_graphs, region_of
 from astfx.lowering.aten.program import Exported, Interface, export_function
 from astfx.lowering.inputs import Flat, inputs_of
+from astfx.lowering.spelling import no_python_draws
 from astfx.quiet import warnings_ignored
 from astfx.torch_private import graphs
 from astfx.torch_private.shape_env import Assumptions
@@ -65,7 +66,7 @@ def _on_a_copy(model: Model, traced: fx.GraphModule | None, function: Callable[[
     except isolation.CannotRun:
         return None
     try:
-        with warnings_ignored(), isolation.captured_output():
+        with warnings_ignored(), isolation.captured_output(), no_python_draws():
             return function(sandbox.copy(model))
     except Exception:
         return None  # astfx's own refusal says more

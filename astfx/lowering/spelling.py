@@ -5,11 +5,15 @@ Most nodes run as they are. The few in the table mean the right thing, but torch
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+import pickle
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, fx
 from torch.fx.node import Target
@@ -20,6 +24,7 @@ from astfx.ir import ops
 from astfx.ir.nodes import calls, calls_operator, describe, row_for
 from astfx.ir.regions import LoweringError
 from astfx.ir.tree import fetch
+from astfx.lowering.refusing import Refusal
 from astfx.torch_private.exporting import assert_scalar, has_hint
 from astfx.torch_private.shape_env import GuardOnDataDependentSymNode
 from astfx.value import Value
@@ -55,6 +60,9 @@ def is_torchs(module: fx.GraphModule, node: fx.Node, args: Sequence[Value]) -> b
 
 def explained(error: Exception, node: fx.Node, target: str) -> LoweringError:
     """The refusal for a node that raised this error on fake tensors."""
+    if isinstance(error, Refusal):
+        error.node = node
+        return error.for_target(target)
     if isinstance(error, GuardOnDataDependentSymNode):
         return LoweringError(
             f"{target} cannot express a decision that depends on the data inside one call: node {describe(node)}\n"
@@ -67,6 +75,17 @@ def explained(error: Exception, node: fx.Node, target: str) -> LoweringError:
         "Fix: write this line with other tensor operations, or make it a custom operator with a fake kernel "
         "(torch.library.custom_op)"
     )
+
+
+@contextlib.contextmanager
+def no_python_draws() -> Iterator[None]:
+    """The model's own Python runs once here, so the export would hold what it drew for ever."""
+    python, numpy = random.getstate(), np.random.get_state(legacy=False)
+    yield
+    if random.getstate() != python or pickle.dumps(np.random.get_state(legacy=False)) != pickle.dumps(numpy):
+        random.setstate(python)
+        np.random.set_state(numpy)
+        raise Refusal("a draw from Python's or NumPy's generator, which it would freeze", "draw with torch")
 
 
 def number_dtype(value: object) -> torch.dtype | None:

@@ -377,3 +377,12 @@ def test_a_program_goes_on_to_onnx():
     proto = torch.onnx.export(exported(model, calls), dynamo=True, verbose=False).model_proto
     session = onnxruntime.InferenceSession(proto.SerializeToString())
     assert_agrees(lambda x: torch.from_numpy(session.run(None, {"x": x.numpy()})[0]), model, calls)
+
+
+def test_a_draw_in_a_call_that_is_not_traced_is_refused():
+    def jitter(x):
+        return x + random.random()
+
+    graph = astfx.symbolic_trace(lambda x: jitter(x), leaf_functions=(jitter,))
+    with pytest.raises(LoweringError, match="draw"):
+        astfx.export(graph, (torch.ones(2),), check=False)

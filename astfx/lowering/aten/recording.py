@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from torch import Tensor, fx, nn
 
 from astfx.analysis.execution import with_values
 from astfx.ir import checks, modes
-from astfx.ir.nodes import calls
+from astfx.ir.nodes import calls, calls_operator
 from astfx.ir.regions import LoweringError, While, region_of
 from astfx.ir.tree import fetch
 from astfx.lowering import spelling
@@ -78,7 +79,8 @@ class _Recorder:
             if isinstance(result, Tensor) and not node.users:  # so it is there for an effect, as `batch_norm` may be
                 proxies.keep(result)
             return result
-        result = run()
+        with contextlib.nullcontext() if calls_operator(node) else spelling.no_python_draws():
+            result = run()
         if isinstance(result, torch.SymInt) and not all(each.is_integer for each in expression_of(result).free_symbols):
             return spelling.as_tensor(result).item()  # a body cannot take the float that a size is made of
         if isinstance(result, (torch.SymBool, torch.SymInt)) and not all(

@@ -6,12 +6,9 @@ import contextlib
 import functools
 import math
 import operator
-import pickle
-import random
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import onnx_ir as ir
 import sympy
 import torch
@@ -26,7 +23,6 @@ from astfx.lowering import spelling
 from astfx.lowering.onnx.operators import Operators
 from astfx.lowering.onnx.sizes import Size
 from astfx.lowering.onnx.writer import Scope, Writer
-from astfx.lowering.refusing import Refusal
 from astfx.torch_private.shape_env import expression_of
 from astfx.value import Value
 
@@ -84,9 +80,6 @@ class Interpreter:
                 self._writer.check_facts()
             except LoweringError:
                 raise
-            except Refusal as refusal:
-                refusal.node = node
-                raise refusal.for_target(TARGET) from None
             except Exception as error:
                 raise spelling.explained(error, node, TARGET) from error
 
@@ -114,7 +107,8 @@ class Interpreter:
             self._memory.writes,
         )
         try:
-            with contextlib.nullcontext() if self._sizes.in_kernel or calls_operator(node) else _no_draws():
+            is_known = self._sizes.in_kernel or calls_operator(node)
+            with contextlib.nullcontext() if is_known else spelling.no_python_draws():
                 return self._sizes.with_ones_if_needed(operation, lambda: self._memory.writes > writes)
         finally:
             self._sizes.in_kernel = False
@@ -275,17 +269,6 @@ class Interpreter:
 
         found = [list(map(refined, *axes)) for axes in zip(groups, before, after)]
         return None if found == groups else found
-
-
-@contextlib.contextmanager
-def _no_draws() -> Iterator[None]:
-    """The model's own Python runs once here, so the file would hold what it drew for ever."""
-    python, numpy = random.getstate(), np.random.get_state(legacy=False)
-    yield
-    if random.getstate() != python or pickle.dumps(np.random.get_state(legacy=False)) != pickle.dumps(numpy):
-        random.setstate(python)
-        np.random.set_state(numpy)
-        raise Refusal("a draw from Python's or NumPy's generator, which it would freeze", "draw with torch")
 
 
 def _truth(test: Value) -> sympy.Basic:
