@@ -80,7 +80,7 @@ def test_an_operator_cannot_get_two_rows():
 
 
 def test_stock_passes_are_told_of_each_of_astfxs_nodes_that_has_an_effect():
-    helpers = {modes.depth, modes.unwind, modes.is_paired, modes.are_nested}
+    helpers = {modes.depth, modes.unwind, modes.is_paired, modes.are_nested, checks.parts_of, checks.axis_text}
     own = [
         function
         for home in (checks, modes, ops)

@@ -106,6 +106,8 @@ def _judge(mode: str, module: ModuleType, source: str, seed: int, expected: list
                 break  # the operation that fails may be dead, and removing it removes its error
             got = observing.run(function, owner, model, seed, index)
             specialized = mode == "specialized" or any(issubclass(each.category, TraceWarning) for each in caught)
+            if mode == "partitioned" and index == CALLS - 1 and got.error and not wanted.error:
+                break  # this call breaks a guard, and a pure operation that moved ahead of the guard may raise first
             if isinstance(got.error, GuardError) and mode in GUARD_THE_EXAMPLE:
                 if index == CALLS - 1:
                     break

@@ -81,6 +81,24 @@ def _as_tensor(test: Any, like: fx.Node) -> fx.Node:
     return node
 
 
+def spell_sums_with_add(owner: nn.Module, graph: fx.Graph) -> None:
+    """torch writes `sym_sum` for a size that is a sum, and then cannot save it."""
+    bodies = [body for _, pair in _regions(owner, graph) for body in pair]
+    for each in (graph, *(body.graph for body in bodies)):
+        for total in each.find_nodes(op="call_function", target=torch.sym_sum):
+            terms: Any = total.args[0]
+            partial = terms[0]
+            for term in terms[1:]:
+                with each.inserting_before(total), proxies.unrecorded():
+                    left, right = (x.meta["val"] if isinstance(x, fx.Node) else x for x in (partial, term))
+                    partial = each.call_function(operator.add, (partial, term))
+                    partial.meta = total.meta | {"val": left + right}
+            total.replace_all_uses_with(partial)
+            each.erase_node(total)
+    for body in bodies:
+        body.recompile()
+
+
 def prepare_for_onnx(owner: nn.Module, graph: fx.Graph) -> None:
     """In a model with a loop, torch.onnx gives a body that has a branch but no loop an opset that it then rejects.
 
@@ -115,4 +133,4 @@ def _add_idle_loop(body: fx.GraphModule, branch: Any) -> None:
     body.recompile()
 
 
-ALL = (drop_idle_operands, spell_logic_with_tensors, prepare_for_onnx)
+ALL = (drop_idle_operands, spell_logic_with_tensors, spell_sums_with_add, prepare_for_onnx)

@@ -177,7 +177,8 @@ def _own_table(trace: Trace, owner: Value, name: str) -> Value:
         table = object.__getattribute__(owner, name)
     except AttributeError:
         return UNBOUND
-    if isinstance(table, dict) and MaybeUnbound in map(type, table.values()):  # its keys differ from path to path
+    # Its keys differ from path to path. An object from before the call gets such attributes as state instead.
+    if isinstance(table, dict) and MaybeUnbound in map(type, table.values()) and trace.is_own(owner):
         return get(trace, lifting.move(trace, owner), name)
     trace.python.tables[id(table)] = owner
     return _noted(trace, owner, name, table)
