@@ -6,6 +6,7 @@ import inspect
 
 from torch import fx, nn
 
+from astfx.capture.driver import collector
 from astfx.capture.state.options import Options
 from astfx.ir.graph import copy_graph
 from astfx.ir.regions import region_of
@@ -21,7 +22,8 @@ def with_declared_sizes(module: fx.GraphModule, options: Options) -> fx.GraphMod
         args, kwargs = options.example_args or (), options.example_kwargs or {}
         signature = inspect.signature(module.forward)
         declaration = declare(signature, args, kwargs, options.dynamic_shapes)
-        apply_declaration(module, args, {**_stand_ins(signature, len(args)), **kwargs}, declaration)
+        with collector.paused():
+            apply_declaration(module, args, {**_stand_ins(signature, len(args)), **kwargs}, declaration)
     return module
 
 

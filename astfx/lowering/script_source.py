@@ -345,6 +345,7 @@ _EXPRESSIONS: dict[Target, Callable[[ScriptWriter, fx.Node], str | None]] = {
     tuple: ScriptWriter._tuple,
     getattr: ScriptWriter._field,
     operator.index: lambda writer, node: f"int({writer.value(node.args[0])})",
+    operator.abs: lambda writer, node: f"abs({writer.value(node.args[0])})",
     operator.truth: lambda writer, node: f"bool({writer.value(node.args[0])})",
     operator.contains: lambda writer, node: f"{writer.operand(node.args[1])} in {writer.operand(node.args[0])}",
 }

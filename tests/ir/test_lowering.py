@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import Tensor, fx, nn
 
+import astfx
 from astfx.ir import checks, modes, ops, regions
 from astfx.passes import LoweringError, to_source
 from tests.ir.building import GATED_INPUTS, assert_agree, body, build, gated, targets, unused
@@ -254,3 +255,11 @@ def test_deleting_unused_submodules_keeps_an_operand_whole():
     module.spare = nn.ReLU()
     module.delete_all_unused_submodules()
     assert not hasattr(module, "spare") and module(GATED_INPUTS[0]).shape == (2, 3)
+
+
+def test_script_of_abs():
+    def distance(x):
+        return abs(x) * abs(x.size(0) - 4)
+
+    scripted = torch.jit.script(astfx.symbolic_trace(distance))
+    assert scripted(-torch.ones(2)).tolist() == [2, 2] and scripted(torch.ones(7)).tolist() == [3] * 7
