@@ -34,3 +34,15 @@ def run_node(
         raise ValueError(f"the {node.op} node {node.name!r} cannot be run by itself")
     found = attribute(node.target)
     return found if node.op == "get_attr" else found(*args, **kwargs)
+
+
+def run_graph(graph: fx.Graph, arguments: Sequence[Any], step: Callable[[fx.Node, Any, Any], Any]) -> Any:
+    """The graph's result for one value per placeholder. `step` gives each other node's, from its args and kwargs."""
+    values = dict(zip(graph.find_nodes(op="placeholder"), arguments))
+    for node in graph.nodes:
+        if node.op == "placeholder":
+            continue
+        args, kwargs = with_values((node.args, node.kwargs), values.__getitem__)
+        if node.op == "output":
+            return args[0]
+        values[node] = step(node, args, kwargs)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, fx, nn
 
-from astfx.analysis.execution import with_values
+from astfx.analysis.execution import run_graph
 from astfx.ir import checks, modes
 from astfx.ir.nodes import calls, calls_operator
 from astfx.ir.regions import LoweringError, While, region_of
@@ -46,21 +46,18 @@ class _Recorder:
         self._prefix = f"{path}." if path else ""
 
     def run(self, module: fx.GraphModule, arguments: Sequence[Value]) -> Value:
-        values = dict(zip(module.graph.find_nodes(op="placeholder"), arguments))
-        for node in module.graph.nodes:
-            if node.op == "placeholder":
-                continue
-            args, kwargs = with_values((node.args, node.kwargs), values.__getitem__)
-            if node.op == "output":
-                return args[0]
-            last = proxies.last_recorded()
-            try:
-                values[node] = self._node(module, node, args, kwargs)
-            except LoweringError:
-                raise
-            except Exception as error:
-                raise spelling.explained(error, node, "torch.export") from error
-            self._note_origin(node, proxies.recorded_after(last))
+        return run_graph(module.graph, arguments, functools.partial(self._step, module))
+
+    def _step(self, module: fx.GraphModule, node: fx.Node, args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:
+        last = proxies.last_recorded()
+        try:
+            result = self._node(module, node, args, kwargs)
+        except LoweringError:
+            raise
+        except Exception as error:
+            raise spelling.explained(error, node, "torch.export") from error
+        self._note_origin(node, proxies.recorded_after(last))
+        return result
 
     def _node(self, module: fx.GraphModule, node: fx.Node, args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:
         if region := region_of(node, module):

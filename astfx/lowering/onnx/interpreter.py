@@ -14,7 +14,7 @@ import sympy
 import torch
 from torch import Tensor, fx
 
-from astfx.analysis.execution import run_node, with_values
+from astfx.analysis.execution import run_graph, run_node
 from astfx.ir import checks
 from astfx.ir.nodes import calls, calls_operator, row_for
 from astfx.ir.regions import If, LoweringError, While, region_of
@@ -67,21 +67,18 @@ class Interpreter:
         self._writer, self._sizes, self._operators, self._memory = writer, writer.sizes, operators, operators.memory
 
     def run(self, module: fx.GraphModule, arguments: Sequence[Value]) -> Value:
-        values = dict(zip(module.graph.find_nodes(op="placeholder"), arguments))
-        for node in module.graph.nodes:
-            if node.op == "placeholder":
-                continue
-            args, kwargs = with_values((node.args, node.kwargs), values.__getitem__)
-            if node.op == "output":
-                return args[0]
-            self._writer.origin = node
-            try:
-                values[node] = self._node(module, node, args, kwargs)
-                self._writer.check_facts()
-            except LoweringError:
-                raise
-            except Exception as error:
-                raise spelling.explained(error, node, TARGET) from error
+        return run_graph(module.graph, arguments, functools.partial(self._step, module))
+
+    def _step(self, module: fx.GraphModule, node: fx.Node, args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:
+        self._writer.origin = node
+        try:
+            result = self._node(module, node, args, kwargs)
+            self._writer.check_facts()
+        except LoweringError:
+            raise
+        except Exception as error:
+            raise spelling.explained(error, node, TARGET) from error
+        return result
 
     def _node(self, module: fx.GraphModule, node: fx.Node, args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:
         region = region_of(node, module)
