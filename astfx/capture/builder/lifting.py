@@ -83,7 +83,7 @@ def operand(trace: Trace, value: Value) -> Any:
     if type(value) is list:
         return [operand(trace, item) for item in value]
     if type(value) is dict and all(type(key) in LITERALS for key in value):
-        return {key: operand(trace, item) for key, item in value.items()}
+        return {key: operand(trace, item) for key, item in trace.stager.up_to_date(value).items()}
     if type(value) is torch.Size:
         return tuple(value)
     if structures.is_record(value) and trace.is_own(value) and not _goes_to_hook(trace, value):

@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from astfx import structures
 from astfx.capture.builder import folding, lifting
-from astfx.capture.builder.side_effects import write_through
+from astfx.capture.builder.side_effects import attribute_state, write_through
 from astfx.capture.interpreter.calls import module_calls, recording, varargs
 from astfx.capture.interpreter.calls.dispatch import Calls
 from astfx.capture.interpreter.control import forks, iteration, loops
@@ -219,6 +219,9 @@ class Stager(TorchFunctionMode):
 
     def move(self, value: Value) -> GraphValue:
         return lifting.move(self.trace, value)
+
+    def up_to_date(self, value: Value) -> Value:
+        return attribute_state.up_to_date(self.trace, value)
 
     def bound(self, value: Value) -> Value:
         return self.trace.resolve(value) if type(value) is MaybeUnbound else value

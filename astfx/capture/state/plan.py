@@ -28,7 +28,7 @@ class Plan:
     expected: dict[int, set[str]] = field(default_factory=dict)
     """By an object's id, the attributes that untraced code may give it. Each becomes state if traced code reads it."""
     absence_shows: set[tuple[int, str]] = field(default_factory=set)
-    """The state that hides an attribute of its owner's class, and that the model deletes or seeks in `__dict__`."""
+    """The state that the model deletes, or that it seeks in `__dict__` while the owner's class has that name too."""
     shared: dict[int, Value] = field(default_factory=dict)
     """Containers that outlive a call and that the graph changes."""
     c_objects: set[tuple[Location | None, type]] = field(default_factory=set)

@@ -86,6 +86,7 @@ class Interpreter(protocol.Stager, Protocol):
     def native_iter(self, value: Value) -> Iterator[Value]: ...
     def flush(self) -> None: ...
     def move(self, value: Value) -> GraphValue: ...
+    def up_to_date(self, value: Value) -> Value: ...
 
 
 class ExampleValues(Protocol):
@@ -242,6 +243,7 @@ class Trace(Recorder):
             issubclass(type(each), structures.DYNAMIC)
             or id(each.base if type(each) is np.ndarray and id(each) not in self.homes else each) in self.homes
             or self.has_state(each)
+            or id(self.python.tables.get(id(each))) in self.plan.state_names
             for each in structures.walk(value)
             if type(each) not in structures.LITERALS
         )

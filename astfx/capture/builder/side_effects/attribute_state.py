@@ -69,6 +69,26 @@ def owner_of_entry(trace: Trace, table: Value, key: Value) -> Value:
     return owner if owner is not None and type(key) is str and is_state(trace, owner, key) else None
 
 
+def up_to_date(trace: Trace, value: Value) -> Value:
+    """For code that reads all of an object's `__dict__`: a copy that has the graph's values for its state.
+
+    Any other value is returned as it is.
+    """
+    if (owner := trace.python.tables.get(id(value))) is None:
+        return value
+    for name in sorted(trace.plan.state_names.get(id(owner), ())) if value is structures.own_dict(owner) else ():
+        if Attribute(owner, name).read() is UNBOUND or (id(owner), name) in trace.plan.absence_shows:
+            trace.unsupported(
+                f"all attributes of a {type(owner).__name__} are listed, and {name!r} comes or goes between calls",
+                fix="give the attribute a first value such as None, and never delete it",
+            )
+    state = {key for key in value if owner_of_entry(trace, value, key) is not None}
+    if not state:
+        return value
+    entries = [(key, read(trace, owner, key) if key in state else item) for key, item in value.items()]
+    return trace.provenance.new(type(value)(entries))
+
+
 def class_defaults(trace: Trace, module: nn.Module) -> dict[str, Value]:
     """What the graph's copy of a module starts with, for the state that the module so far takes from its class."""
     return {
@@ -100,7 +120,7 @@ def may_fall_back_on_class(trace: Trace, owner: object, name: str) -> bool:
 
 
 def _note_absence_shows(trace: Trace, owner: object, name: str) -> None:
-    if objects.defines(type(owner), name) and (id(owner), name) not in trace.plan.absence_shows:
+    if (id(owner), name) not in trace.plan.absence_shows:
         trace.plan.absence_shows.add((id(owner), name))
         trace.is_outdated = True
 

@@ -54,7 +54,7 @@ _FUNCTIONS = by_name(
 )
 _LIBRARIES = ("torch", "numpy", "astfx", "packaging", "typing_extensions")  # these and Python's own go by the tables
 _COLLECTIVES = "torch.distributed.distributed_c10d"
-_IN_CALLERS_FRAME = frozenset({"locals", "globals", "dir", "_getframe", "exc_info", "__build_class__"})
+_IN_CALLERS_FRAME = frozenset({"locals", "globals", "_getframe", "exc_info", "__build_class__"})
 
 
 def _by_module(module: str) -> Decision | None:

@@ -12,7 +12,7 @@ from astfx.analysis.operators import Metadata, kernels, row_of_function, row_of_
 from astfx.capture.builder import lifting, queries
 from astfx.capture.builder.side_effects import discovery
 from astfx.capture.interpreter.control import loops
-from astfx.capture.interpreter.expressions import items
+from astfx.capture.interpreter.expressions import items, prelude
 from astfx.capture.state import objects
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import GraphValue, VarArgs
@@ -31,8 +31,16 @@ def _packed(trace: Trace, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tupl
     sequence = items.concatenated(trace, args) if has_varargs(args, {}) else args
     if not has_varargs((), kwargs):
         return sequence, kwargs
-    entries = [(item.items,) if type(item) is VarArgs else (name, item) for name, item in kwargs.items()]
-    return sequence, trace.stager.mapping(*entries)
+    parts = [item.items if type(item) is VarArgs else {name: item} for name, item in kwargs.items()]
+    return sequence, joined_keywords(trace, parts)
+
+
+def joined_keywords(trace: Trace, parts: list[Any]) -> Any:
+    """One dict for the keywords of a call. Where a dict of the graph's could repeat a keyword, that is checked."""
+    parts = [part for part in parts if type(part) is not dict or part]
+    if len(parts) > 1 and GraphValue in map(type, parts) and {*map(type, parts)} <= {GraphValue, dict}:
+        return trace.call(prelude.keywords_of, parts)
+    return trace.stager.mapping(*((part,) for part in parts))
 
 
 def without_iterator(trace: Trace, value: Any) -> Any:

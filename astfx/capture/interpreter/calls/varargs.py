@@ -15,6 +15,7 @@ import inspect
 import itertools
 import types
 
+from astfx.capture.builder.side_effects import attribute_state
 from astfx.capture.interpreter.calls import recording
 from astfx.capture.interpreter.control import forks
 from astfx.capture.interpreter.expressions import containers, items, optional_keys
@@ -31,7 +32,7 @@ _MOST_FORKED_KEYWORDS = 4  # each doubles the copies of the call
 
 def keywords(trace: Trace, mapping: Value) -> dict[str, Value]:
     """What to put after a `**` in place of the mapping."""
-    mapping = trace.resolve(mapping, keeps_optional_keys=True)
+    mapping = attribute_state.up_to_date(trace, trace.resolve(mapping, keeps_optional_keys=True))
     if type(mapping) is not dict:
         mapping = trace.resolve(containers.mapping(trace, ((mapping,),)), keeps_optional_keys=True)
     if isinstance(mapping, GraphValue):
@@ -185,6 +186,6 @@ def _call_with_stars(
         if parameter.kind is parameter.VAR_POSITIONAL and has_varargs:
             values[name] = containers.display(trace, "tuple", list(values[name]))
         elif parameter.kind is parameter.VAR_KEYWORD and mappings:
-            values[name] = containers.mapping(trace, tuple((each,) for each in (values[name], *mappings)))
+            values[name] = recording.joined_keywords(trace, [values[name], *mappings])
     flat = types.FunctionType(flattened(code), function.__globals__, function.__name__, None, function.__closure__)
     return native.run(flat, *(values[name] for name in code.co_varnames[: len(values)]))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from astfx.capture.builder import folding, lifting, queries
+from astfx.capture.builder.side_effects import attribute_state
 from astfx.capture.interpreter.control import forks
 from astfx.capture.interpreter.control.generators import GeneratorIterator
 from astfx.capture.interpreter.control.iterators import (
@@ -44,6 +45,7 @@ def iterate(trace: Trace, iterable: Value) -> TracedIterator:
         return _of_graph_value(trace, trace.value_of(lifting.operand(trace, value)))
     if isinstance(value, dict):
         trace.arguments.note_order(value)
+        value = attribute_state.up_to_date(trace, value)
     start = objects.class_attribute(cls, "__iter__")
     if start is nn.Sequential.__iter__ or start is nn.ModuleList.__iter__:
         trace.stager.attr(value, modules.CHILDREN)

@@ -160,11 +160,13 @@ def _sort(method: _Method) -> None:
     items.assign(trace, method.owner, slice(None), trace.call(sorted, method.owner, **method.keywords))
 
 
-def _read_values(method: _Method) -> Value:
-    return method._replace(owner=_up_to_date(method.trace, method.owner)).run()
+def _read_all(method: _Method) -> Value:
+    return method._replace(owner=attribute_state.up_to_date(method.trace, method.owner)).run()
 
 
-_WITHOUT_ARGUMENTS = by_name({_sort: "sort", _read_values: "items values copy"})
+_WITHOUT_ARGUMENTS = by_name(
+    {_sort: "sort", _read_all: "keys items values copy __len__ __iter__ __reversed__ __repr__"}
+)
 _OF_DICTS = by_name({_by_key: "get pop setdefault move_to_end", _fill: "update __init__"})
 _OF_SETS: dict[str, Callable[..., Value]] = by_name(
     {_by_key: "add discard remove", _Method.run: "__eq__ __ne__ __reduce_ex__"}
@@ -185,15 +187,6 @@ def _is_number(trace: Trace, value: Value) -> bool:
     return trace.values.is_a(value.node, int, presume=True) if type(value) is GraphValue else type(value) is int
 
 
-def _up_to_date(trace: Trace, table: Value) -> Value:
-    """An object's `__dict__` with the graph's values for those attributes that the graph writes."""
-    if id(table) not in trace.python.tables or all(
-        attribute_state.owner_of_entry(trace, table, key) is None for key in table
-    ):
-        return table
-    return trace.provenance.new(type(table)((key, items.get(trace, table, key)) for key in table))
-
-
 def _filling(trace: Trace, owner: Value, source: Value) -> Value:
     """The items to put in a container (pairs, for a dict), or a graph value."""
     if not isinstance(owner, dict):
@@ -207,7 +200,7 @@ def _filling(trace: Trace, owner: Value, source: Value) -> Value:
         dict.__iter__,
         collections.OrderedDict.__iter__,
     ):
-        return list(structures.contents(_up_to_date(trace, source)) or ())
+        return list(structures.contents(attribute_state.up_to_date(trace, source)) or ())
     if objects.defines(type(source), "keys"):
         return [
             (key, items.get(trace, source, key)) for key in loops.collect(trace, trace.stager.method(source, "keys")())

@@ -48,6 +48,9 @@ def binary(trace: Trace, name: str, left: Value, right: Value) -> Value:
     if is_search:
         found = _contains(trace, right, left)
         return found if name == "in" else unary(trace, "not_", found)
+    if type(left) is dict or type(right) is dict:
+        left = left if name in _NOT_IN_PLACE else attribute_state.up_to_date(trace, left)
+        right = attribute_state.up_to_date(trace, right)
     result = _by_methods(trace, name, left, right)
     if result is not NotImplemented:
         return result

@@ -26,6 +26,15 @@ def all_of(items: Iterable[Value]) -> bool:
     return True
 
 
+def keywords_of(parts: list[dict[str, Value]]) -> dict[str, Value]:
+    joined = {}
+    for part in parts:
+        joined.update(part)
+    if len(joined) != sum([len(part) for part in parts]):
+        raise TypeError("a call got multiple values for a keyword argument")
+    return joined
+
+
 def filtered(keep: Callable[[Value], Value] | None, items: Iterable[Value]) -> Iterator[Value]:
     for item in items:
         if item if keep is None else keep(item):

@@ -17,6 +17,7 @@ from torch import Tensor, fx, nn
 
 from astfx import structures
 from astfx.capture.builder import folding, lifting, queries
+from astfx.capture.builder.side_effects import attribute_state
 from astfx.capture.interpreter.calls import native_calls, opaque, recording, sourceless, stateful
 from astfx.capture.interpreter.calls.rules import third_party
 from astfx.capture.interpreter.calls.rules.registry import RULES, Rule, rule
@@ -97,6 +98,7 @@ def _len(trace: Trace, value: Value) -> Value:
         return length
     if isinstance(value, DYNAMIC):
         return lifting.call(trace, len, value)
+    value = attribute_state.up_to_date(trace, value)
     method = objects.python_method(value, "__len__")
     if isinstance(value, nn.Module):
         attributes.note_members(trace, value)
@@ -256,6 +258,20 @@ def _implicit_arguments(frame: types.FrameType) -> tuple[Value, Value]:
 @rule(vars)
 def _vars(trace: Trace, *owner: Value) -> Value:
     return attributes.get(trace, owner[0], "__dict__") if owner else sys._getframe(1).f_locals
+
+
+@rule(dir)
+def _dir(trace: Trace, *owner: Value) -> Value:
+    if not owner:
+        return sorted(sys._getframe(1).f_locals)
+    if isinstance(trace.resolve(owner[0]), DYNAMIC):
+        return lifting.call(trace, dir, *owner)
+    if structures.own_dict(owner[0]) or id(owner[0]) in trace.plan.state_names:
+        table = attribute_state.up_to_date(trace, attributes.get(trace, owner[0], "__dict__"))
+        if type(table) is GraphValue:  # the object has moved into the graph
+            return lifting.call(trace, dir, *owner)
+    with trace.paused():
+        return trace.provenance.new(native.run(dir, *owner))
 
 
 @rule(list, distribute=True, takes_optional_keys=True)

@@ -32,7 +32,7 @@ from astfx.capture.interpreter.control import iteration, iterators, zipping
 from astfx.capture.interpreter.expressions import attributes, items
 from astfx.capture.state import native, objects
 from astfx.capture.state.trace import Trace
-from astfx.capture.state.values import GraphValue
+from astfx.capture.state.values import GraphValue, MaybeUnbound
 from astfx.ir import ops
 from astfx.structures import DYNAMIC, LITERALS
 
@@ -150,6 +150,10 @@ _GRAPH_MEMO = -1
 """The key, which is no object's id, under which a memo of `deepcopy` holds its counterpart in the graph."""
 
 
+def _may_lack_attributes(value: Any) -> bool:
+    return MaybeUnbound in map(type, structures.attributes(value).values())
+
+
 @rule(copy.deepcopy)
 def _deepcopy(trace: Trace, value: Any, memo: dict[int, Any] | None = None) -> Any:
     value, memo = trace.resolve(value), {} if memo is None else memo
@@ -161,7 +165,7 @@ def _deepcopy(trace: Trace, value: Any, memo: dict[int, Any] | None = None) -> A
             memo[_GRAPH_MEMO] = lifting.call(trace, dict)
     if key not in memo:
         attributes.note_copied(trace, value, deeply=True)
-        if isinstance(value, (*DYNAMIC, nn.Module)) or trace.has_state(value):
+        if isinstance(value, (*DYNAMIC, nn.Module)) or trace.has_state(value) or _may_lack_attributes(value):
             shared = [memo[_GRAPH_MEMO]] if _GRAPH_MEMO in memo else []
             memo[key] = lifting.call(trace, copy.deepcopy, value, *shared)
         elif not trace.depends_on_graph(value) and not objects.holds_dynamic(value, kinds=nn.Module):
