@@ -13,11 +13,14 @@ from typing import Any
 from torch import nn
 
 from astfx.errors import TraceWarning
+from astfx.ir import tree
 from astfx.ir.portable import if_loadable
 from astfx.torch_private import modules
 from astfx.value import Value
 
 _ORIGINAL = "_astfx_original"
+OWN_BLOCKS = "_astfx_own_blocks"
+"""On a graph: the traced blocks that it holds as themselves and not as containers, each with its number of hooks."""
 
 
 class _Original:
@@ -34,21 +37,32 @@ class _Original:
         return _Original, (if_loadable(self.cls, name),)
 
 
-def _warning(register: Callable[..., Any]) -> Callable[..., Any]:
+def _warn_of_hook(subject: str, block: nn.Module) -> None:
     """It warns and does not raise, since many tools put a hook on every module and need only those on layers."""
+    cls = original_class(block)
+    warnings.warn(
+        f"{subject} will never run: the {getattr(cls, '__name__', cls)} that it is put on was traced into the graph, "
+        "and only its layers are called. Register it on the model before tracing, or keep the block as one call with "
+        "leaf_modules",
+        TraceWarning,
+        stacklevel=3,
+    )
 
+
+def _warning(register: Callable[..., Any]) -> Callable[..., Any]:
     def method(self: nn.Module, *args: Value, **kwargs: Value) -> Value:
-        cls = original_class(self)
-        warnings.warn(
-            f"this hook will never run: the {getattr(cls, '__name__', cls)} that it is put on was traced into the "
-            "graph, and only its layers are called. Register it on the model before tracing, or keep the block as one "
-            "call with leaf_modules",
-            TraceWarning,
-            stacklevel=2,
-        )
+        _warn_of_hook("this hook", self)
         return register(self, *args, **kwargs)
 
     return method
+
+
+def call_watching_hooks(graph: nn.Module, /, *args: Value, **kwargs: Value) -> Value:
+    """`__call__` of a graph that has `OWN_BLOCKS`, whose new hooks can only be found by looking for them."""
+    for path, count in vars(graph).get(OWN_BLOCKS, {}).items():
+        if isinstance(block := tree.fetch(graph, path), nn.Module) and modules.count_call_hooks(block) > count:
+            _warn_of_hook(f"in the graph, the new hook on {path!r}", block)
+    return nn.Module.__call__(graph, *args, **kwargs)
 
 
 class Container(nn.Module):

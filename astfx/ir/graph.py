@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from astfx.ir import copying, hooks, rebuilding, saving, tree
+from astfx.ir import containers, copying, hooks, rebuilding, saving, tree
 from astfx.ir.codegen import CodeGen
 from astfx.ir.portable import as_global, by_name
 from astfx.ir.regions import CAUGHT, Region
@@ -154,7 +154,10 @@ class GraphModule(fx.GraphModule):
         graphs.attach(self, graph)
 
     def recompile(self) -> fx.graph.PythonCode:
-        return graphs.recompile_quickly(self) or super().recompile()
+        code = graphs.recompile_quickly(self) or super().recompile()
+        if containers.OWN_BLOCKS in vars(self):  # each graph has a class of its own, so no other pays for this
+            type(self).__call__ = containers.call_watching_hooks  # type: ignore[assignment]
+        return code
 
     def train(self, mode: bool = True) -> GraphModule:
         """Leaves in the other mode those modules that the model's own `train` leaves there."""

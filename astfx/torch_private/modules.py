@@ -93,6 +93,10 @@ def has_backward_hooks(module: nn.Module) -> bool:
     return bool(module._backward_hooks or module._backward_pre_hooks)
 
 
+def count_call_hooks(module: nn.Module) -> int:
+    return sum(len(vars(module)[name]) for name in CALL_HOOK_TABLES)
+
+
 def pre_hooks(module: nn.Module) -> list[Hook]:
     keyed = module._forward_pre_hooks_with_kwargs
     return [Hook(hook, key in keyed) for key, hook in module._forward_pre_hooks.items()]

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import warnings
 from collections import OrderedDict
 
 import pytest
@@ -116,6 +117,36 @@ def test_a_hook_on_a_block_warns_that_it_will_not_run(kind):
     traced = astfx.symbolic_trace(Net())
     with pytest.warns(TraceWarning, match="never run: the Residual") as caught:
         getattr(traced.layers[0], f"register_{kind}")(print)
+    assert caught[0].filename == __file__
+
+
+class Versioned(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block = Residual()
+
+    def get_extra_state(self):
+        return 1
+
+    def set_extra_state(self, state):
+        pass
+
+    def forward(self, x):
+        return self.block(x) * 2
+
+
+@pytest.mark.parametrize("path", ["0", "0.block"])
+@pytest.mark.parametrize("copied", [lambda graph: graph, copy.deepcopy, astfx.symbolic_trace])
+def test_a_hook_on_a_block_that_the_graph_holds_as_itself_warns_at_the_next_call(path, copied):
+    model = nn.Sequential(Versioned())
+    model[0].register_forward_hook(lambda block, args, result: result + 1)
+    traced, wanted = copied(astfx.symbolic_trace(model)), model(UP)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert torch.equal(traced(UP), wanted)
+    traced.get_submodule(path).register_forward_hook(print)
+    with pytest.warns(TraceWarning, match=f"hook on '{path}' will never run") as caught:
+        assert torch.equal(traced(UP), wanted)
     assert caught[0].filename == __file__
 
 

@@ -38,6 +38,8 @@ class Model:
         """What the graph needs on its root besides the model: constants and regions."""
         self.whole: dict[int, nn.Module] = {}
         """The modules that the graph calls or hands on, which must be there as themselves."""
+        self.entered: dict[str, nn.Module] = {}
+        """The modules whose `forward` is part of the graph, by name."""
         self.unhooked: dict[int, nn.Module] = {}
         """The leaves whose hooks are in the graph."""
         self._constant_names: dict[int, str] = {}

@@ -15,7 +15,8 @@ from astfx.capture.builder.side_effects import attribute_state
 from astfx.capture.state import objects
 from astfx.capture.state.provenance import reach
 from astfx.capture.state.trace import Trace
-from astfx.ir.containers import container_for
+from astfx.ir import tree
+from astfx.ir.containers import OWN_BLOCKS, container_for
 from astfx.ir.rebuilding import without_hooks
 from astfx.torch_private import modules
 
@@ -81,6 +82,8 @@ def mirror(trace: Trace) -> nn.Module:
 
     root = container(model.root, id(model.root) in model.whole or modules.customises_state_dict(model.root))
     vars(root).pop("forward", None)  # one that was assigned to the model would hide the graph's
+    if own := {path: block for path, block in model.entered.items() if tree.fetch(root, path) is block}:
+        vars(root)[OWN_BLOCKS] = {path: modules.count_call_hooks(block) for path, block in own.items()}
     return root
 
 

@@ -32,6 +32,7 @@ from astfx.capture.state import native, objects
 from astfx.capture.state.recorder import overrides
 from astfx.capture.state.trace import Trace
 from astfx.capture.state.values import GraphValue
+from astfx.ir.containers import call_watching_hooks
 from astfx.ir.nodes import RESULT_OF
 from astfx.ir.regions import Region
 from astfx.randomness import own_draws_undone
@@ -87,7 +88,7 @@ def is_entered(trace: Trace, module: nn.Module) -> bool:
 def custom_call(trace: Trace, module: nn.Module) -> Callable[..., Value] | None:
     """The `__call__` that the module's class has of its own, if that is to be traced; else None."""
     custom = type(module).__call__
-    if custom in modules.CALL_IMPLEMENTATIONS or objects.is_torchs(custom):
+    if custom in (*modules.CALL_IMPLEMENTATIONS, call_watching_hooks) or objects.is_torchs(custom):
         return None
     path = trace.model.paths.get(id(module))
     return None if path and is_leaf(trace, module, path) else custom
@@ -138,6 +139,7 @@ def _root(trace: Trace, module: nn.Module, args: Args, kwargs: Kwargs) -> Value:
 
 
 def _entered(trace: Trace, module: nn.Module, path: str, args: Args, kwargs: Kwargs) -> Value:
+    trace.model.entered[path] = module
     outer, trace.stack_traces.callers = trace.stack_traces.callers, (sys._getframe(), trace.stack_traces.current())
     try:
         return _on_module_stack(
