@@ -6,7 +6,9 @@ counts by being raised.
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import io
 import traceback
 import warnings
 from collections.abc import Callable
@@ -104,7 +106,8 @@ def _run(function: Callable[..., Any], seed: int, index: int, with_arguments: bo
     given = _tensors(seed, index)
     observing.seed_draws(index)
     try:
-        result = function(*given)
+        with contextlib.redirect_stdout(io.StringIO()):
+            result = function(*given)
     except Exception as error:
         return error
     return _numbers((result, given) if with_arguments else result)

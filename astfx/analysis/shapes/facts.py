@@ -35,6 +35,7 @@ _DIFFERENCES: dict[type, Range] = {
 }
 
 
+@functools.lru_cache(maxsize=8192, typed=True)  # sympy sorts and compares the parts of each And and Or
 def negated(test: Test) -> Test:
     if isinstance(test, bool):
         return not test
@@ -81,6 +82,7 @@ class Facts:
         self.replaced = replaced or {}  # equalities, each solved for a symbol or for a term such as `n % 2`
         self._tests = tests  # disjunctions, which are only remembered
         self._known_ranges: dict[sympy.Expr, Range] = {}
+        self._verdicts: dict[Test, bool | None] = {}
         self._assumed: dict[Test, Facts | None] = {}
         self._simplified: dict[sympy.Expr, Size] = {}
 
@@ -157,14 +159,19 @@ class Facts:
     def decide(self, test: Test) -> bool | None:
         if isinstance(test, bool) or test in (sympy.true, sympy.false):
             return bool(test)
-        if test in self._tests:
-            return True
-        if isinstance(test, (sympy.And, sympy.Or)):
-            verdicts, deciding = [self.decide(part) for part in test.args], isinstance(test, sympy.Or)
-            if deciding in verdicts:
-                return deciding
-            return not deciding if None not in verdicts else False if negated(test) in self._tests else None
-        return self._decide_relation(type(test), *test.args)
+        if test not in self._verdicts:
+            self._verdicts[test] = test in self._tests or self._decide_by_parts(test)
+        return self._verdicts[test]
+
+    def _decide_by_parts(self, test: sympy.Basic) -> bool | None:
+        if not isinstance(test, (sympy.And, sympy.Or)):
+            return self._decide_relation(type(test), *test.args)
+        verdicts, deciding = [self.decide(part) for part in test.args], isinstance(test, sympy.Or)
+        if deciding in verdicts:
+            return deciding
+        if None not in verdicts:
+            return not deciding
+        return False if self._tests and negated(test) in self._tests else None
 
     def _decide_relation(self, kind: type, left: Size, right: Size) -> bool | None:
         if kind is sympy.Ne:
