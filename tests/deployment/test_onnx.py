@@ -269,6 +269,10 @@ def test_attention_with_groups_and_masks(options):
     agrees(attend, (R(2, 4, 3, 8), R(2, 2, 5, 8)), (R(1, 4, 3, 8), R(1, 2, 1, 8)))
 
 
+def test_a_tiny_constant_is_not_taken_for_zero():
+    agrees(lambda x: (x + 1e-9).log(), (torch.zeros(2),))
+
+
 def test_a_recurrent_layer_takes_any_length():
     program = agrees(nn.GRU(3, 2, batch_first=True).eval(), (R(2, 5, 3),), (R(1, 9, 3),))
     assert "GRU" in operators(program)

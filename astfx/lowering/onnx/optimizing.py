@@ -11,6 +11,7 @@ from typing import Any
 import onnx_ir as ir
 import onnxscript.optimizer
 import onnxscript.version_converter
+from onnx_ir.passes import common as passes
 
 from astfx.lowering.onnx.writer import ALWAYS_FAILS
 from astfx.torch_private import translation
@@ -58,15 +59,27 @@ def unlogged() -> Iterator[None]:
 
 
 def _simplify(model: ir.Model) -> None:
+    """onnxscript's optimizer without its rewrite rules, which try each pattern on each node and change results.
+
+    They take `x + 1e-9` for `x`. Runtimes make the fusions that matter when they load the model.
+    """
+    onnxscript.optimizer.inline(model)
+    passes.RemoveUnusedNodesPass()(model)
     _merge_equal_nodes(model.graph, ChainMap())
     weights = _with_transposes_shared(model.graph)
     # Folding would store a weight once more for each form in which it is used.
-    onnxscript.optimizer.optimize_ir(model, should_fold=lambda node: None if weights.isdisjoint(node.inputs) else False)
+    onnxscript.optimizer.fold_constants_ir(
+        model, onnx_shape_inference=True, should_fold=lambda node: None if weights.isdisjoint(node.inputs) else False
+    )
+    ir.passes.Sequential(
+        passes.RemoveUnusedNodesPass(),
+        passes.RemoveUnusedOpsetsPass(),
+        passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
+        passes.LiftSubgraphInitializersToMainGraphPass(),
+        passes.DeduplicateInitializersPass(),
+    )(model)
     _merge_equal_nodes(model.graph, ChainMap())
-    for name in [
-        name for name, each in model.graph.initializers.items() if not each.uses() and not each.is_graph_output()
-    ]:
-        del model.graph.initializers[name]
+    ir.passes.Sequential(passes.RemoveUnusedNodesPass(), passes.OutputFixPass(), passes.NameFixPass())(model)
 
 
 def _merge_equal_nodes(graph: ir.Graph, earlier: ChainMap[Hashable, ir.Node]) -> None:
