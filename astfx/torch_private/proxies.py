@@ -165,14 +165,22 @@ def storage_of(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def erase_after(last: fx.Node) -> bool:
-    """Take back the operations since this node, unless one has written to a tensor. Says whether it did."""
-    schemas = {node: getattr(node.target, "_schema", None) for node in recorded_after(last)}
-    if any(schema and schema.is_mutable and "val" in node.meta for node, schema in schemas.items()):
-        return False
-    for node in reversed(schemas):
-        # The tracer remembers the nodes of symbols, and may use them again.
-        if not node.users and not isinstance(node.meta.get("val"), (torch.SymInt, torch.SymBool, torch.SymFloat)):
-            node.graph.erase_node(node)
-    torch._guards.detect_fake_mode().shape_env.pending_fresh_unbacked_symbols.clear()  # type: ignore[union-attr]
-    return True
+class Checkpoint:
+    """A point in the recording to go back to."""
+
+    def __init__(self) -> None:
+        self._last, self._sources = last_recorded(), dict(_tracer().sympy_expr_tracker)
+
+    def go_back(self) -> bool:
+        """Take back the operations since, unless one has written to a tensor. Says whether it did."""
+        schemas = {node: getattr(node.target, "_schema", None) for node in recorded_after(self._last)}
+        if any(schema and schema.is_mutable and "val" in node.meta for node, schema in schemas.items()):
+            return False
+        for node in reversed(schemas):
+            # The tracer remembers the nodes of symbols, and may use them again.
+            if not node.users and not isinstance(node.meta.get("val"), (torch.SymInt, torch.SymBool, torch.SymFloat)):
+                node.graph.erase_node(node)
+        # It reads a symbol off the newest tensor that has it, which may be gone now.
+        _tracer().sympy_expr_tracker.update(self._sources)
+        torch._guards.detect_fake_mode().shape_env.pending_fresh_unbacked_symbols.clear()  # type: ignore[union-attr]
+        return True

@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -386,3 +387,30 @@ def test_a_draw_in_a_call_that_is_not_traced_is_refused():
     graph = astfx.symbolic_trace(lambda x: jitter(x), leaf_functions=(jitter,))
     with pytest.raises(LoweringError, match="draw"):
         astfx.export(graph, (torch.ones(2),), check=False)
+
+
+def test_a_loop_whose_first_iteration_is_peeled_writes_into_a_result():
+    def discounted(x):
+        result, total = torch.zeros_like(x), 0
+        for step in range(len(x)):
+            total = x[step] + 0.9 * total
+            result[step] = total
+        return result
+
+    exported(discounted, sized((5, 6), (1, 3), (8, 2)))
+
+
+def test_an_arm_uses_an_int_that_comes_from_a_float():
+    def rolled(x):
+        count = int(x.sum().item() * 3)
+        return x.roll(count, 0) if count % 3 == 1 else x.flip(0)
+
+    exported(rolled, [(torch.tensor(each),) for each in ([0.1, 0.3], [0.5, 0.1, 0.2], [1.0, 2.0, -0.5])])
+
+
+@pytest.mark.skipif(shutil.which("g++") is None, reason="AOTInductor needs a C++ compiler")
+def test_a_growing_loop_runs_when_compiled_ahead_of_time(tmp_path):
+    model, calls = Writer().eval(), prompts()
+    program = astfx.export(model, calls[0], check=False)
+    package = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "writer.pt2"))
+    assert_agrees(torch._inductor.aoti_load_package(package), model, calls)

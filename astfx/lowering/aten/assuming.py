@@ -38,13 +38,13 @@ def run_kernel(operation: Callable[[], Value], assumptions: Assumptions) -> Valu
 
 def _with_answers(operation: Callable[[], Value], assumptions: Assumptions) -> Value:
     for _ in range(_MOST_QUESTIONS):
-        last = proxies.last_recorded()
+        start = proxies.Checkpoint()
         try:
             with proxies.calls_unwound():
                 return operation()
         except GuardOnDataDependentSymNode as error:
             answer = assumptions.typical(question := question_of(error))
-            if answer not in (sympy.true, sympy.false) or not proxies.erase_after(last):
+            if answer not in (sympy.true, sympy.false) or not start.go_back():
                 raise
             assumptions.assume(fact := question if answer else sympy.Not(question))
             if isinstance(fact, sympy.Ne) and fact.rhs == 0:

@@ -119,12 +119,12 @@ class ControlFlow:
         known = self._assumptions.decide(_condition(test))
         if known is False:
             return given[:count]
-        mark, last = self._assumptions.mark(), proxies.last_recorded()
+        mark, start = self._assumptions.mark(), proxies.Checkpoint()
         call = self._loop(test, body, given[:count], given[count:])
         if known or not mark.has_narrowed():
             return call()
         # The body needs something of an outer size, such as a tensor that is not empty. A call that skips it does not.
-        proxies.erase_after(last)
+        start.go_back()
         mark.forget(results_too=True)
 
         def entered(inner: Sequence[Value]) -> Sequence[Value]:

@@ -75,11 +75,9 @@ class _Recorder:
                 result = assuming.run_kernel(run, self._assumptions)
             if isinstance(result, Tensor) and not node.users:  # so it is there for an effect, as `batch_norm` may be
                 proxies.keep(result)
-            return result
+            return _without_floats(result)
         with contextlib.nullcontext() if calls_operator(node) else spelling.no_python_draws():
-            result = run()
-        if isinstance(result, torch.SymInt) and not all(each.is_integer for each in expression_of(result).free_symbols):
-            return spelling.as_tensor(result).item()  # a body cannot take the float that a size is made of
+            result = _without_floats(run())
         if isinstance(result, (torch.SymBool, torch.SymInt)) and not all(
             calls(each, checks.check) for each in node.users
         ):
@@ -120,3 +118,10 @@ class _Recorder:
             each.meta["nn_module_stack"] = stack | inside
             if trace := node.meta.get("stack_trace"):
                 each.meta["stack_trace"] = trace
+
+
+def _without_floats(value: Value) -> Value:
+    """A new symbol for an int that is made of a float, since a body cannot take that float as an input."""
+    if isinstance(value, torch.SymInt) and not all(each.is_integer for each in expression_of(value).free_symbols):
+        return spelling.as_tensor(value).item()
+    return value

@@ -31,6 +31,14 @@ def _regions(owner: nn.Module, graph: fx.Graph) -> Iterator[tuple[Any, list[Any]
                 yield from _regions(body, body.graph)
 
 
+def _graphs(owner: nn.Module, graph: fx.Graph) -> Iterator[fx.Graph]:
+    """The graph and those of all bodies in it, to be edited. Each body is recompiled afterwards."""
+    yield graph
+    for body in [body for _, pair in _regions(owner, graph) for body in pair]:
+        yield body.graph
+        body.recompile()
+
+
 def drop_idle_operands(owner: nn.Module, graph: fx.Graph) -> None:
     """Drop the int operands that have turned out to be fixed, or equal to another. torch cannot name their inputs."""
     for call, bodies in _regions(owner, graph):
@@ -60,15 +68,12 @@ def _replaced(argument: Any, values: dict[fx.Node, Any]) -> Any:
 
 def spell_logic_with_tensors(owner: nn.Module, graph: fx.Graph) -> None:
     """Inductor makes a tensor of one comparison of symbols, but not of several that are joined."""
-    bodies = [body for _, pair in _regions(owner, graph) for body in pair]
-    for each in (graph, *(body.graph for body in bodies)):
+    for each in _graphs(owner, graph):
         for made in each.find_nodes(op="call_function", target=_ATEN.scalar_tensor.default):
             if made.meta["val"].dtype == torch.bool and getattr(made.args[0], "target", None) in _LOGIC:
                 with each.inserting_before(made):
                     made.replace_all_uses_with(_as_tensor(made.args[0], made))
                 each.erase_node(made)
-    for body in bodies:
-        body.recompile()
 
 
 def _as_tensor(test: Any, like: fx.Node) -> fx.Node:
@@ -83,8 +88,7 @@ def _as_tensor(test: Any, like: fx.Node) -> fx.Node:
 
 def spell_sums_with_add(owner: nn.Module, graph: fx.Graph) -> None:
     """torch writes `sym_sum` for a size that is a sum, and then cannot save it."""
-    bodies = [body for _, pair in _regions(owner, graph) for body in pair]
-    for each in (graph, *(body.graph for body in bodies)):
+    for each in _graphs(owner, graph):
         for total in each.find_nodes(op="call_function", target=torch.sym_sum):
             terms: Any = total.args[0]
             partial = terms[0]
@@ -95,8 +99,6 @@ def spell_sums_with_add(owner: nn.Module, graph: fx.Graph) -> None:
                     partial.meta = total.meta | {"val": left + right}
             total.replace_all_uses_with(partial)
             each.erase_node(total)
-    for body in bodies:
-        body.recompile()
 
 
 def prepare_for_onnx(owner: nn.Module, graph: fx.Graph) -> None:
