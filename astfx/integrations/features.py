@@ -82,6 +82,11 @@ def adapt(tracer: Any, graph: fx.Graph, nodes: Iterable[fx.Node]) -> None:
         paths = [path for path, _ in scopes_of(node).values()]
         name_feature(tracer, node, paths[-1] if paths else tracer.current_module_qualname)
     set_tracer_class(graph, type(tracer))  # the tool compares it with that of the other mode's graph
+    prepare_for_cutting(graph)
+
+
+def prepare_for_cutting(graph: fx.Graph) -> None:
+    """Have the tool's dead code elimination keep the writes that a feature needs, and hide later ones from it."""
     vars(graph)["eliminate_dead_code"] = functools.partial(_cut_down, graph)
 
 

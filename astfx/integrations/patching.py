@@ -15,7 +15,7 @@ from torch import fx, nn
 
 from astfx.capture.driver.tracer import Tracer
 from astfx.capture.state.options import Options
-from astfx.integrations import checking, geometric, handover, quantization, tracers
+from astfx.integrations import checking, features, geometric, handover, quantization, tracers
 from astfx.runtime import ACTIVE
 from astfx.torch_private import modules
 from astfx.torch_private.entry_points import is_proxy_tracer
@@ -142,8 +142,11 @@ def _falling_back(own_trace: _Trace) -> _Trace:
             return run()
         request = tracers.Request(self, given.popitem()[1], concrete_args)
         options = tracers.options_for(request.root, block.options)
-        graph = tracers.own_graph(request, run, options)
-        return _trace_again(request, options, block) if graph is None else graph
+        if (graph := tracers.own_graph(request, run, options)) is None:
+            return _trace_again(request, options, block)
+        if features.is_its_tracer(self):
+            features.prepare_for_cutting(graph)
+        return graph
 
     return trace
 

@@ -215,3 +215,24 @@ def test_the_blocks_of_a_librarys_vision_transformer(extract):
     extractor, x = extract(model, names, example_args=(torch.rand(2, 3, 8, 8),)), torch.rand(3, 3, 8, 8)
     assert len(names) == 3
     assert_close(dict(extractor(x)), {name: hooked(model, name, x) for name in names})
+
+
+class Rectified(nn.Module):
+    """torch.fx traces this by itself."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.relu, self.last = nn.Linear(4, 4), nn.ReLU(inplace=True), nn.Linear(4, 4)
+
+    def forward(self, x):
+        hidden = self.relu(self.first(x))
+        hidden.clamp_(max=0.1)
+        return self.last(hidden)
+
+
+@pytest.mark.parametrize("options", [{}, {"example_args": (torch.ones(2, 4),)}])
+def test_writes_are_respected_also_in_the_tools_own_graph(options):
+    model, x = Rectified(), torch.linspace(-3, 3, 20).view(5, 4)
+    extractor = under_fallback(model, ["first", "last"], **options)
+    for each in (extractor, copy.deepcopy(extractor).eval()):
+        assert_close(dict(each(x)), {"first": model.first(x), "last": model(x)})
