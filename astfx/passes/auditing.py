@@ -29,7 +29,13 @@ def audit(result: fx.GraphModule, constraints: Constraints, held_before: Collect
     new: list[fx.Node] = []
     for node in calls:
         if isinstance(seal := calls[node].called_module(node), Sealed):  # it stands for its region and nothing else
-            found.setdefault(constraints.nodes.get(seal.origin, node), node)
+            call = constraints.nodes.get(seal.origin, node)
+            if call is not node and (node.kwargs or len(node.args) + len(seal.bound) != len(call.args)):
+                raise PassError(
+                    f"the pass has changed the number of arguments of {describe(call)}. That node is a branch or a "
+                    "loop and no layer, so have the pass skip it; the pass runs on the graphs inside it by themselves."
+                )
+            found.setdefault(call, node)
             continue
         original = constraints.nodes.get(node.meta.get(ORIGIN, ""))
         if original is None or original in found or not _is_same_call(original, node):

@@ -306,3 +306,13 @@ def test_a_pass_may_edit_a_literal_result():
         output.args = (tuple(7 if each == 1 else each for each in output.args[0]),)
 
     assert astfx.apply_pass(astfx.symbolic_trace(lambda x: (x.neg(), 1)), renumber)(X)[1] == 7
+
+
+def test_a_pass_that_takes_a_branch_for_a_layer_is_told_so():
+    def first_argument_only(part):
+        for node in part.graph.find_nodes(op="call_module"):
+            node.args = node.args[:1]
+
+    graph = astfx.symbolic_trace(lambda x: x * 2 if x.sum() > 0 else -x)
+    with pytest.raises(PassError, match="arguments of `if_0`.*a branch or a loop"):
+        astfx.apply_pass(graph, first_argument_only)
