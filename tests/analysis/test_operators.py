@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import re
 import types
 
 import numpy as np
@@ -11,7 +12,16 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from astfx.analysis.abstract import NOT_NONE
-from astfx.analysis.operators import NO_ROW, Does, Form, row_of_attribute, row_of_function, row_of_method, table
+from astfx.analysis.operators import (
+    NO_ROW,
+    Does,
+    Form,
+    derivation,
+    row_of_attribute,
+    row_of_function,
+    row_of_method,
+    table,
+)
 from astfx.analysis.operators.row import Operator
 from astfx.ir import checks, modes, ops
 
@@ -94,3 +104,23 @@ def test_stock_passes_are_told_of_each_of_astfxs_nodes_that_has_an_effect():
 
 def test_a_row_prints_only_what_differs_from_the_defaults():
     assert repr(Operator("kron", is_fresh=True, result=int)) == "Operator('kron', result=int, is_fresh=True)"
+
+
+IDLE_CALLS = """torch.where(x > 0, x, x); x.max(0)[0]; x.min(x); x.clip(max=9); x.take_along_dim(i, 0); i.argsort()
+    i.argwhere(); torch.concat([x]); torch.concatenate([x]); torch.vstack([x]); torch.hstack([x]); torch.dstack([x])
+    torch.column_stack([x]); x.tile(()); x.repeat_interleave(1); x.fliplr(); x.flipud(); x[0, 0].outer(x[0, 0])
+    x.kron(x); x.expand(1, 1, 3).cross(x.expand(1, 1, 3), 2); torch.cdist(x, x); torch.tensordot(x, x, 0)
+    x.std(0, False); x.var(0, False); x.isclose(x); x.isfinite(); x.multiply(1); x.divide(1); x.subtract(0)
+    x.true_divide(1); F.pad(x, (0, 0)); F.pad(x, (0, 0), 'circular'); F.interpolate(x, 1)
+    F.interpolate(x, 1, mode='area'); F.grid_sample(x[None], x.expand(1, 1, 1, 2), align_corners=True); F.normalize(x)
+    F.cosine_similarity(x, x); F.one_hot(i); F.relu6(x); F.selu(x); F.prelu(x, x[0, 0]); F.rms_norm(x, (1,))
+    F.instance_norm(x.expand(1, 1, 2)); F.avg_pool1d(x, 1); F.max_pool1d(x, 1); F.max_pool3d(x[None], 1)
+    F.conv_transpose1d(x, x); F.conv_transpose2d(x, x[None]); F.conv_transpose3d(x[None], x[None, None])"""
+
+
+def test_operators_that_count_as_copying_do_so_where_they_have_nothing_to_compute():
+    x, i = torch.ones(1, 1, 1), torch.zeros(1, 1, 1, dtype=torch.int64)
+    for call in re.split(r"\s*[;\n]\s*", IDLE_CALLS):
+        assert eval(call).untyped_storage().data_ptr() not in (x.data_ptr(), i.data_ptr()), call
+    for name in derivation._ALWAYS_COPYING:
+        assert f".{name}(" in IDLE_CALLS and row_of_function(getattr(F, name, None) or getattr(torch, name)).is_fresh

@@ -22,6 +22,13 @@ _NUMPY_HOMES = ("numpy", "numpy.linalg", "numpy.fft")
 _NUMPY_WITH_EFFECTS = tuple(  # how their names start
     "copyto put place fill_diagonal save load from genfrom set apply vectorize piecewise nan_to_num info".split()
 )
+_ALWAYS_COPYING = frozenset(
+    """where max min clip take_along_dim argsort argwhere concat concatenate vstack hstack dstack column_stack tile
+    repeat_interleave fliplr flipud outer kron cross cdist tensordot std var isclose isfinite multiply divide subtract
+    true_divide pad interpolate grid_sample normalize cosine_similarity one_hot relu6 selu prelu rms_norm instance_norm
+    avg_pool1d max_pool1d max_pool3d conv_transpose1d conv_transpose2d conv_transpose3d""".split()
+)
+"""These are written in terms of others, but make a new tensor even where they have nothing to compute."""
 
 
 def _has_tag(overloads: Sequence[Overload], *tags: str) -> bool:
@@ -40,7 +47,7 @@ def of_aten(name: str) -> Columns:
         "result": _result(name, overloads),
         "meta": kernels.as_is,
         "does": Does.AS_SCHEMA_SAYS,
-        "is_fresh": _is_fresh(name, overloads),
+        "is_fresh": name in _ALWAYS_COPYING or _is_fresh(name, overloads),
         "raises": table.OPERATION_ERRORS,
     }
     if _has_tag(overloads, "pointwise"):
