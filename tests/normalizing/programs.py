@@ -619,3 +619,109 @@ def error_that_is_raised_again(x):
         return x.view(-1)[0]
     except (AssertionError, IndexError) as error:
         raise ValueError(" ".join(["bad shape", str(tuple(x.shape)), repr(error)])) from error
+
+
+# Lists whose tensors differ in several sizes
+
+IMAGES = (2, 7, 5), (1, 2, 9), (3, 1, 1)
+
+
+@program(*IMAGES)
+def tiles(x):
+    bands = []
+    for i in range(0, x.size(1), 3):
+        bands.append(torch.cat([x[:, i : i + 3, j : j + 2].cumsum(1) for j in range(0, x.size(2), 2)], 2))
+    return torch.cat(bands, 1)
+
+
+@program(*IMAGES)
+def detections_of_each_image(x):
+    found = []
+    for at, rows in enumerate(x):
+        rows = rows[rows[:, 0] > 0]
+        if len(rows):
+            found.append(torch.cat([torch.full((len(rows), 1), float(at)), rows[:, :2] + rows[:, 2:4].sum()], 1))
+    return torch.cat(found) if found else x.new_zeros(0, 3)
+
+
+@program(*IMAGES)
+def crops_read_back(x):
+    crops = list(x.split(2, 2))
+    for i in range(x.size(1)):
+        crops.append(x[:, i:, : i + 1])
+    total = crops.pop().sum(2)[:, 0]
+    for crop in reversed(crops[1:] + crops[::2]):
+        total = total / 2 + crop.cumsum(1)[:, -1, 0] * crop.size(2) + crop[:, 0, -1]
+    return total
+
+
+@program(*ROWS)
+def pairs_taken_apart(x):
+    sums, both = zip(*[(row.sum(), [row[: at + 1], at]) for at, row in enumerate(x)])
+    pieces, positions = zip(*both)
+    return torch.stack(sums), torch.cat(pieces[::-1]), torch.tensor(positions)
+
+
+@program(*SEQUENCES)
+def list_filled_from_the_end(x):
+    returns = [None] * len(x)
+    for t in reversed(range(len(x))):
+        returns[t] = x[t] if t == len(x) - 1 else x[t] + 0.9 * returns[t + 1]
+    return torch.stack(returns, 1)
+
+
+@program(*SEQUENCES)
+def lists_in_a_defaultdict(x):
+    log = collections.defaultdict(list)
+    for step in x:
+        log["sums"].append(step.sum(0))
+        log["steps"].append(step)
+    return {name: torch.stack(values) for name, values in log.items()}
+
+
+@program(*ROWS)
+def runs_above_zero(x):
+    runs, start = [], None
+    for at, value in enumerate(x[:, 0]):
+        if value > 0 and start is None:
+            start = at
+        elif value <= 0 and start is not None:
+            runs.append([start, at])
+            start = None
+    return torch.tensor(runs, dtype=torch.long).reshape(-1, 2)
+
+
+@program(*ROWS)
+def suppression_with_python_indices(x):
+    order, kept = x[:, 0].argsort(), []
+    while len(order):
+        kept.append(best := order[0].item())
+        distances = (x[best : best + 1, None] - x[order[1:]]).abs().sum(-1).squeeze(0)
+        order = order[torch.nonzero(distances > 2).squeeze(1) + 1]
+    return torch.tensor(kept)
+
+
+@program(*ROWS)
+def rank_restored_after_a_squeeze(x):
+    y = x.squeeze(0)
+    return (y.unsqueeze(0) if y.dim() == 1 else y).softmax(1)
+
+
+@program(*ROWS)
+def best_row_so_far(x):
+    best, where = -math.inf, None
+    for at, row in enumerate(x):
+        if (score := row.sum().item()) > best:
+            best, where = score, at
+    return x[where] * best
+
+
+@program(*IMAGES)
+def beams_reordered_and_written(x):
+    beams = others = x
+    for step in range(x.size(2)):
+        order = beams[:, :, step].argsort(dim=1, stable=True)[:, :, None]
+        chosen = torch.take_along_dim(beams, order, dim=1)
+        chosen[:, :, step] = step
+        others, beams = others + beams, chosen
+    return beams, others

@@ -12,6 +12,7 @@ from torch import nn
 import astfx
 from astfx.ir import ops
 from astfx.ir.regions import If, LoweringError, While
+from astfx.lowering.normalizing.specializing import builder
 from tests.normalizing import programs
 from tests.normalizing.support import Lowered, assert_same
 
@@ -237,3 +238,42 @@ def test_a_refusal_names_the_construct_the_line_and_a_fix(model, construct, line
     message = str(refusal.value)
     assert message.startswith("the target cannot express") and "\nFix: " in message
     assert construct in message and line in message.partition("test_forms.py")[2]
+
+
+def test_a_pyramid_of_any_depth_is_lowered_where_tensors_may_grow():
+    def model(x):
+        levels = [x[None]]
+        while min(levels[-1].shape[1:]) > 1:
+            levels.append(nn.functional.avg_pool2d(levels[-1], 2))
+        y = levels.pop()
+        for level in reversed(levels):
+            y = level + nn.functional.interpolate(y[None], level.shape[1:])[0]
+        return y
+
+    lowered = Lowered(model, (X,), carries_may_grow=True)
+    for x in (X, X[:1], X.repeat(3, 5)):
+        assert_same(lowered(x), model(x))
+
+
+def test_tensors_of_a_list_that_do_not_fit_together_raise():
+    def model(x):
+        return torch.cat([x[: int(n), : int(m)] for n, m, _ in x], 1)
+
+    fitting, other = (torch.tensor([[2.0, 1, 0], [n, 2, 0]]) for n in (2, 1))
+    lowered = Lowered(model, (fitting,))
+    assert_same(lowered(fitting), model(fitting))
+    with pytest.raises(RuntimeError, match="equal sizes"):
+        lowered(other)
+
+
+def test_forms_that_multiply_with_each_iteration_end_in_a_refusal(monkeypatch):
+    def model(x):
+        found = []
+        for row in x:
+            if row[0] > 0:
+                found.append([row if row[1] > 0 else row[0]])
+        return sum(each.sum() for (each,) in found)
+
+    monkeypatch.setattr(builder, "_SPARE_STEPS", 500)
+    with pytest.raises(LoweringError, match="a list of varying length"):
+        Lowered(model, (X,))

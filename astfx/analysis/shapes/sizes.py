@@ -46,9 +46,9 @@ def _expanded(size: sympy.Expr) -> Size:
 
 
 @functools.lru_cache(maxsize=8192)
-def is_long(size: Size) -> bool:
+def is_long(size: Size | Test, most: int = _MOST_TERMS) -> bool:
     """Whether computing with the size would take sympy too long. Each padding to a multiple triples its length."""
-    return next(itertools.islice(sympy.preorder_traversal(size), _MOST_TERMS, None), None) is not None
+    return next(itertools.islice(sympy.preorder_traversal(size), most, None), None) is not None
 
 
 def product(sizes: Iterable[Size]) -> Size:

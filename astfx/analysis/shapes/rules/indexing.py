@@ -26,7 +26,9 @@ def slice_length(call: Call, size: Size, start: Abstract, stop: Abstract, step: 
 
     first, last = 0 if start is None else position(start), size if stop is None else position(stop)
     if first is None or last is None:
-        return call.undecided("slice", size, start, stop, step, hint=size, most=size)
+        width = None if start is None or stop is None else tidy(stop - start)
+        most = width if type(width) is int and width > 0 else size
+        return call.undecided("slice", size, start, stop, step, hint=size, most=most)
     if stop is None and start is not None and facts.at_most(start, -1):
         length = facts.least(tidy(-start), size)
     else:

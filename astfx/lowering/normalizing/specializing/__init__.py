@@ -8,7 +8,7 @@ they leave no nodes. Sizes are the symbols of `analysis.shapes`, and a test that
 | `values`, `builder`, `node_effects`, `trials` | what a node holds; adding nodes, and what is known of them |
 | `merging`, `branches`, `loops` | regions, and one value for what several paths leave |
 | `bounds`, `capacities` | how long a loop can run, and how large its tensors can get |
-| `rows` | lists whose length depends on the input, as tensors |
+| `rows`, `columns` | lists whose length depends on the input, as tensors |
 | `evaluation`, `calls`, `rules` | the walk over a graph, and the choice of a rule for each call |
 | `scalars`, `sequences`, `reductions`, `containers`, `objects`, `assertions` | the rules for Python's functions |
 | `operations`, `tensor_data`, `tensor_lists` | the rules for torch's |

@@ -9,8 +9,11 @@ on while `rounds + 1 < n`. transformers' `generate` hides the same test in tenso
 
 from __future__ import annotations
 
+import functools
+import itertools
+import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import sympy
@@ -23,6 +26,8 @@ from astfx.analysis.shapes.sizes import Size, Test, floor_divide, is_symbolic_te
 from astfx.lowering.normalizing.blocks import Atom, Block, Branch
 from astfx.lowering.normalizing.specializing.builder import Builder
 from astfx.torch_private import symbolic
+
+Ceiling = Callable[[Size], Size | None]
 
 _KEEP_TRUTH = frozenset(
     "any all max min amax amin sum item reshape view squeeze unsqueeze to bool long int float".split()
@@ -114,20 +119,30 @@ def _truth(node: fx.Node, given: list[bool | None]) -> bool | None:
     return False if node.target in (operator.and_, operator.mul, torch.logical_and) and False in given else None
 
 
-def ceiling(builder: Builder, size: Size, is_settled: Any) -> Size | None:
-    """A size that is never smaller, and for which `is_settled` holds."""
-    if is_settled(size):
-        return size
-    assert isinstance(size, sympy.Expr)
-    most = builder.path.facts.range(size)[1]
+def ceiling(builder: Builder, size: Size, is_settled: Callable[[Size], bool], most_steps: int = 2000) -> Size | None:
+    """A size that is never smaller, and for which `is_settled` holds. Each branch on the way may double the search."""
+    steps = itertools.count()
+
+    @functools.cache
+    def of(size: Size) -> Size | None:
+        if is_settled(size):
+            return size
+        found = _from_parts(builder, size, is_settled, of) if next(steps) < most_steps else None
+        most = builder.path.facts.range(size)[1]
+        return tidy(found) if found is not None else int(most) if most != math.inf else None
+
+    return of(size)
+
+
+def _from_parts(builder: Builder, size: Any, is_settled: Callable[[Size], bool], of: Ceiling) -> Size | None:
+    if size.is_Add:
+        return _of_sum(builder, size, is_settled, of)
     options = builder.ceilings.get(size) or builder.symbols.broadcasts.get(size)
-    parts = [ceiling(builder, tidy(each), is_settled) for each in options or size.args]
+    parts = [of(tidy(each)) for each in options or size.args]
     known = [part for part in parts if part is not None]
     found: Any = None
     if isinstance(size, symbolic.Min) and known:
         found = min(known, key=lambda part: (type(part) is not int, str(part)))
-    elif size.is_Add:
-        found = _ceiling_of_sum(builder, size, is_settled)
     elif parts and len(known) == len(parts):
         if options or isinstance(size, symbolic.Max):
             found = known[0]
@@ -137,18 +152,18 @@ def ceiling(builder: Builder, size: Size, is_settled: Any) -> Size | None:
             found = sympy.Mul(*known)
         elif isinstance(size, symbolic.FloorDiv) and size.args[1].is_Integer and size.args[1] > 0:
             found = floor_divide(known[0], int(size.args[1]))
-    return tidy(found) if found is not None else int(most) if most != float("inf") else None
+    return found
 
 
-def _ceiling_of_sum(builder: Builder, size: sympy.Expr, is_settled: Any) -> Size | None:
+def _of_sum(builder: Builder, size: sympy.Expr, is_settled: Callable[[Size], bool], of: Ceiling) -> Size | None:
     """The other terms go inside a `Min` or a `Max`, so that `Min(i + 4, n) - i` is at most 4."""
     for term in size.args:
         options = builder.ceilings.get(term) or (term.args if isinstance(term, (symbolic.Min, symbolic.Max)) else ())
         if options and not is_settled(term):
-            parts = [ceiling(builder, tidy(size - term + each), is_settled) for each in options]
+            parts = [of(tidy(size - term + each)) for each in options]
             known = [part for part in parts if part is not None]
             if isinstance(term, symbolic.Min):
                 return min(known, key=lambda part: (type(part) is not int, str(part)), default=None)
             return tidy(symbolic.Max(*map(sympy.sympify, known))) if len(known) == len(parts) else None
-    parts = [ceiling(builder, tidy(term), is_settled) for term in size.args]
+    parts = [of(tidy(term)) for term in size.args]
     return None if None in parts else tidy(sum(parts))  # type: ignore[arg-type]

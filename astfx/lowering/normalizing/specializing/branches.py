@@ -118,7 +118,7 @@ def _narrowed(builder: Builder, test: fx.Node, usual: bool | None) -> bool | Non
     place = describe(origin)
     builder.check(test if usual else builder.negation(test), RuntimeError, f"these sizes were not exported: {place}")
     if not is_empty:
-        builder.program.notes[f"it raises for sizes that take another path than the example at {place}"] = None
+        builder.program.notes[f"it raises for inputs that take another path than the example at {place}"] = None
     return usual
 
 

@@ -23,7 +23,7 @@ from astfx.analysis.shapes import numbers, values
 from astfx.analysis.shapes.calls import Calls
 from astfx.analysis.shapes.facts import Facts, negated
 from astfx.analysis.shapes.model_state import ModelState
-from astfx.analysis.shapes.sizes import Size, Symbols, Test, is_size, is_symbolic_test, tidy
+from astfx.analysis.shapes.sizes import Size, Symbols, Test, is_long, is_size, is_symbolic_test, tidy
 from astfx.analysis.shapes.state import Mode, State, unknown_test
 from astfx.analysis.shapes.values import NEVER, UNKNOWN, Abstract, Held, OneOf, Shape, TensorValue
 from astfx.ir import checks, ops
@@ -42,6 +42,7 @@ from astfx.lowering.normalizing.specializing.values import (
     Range,
     Rows,
     Sizes,
+    TooLong,
     Undecided,
 )
 from astfx.lowering.refusing import Refusal
@@ -51,7 +52,7 @@ from astfx.value import Value
 _SPELLINGS: dict[type, Any] = {
     sympy.Add: operator.add,
     sympy.Mul: operator.mul,
-    sympy.Pow: operator.pow,
+    sympy.Pow: operator.mul,
     symbolic.FloorDiv: operator.floordiv,
     symbolic.Mod: operator.mod,
     symbolic.PythonMod: operator.mod,
@@ -59,6 +60,9 @@ _SPELLINGS: dict[type, Any] = {
     symbolic.Max: torch.sym_max,
 }
 _MOST_VALUES = 16
+_SPARE_STEPS = 20_000
+_LONGEST_TEST = 150
+"""A test with more terms gets a symbol of its own, since each `and` or `or` of such tests may double their length."""
 _STANDS_FOR: dict[type, type] = {Sizes: torch.Size, Range: range, Pieces: tuple}
 
 
@@ -103,6 +107,8 @@ class Builder:
         """The node of the traced graph that is being specialized."""
         self.block_start = 0
         """The serial from which on nodes belong to the innermost region."""
+        self.steps_left = _SPARE_STEPS
+        """Each node of the traced graph adds some, and each new node and each merged value takes one."""
         self.write_count = 0
         self.written: set[fx.Node] = set()
         """The tensors whose memory some node so far writes to, on any path."""
@@ -147,10 +153,17 @@ class Builder:
         finally:
             self.block, self.path, self.block_start, self.origin = outer
 
+    def spend(self, steps: int = 1) -> None:
+        """Paths that are kept apart can multiply with each branch, and this ends that."""
+        self.steps_left -= steps
+        if self.steps_left < 0:
+            raise TooLong
+
     # Nodes
 
     def emit(self, target: Target, /, *args: Value, **kwargs: Value) -> fx.Node:
         """Add the call of a function, or of the method with this name. The arguments are nodes and literals."""
+        self.spend()
         op = "call_method" if isinstance(target, str) else "call_function"
         node = self.program.node(op, target, args, kwargs, self.origin)
         if self.entered and self.entered[0] is not None and "nn_module_stack" in self.entered[0].meta:
@@ -190,6 +203,8 @@ class Builder:
 
     def describe(self, node: fx.Node, abstract: Abstract) -> None:
         """Note the node's abstract value, and that the sizes in it can be had from this node."""
+        if is_symbolic_test(abstract) and is_long(abstract, _LONGEST_TEST):
+            abstract = sympy.Eq(self.symbols.defined(abstract, (0, 1), 1), 1, evaluate=False)
         self.program.info[node].abstract = abstract
         sizes = enumerate(abstract.shape) if type(abstract) is TensorValue else [(None, abstract)]
         for axis, size in sizes:
@@ -285,7 +300,7 @@ class Builder:
             return value
         if self.kind(value) is bool:
             return self.decided(value)
-        if value in self.selected and self._is_one_of_literals(value):
+        if value in self.selected and self.is_one_of_literals(value):
             raise Undecided(self.resolved(self.selected[value][0]))
         low, high = self.path.facts.range(self.abstract(value)) if self.kind(value) is int else (0, math.inf)
         if (
@@ -295,9 +310,9 @@ class Builder:
             raise Undecided(test)
         return value
 
-    def _is_one_of_literals(self, value: Atom) -> bool:
+    def is_one_of_literals(self, value: Atom) -> bool:
         options = self.selected.get(value, ())[1:]
-        return type(value) is not fx.Node or (bool(options) and all(map(self._is_one_of_literals, options)))
+        return type(value) is not fx.Node or (bool(options) and all(map(self.is_one_of_literals, options)))
 
     # Tests
 
@@ -372,6 +387,8 @@ class Builder:
         """Whether `spelled` can compute this size here."""
         if type(size) is int or size.is_Integer or size in self.path.sources:
             return True
+        if size.is_Pow and not (size.exp.is_Integer and size.exp > 0):
+            return False
         return type(size) in _SPELLINGS and all(map(self.can_spell, size.args))
 
     def spelled(self, size: Any) -> Atom:
@@ -388,7 +405,7 @@ class Builder:
             offset, scaled = whole.as_coeff_Add()
             found = self.calculate(operator.sub, found, int(offset))
             return found if scaled == size else self.calculate(operator.floordiv, found, int(tidy(scaled / size)))
-        first, *others = map(self.spelled, size.args)
+        first, *others = map(self.spelled, [size.base] * int(size.exp) if size.is_Pow else size.args)
         for other in others:
             first = self.calculate(_SPELLINGS[type(size)], first, other)
         return first

@@ -28,15 +28,16 @@ from astfx.lowering.normalizing.specializing import (
     opaque,
     operations,
     reductions,
+    rows,
     scalars,
     sequences,
     tensor_data,
     tensor_lists,
 )
-from astfx.lowering.normalizing.specializing.branches import perform
+from astfx.lowering.normalizing.specializing.branches import fork, perform
 from astfx.lowering.normalizing.specializing.builder import Builder, is_same
 from astfx.lowering.normalizing.specializing.rules import RULES, STAGED, is_known, rule
-from astfx.lowering.normalizing.specializing.values import Attribute, Cell, Raises, Sizes, natively, tuple_of
+from astfx.lowering.normalizing.specializing.values import Attribute, Cell, Raises, Rows, Sizes, natively, tuple_of
 from astfx.lowering.refusing import Refusal
 from astfx.torch_private import modules, operators
 from astfx.value import Value
@@ -261,6 +262,8 @@ def _as_it_is_now(builder: Builder, layer: nn.Module) -> nn.Module:
 @rule(ops.call_starred, ops.call_method_starred, named=True)
 def _call_starred(builder: Builder, function: Any, callee: Value, *rest: Value) -> Value:
     *name, args, kwargs = rest
+    if callee is zip and type(items := sequences.iterated(builder, args)) is Rows:
+        return fork(builder, scalars.truth(builder, items), lambda: rows.transposed(builder, items), tuple)
     given = sequences.fixed(builder, args, "a call with *")
     if function is ops.call_method_starred:
         return apply(builder, name[0], callee, *given, **builder.items(kwargs))

@@ -155,9 +155,9 @@ def _distinct(builder: Builder, items: Value) -> Value:
         if is_known(items):
             return tuple(natively(dict.fromkeys, items))
     table = rows.packed(builder, rows.as_rows(builder, items))
-    if not rows.only_column(builder, table, "a set").is_plain:
+    if not (column := rows.only_column(builder, table, "a set")).is_plain:
         raise Refusal("a set of tensors", "use a list, or a set of their item()")
-    unique = builder.apply(torch.unique, table.columns[0].data)
+    unique = builder.apply(torch.unique, column.data)
     return dataclasses.replace(rows.of_tensor(builder, list, unique, is_plain=True), regions=table.regions)
 
 

@@ -21,10 +21,11 @@ from astfx.lowering.normalizing.blocks import Block, statements_in
 from astfx.lowering.normalizing.specializing import loops, objects, opaque, scalars, sequences
 from astfx.lowering.normalizing.specializing.branches import fork, perform, switch
 from astfx.lowering.normalizing.specializing.builder import Builder
-from astfx.lowering.normalizing.specializing.values import UNREAD, Raises, tuple_of
+from astfx.lowering.normalizing.specializing.values import UNREAD, Choice, Raises, tuple_of
 from astfx.lowering.refusing import Refusal
 from astfx.value import Value
 
+_STEPS_PER_NODE = 20
 _RAISING = (checks.throw, checks.fail, checks.check, checks.check_not, checks.handler_for)
 
 
@@ -40,6 +41,7 @@ def _run_from(builder: Builder, module: fx.GraphModule, node: fx.Node, values: d
         while node.op != "output":
             if node.op != "placeholder":
                 builder.origin = node
+                builder.steps_left += _STEPS_PER_NODE
                 values[node] = _node(builder, module, node, values)
             node = node.next
         return _unread_at(node, _argument(builder, node.args[0], values))
@@ -74,7 +76,8 @@ def _argument(builder: Builder, argument: Argument, values: dict[fx.Node, Value]
     """A list or a dict that is spelled in a node's arguments is a new object each time."""
     cls = type(argument)
     if cls is fx.Node:
-        return values[argument]  # type: ignore[index]
+        value = values[argument]  # type: ignore[index]
+        return builder.resolved(value) if type(value) is Choice else value  # a list that it goes into outlives the arm
     if cls in structures.LITERALS:
         return argument
     convert = functools.partial(_argument, builder, values=values)

@@ -26,7 +26,7 @@ from astfx.lowering.normalizing.specializing.builder import Builder
 from astfx.lowering.normalizing.specializing.capacities import Capacities
 from astfx.lowering.normalizing.specializing.merging import Mark, Merger, Outcome
 from astfx.lowering.normalizing.specializing.plan import Remedy
-from astfx.lowering.normalizing.specializing.values import Raises
+from astfx.lowering.normalizing.specializing.values import Raises, TooLong
 from astfx.lowering.refusing import Refusal
 from astfx.value import Value
 
@@ -42,10 +42,6 @@ class Body(NamedTuple):
     run: Callable[[Carried], tuple[Atom, Carried]]
     """Gives the truth of the test, and the next carried values."""
     size: int
-
-
-class _TooLong(Exception):
-    pass
 
 
 def loop(builder: Builder, test: Atom, first: Carried, body: Body) -> Carried:
@@ -74,19 +70,20 @@ def _unrolled(builder: Builder, test: Atom, first: Carried, body: Body, budget: 
         nonlocal left
         while (again := builder.resolved(again)) is True:
             if (left := left - body.size) < 0:
-                raise _TooLong
+                raise TooLong
             again, carried = body.run(carried)
         if again is False:
             return carried
         if not depth:
-            raise _TooLong
+            raise TooLong
         return fork(builder, again, lambda: rest(True, carried, depth - 1), lambda: carried)
 
-    block, path = Block(), builder.path.copy()
+    block, path, steps = Block(), builder.path.copy(), builder.steps_left
     try:
         with builder.inside(block, path, is_region=False):
             result = rest(test, first, depth)
-    except _TooLong:
+    except TooLong:
+        builder.steps_left = steps
         return None
     builder.block.statements += block.statements
     vars(builder.path).update(vars(path))
@@ -128,10 +125,10 @@ class _Stager:
                 run = self._run(merger, assumed)
             except Raises as failure:
                 return self._never_starts(failure)
-            if may_unroll and builder.selections > selections:
+            if may_unroll and (builder.selections > selections or merger.has_flat_rows):
                 # Indexing Python's containers with the counter gives a branch for each item, so nothing is saved.
-                may_unroll = False
-                if (done := _unrolled(builder, True, self._first, self._body, _AFFORDABLE // 10, 0)) is not None:
+                may_unroll, budget = False, _AFFORDABLE if merger.has_flat_rows else _AFFORDABLE // 10
+                if (done := _unrolled(builder, True, self._first, self._body, budget, 0)) is not None:
                     return done
             limits = self._limits(run, merger.rounds)
             shown = [limit for limit in limits if self._holds_at_start(limit)] if may_assume else []

@@ -111,6 +111,8 @@ class Merger:
         self.is_irregular = False
         """Whether the paths differ in their tensors or structures. A loop may get rid of that by peeling."""
         self.has_choice = False
+        self.has_flat_rows = False
+        """Whether a list has tensors that differ in several sizes, of which little stays known."""
         self._rounds = rounds
         self.rounds: Any = None if rounds is None else builder.fresh_size(hint=1)
         """In a loop, the symbol for the number of iterations so far. `counter` is the node that has it."""
@@ -164,6 +166,7 @@ class Merger:
         return all(map(self._is_outer, (*parts_of(value), *(value if type(value) is dict else ()))))
 
     def _merge(self, found: Sequence[Value]) -> Value:
+        self._builder.spend()
         given = [value for value in found if value is not UNREAD]
         if not given or (all(is_same(value, given[0]) for value in given) and self._is_outer(given[0])):
             first = given[0] if given else UNREAD
@@ -295,6 +298,10 @@ class Merger:
             forms = self._each(lambda each: rows.forms_in(builder, each), given)
             layouts = [layout for each in forms if each is not UNREAD for layout in each]
             layout = rows.common_layout(layouts, self._is_usable, *present)
+            if any(form.is_flat for form in layout.forms):
+                if None not in lengths and self._test is not None:
+                    return None
+                self.has_flat_rows = True
             given = self._each(lambda each: rows.packed(builder, each, layout), given)
         except Refusal as refusal:
             if None not in lengths and self._test is not None:

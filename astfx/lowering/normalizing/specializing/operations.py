@@ -17,11 +17,11 @@ from torch.fx.node import Target
 from astfx import structures
 from astfx.analysis.operators import row_of, row_of_function, row_of_method
 from astfx.analysis.shapes import numbers, values
-from astfx.analysis.shapes.sizes import product
+from astfx.analysis.shapes.sizes import Size, product
 from astfx.analysis.shapes.values import Abstract, Many, Shape, TensorValue
 from astfx.ir import ops
 from astfx.ir.nodes import PURE_FORMS, nodes_in
-from astfx.lowering.normalizing.specializing import folding, rows, scalars, sequences
+from astfx.lowering.normalizing.specializing import bounds, folding, rows, scalars, sequences
 from astfx.lowering.normalizing.specializing.branches import fork
 from astfx.lowering.normalizing.specializing.builder import Builder
 from astfx.lowering.normalizing.specializing.rules import is_known, rule
@@ -238,10 +238,19 @@ def _squeeze(builder: Builder, input: Value, *axes: Value, **named: Value) -> Va
         def squeezed() -> Value:
             return without(builder.emit("select", tensor, axis, 0), others)  # a target may not see that the size is 1
 
+        if _is_one_or_empty(builder, builder.abstract(tensor).shape[axis]):
+            builder.check(is_one, RuntimeError, "an axis that squeeze should remove is empty")
         return fork(builder, is_one, squeezed, lambda: without(tensor, others), usual=False)
 
     result = without(input, sorted({axis % found.rank for axis in given or range(found.rank)}))
     return builder.emit(operator.getitem, input, ...) if result is input else result
+
+
+def _is_one_or_empty(builder: Builder, size: Size) -> bool:
+    """As the length of `x[i : i + 1]` is, for an `i` that the graph computes."""
+    if all(builder.symbols.info[symbol].is_input for symbol in getattr(size, "free_symbols", ())):
+        return False
+    return bounds.ceiling(builder, size, lambda each: type(each) is int, most_steps=8) == 1
 
 
 @rule(torch.equal, "equal", torch.allclose, "allclose", named=True)
@@ -254,3 +263,18 @@ def _are_equal(builder: Builder, target: Any, a: Value, b: Value, *options: Valu
     return fork(
         builder, same_shape, lambda: scalars.truth(builder, builder.emit("all", builder.emit(operator.eq, a, b))), bool
     )
+
+
+@rule("take_along_dim", torch.take_along_dim)
+def _take_along_dim(builder: Builder, input: Value, indices: Value, dim: Value = None) -> Value:
+    """torch's kernel decides how to broadcast from the example's sizes, and so fixes them."""
+    source, index = builder.tensor(input), builder.tensor(indices)
+    if source is None or index is None or type(dim) is not int or not -source.rank <= dim < source.rank == index.rank:
+        return NotImplemented
+    sizes: list[Value] = [-1] * source.rank
+    for axis in sorted({*range(source.rank)} - {dim % source.rank}):
+        own, other = builder.size(input, axis), builder.size(indices, axis)
+        is_one = other != 1 and builder.calculate(operator.eq, own, 1)
+        sizes[axis] = builder.apply(ops.choose, is_one, other, own)
+    wrapped = builder.emit(operator.mod, indices, builder.size(input, dim))
+    return builder.emit("gather", builder.emit("expand", input, sizes), dim, builder.emit("expand", wrapped, sizes))

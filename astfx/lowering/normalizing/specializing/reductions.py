@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 import operator
@@ -40,9 +39,9 @@ def _extreme(builder: Builder, function: Any, *values: Value, **options: Value) 
 
     def of_some() -> Value:
         best = builder.emit(function.__name__, rows.as_tensor(builder, items, function.__name__))
-        if items.columns[0].is_plain:
+        if items.columns[-1].is_plain:
             return builder.emit("item", best)
-        return builder.emit("reshape", best, [1] * (builder.abstract(items.columns[0].data).rank - 1))
+        return builder.emit("reshape", best, [1] * rows.rank_of_item(builder, items, function.__name__))
 
     return fork(builder, scalars.truth(builder, items), of_some, of_none)
 
@@ -89,8 +88,7 @@ def sort(builder: Builder, function: Any, value: Value, reverse: Value = False, 
     _, order = builder.apply(torch.sort, rows.as_tensor(builder, table, "sorting"), descending=reverse, stable=True)
     if function is ops.sorting_order:
         return rows.to_python(builder, order)
-    table = rows.packed(builder, table)
-    result = dataclasses.replace(table, columns=(rows.gathered(builder, table.columns[0], order),))
+    result = rows.gathered(builder, rows.packed(builder, table), order)
     return builder.listed(fixed(builder, result, "") if isinstance(items, tuple) else result)
 
 

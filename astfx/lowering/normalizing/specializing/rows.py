@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -21,25 +22,19 @@ import torch
 from torch import Tensor, fx
 
 from astfx.analysis.shapes.sizes import Size
-from astfx.analysis.shapes.values import TensorValue
 from astfx.lowering.normalizing.blocks import Atom
+from astfx.lowering.normalizing.specializing import columns
 from astfx.lowering.normalizing.specializing.builder import Builder, constant_key, number_dtype
+from astfx.lowering.normalizing.specializing.columns import Form
 from astfx.lowering.normalizing.specializing.values import Cell, Choice, Column, Pieces, Range, Rows, tuple_of
 from astfx.lowering.refusing import Refusal
 from astfx.value import Value
 
-_FIX = "give the loop a fixed number of iterations, or collect tensors of one dtype that differ in at most one size"
+_FIX = "give the loop a fixed number of iterations, or collect tensors of one dtype and rank"
 FIXED_LENGTH = "use a tensor in place of the list, or fix the size that its length follows with dynamic_shapes"
 _LEAF = "leaf"
-
-
-class Form(NamedTuple):
-    """What all the rows of a column have in common. The size along a column's `axis` is None."""
-
-    dtype: torch.dtype
-    device: torch.device
-    shape: tuple[Size | None, ...]
-    is_plain: bool
+_NONE = None, None
+"""The skeleton of None. Beside items with a skeleton `other`, both have `(Choice, None, _LEAF, other)`, with a flag."""
 
 
 class Layout(NamedTuple):
@@ -132,37 +127,40 @@ def _put_together(builder: Builder, skeleton: Any, leaves: Iterator[Value], rows
         return cell
     if tag is tuple:
         return tuple_of(detail, parts)
+    if tag is Choice:
+        return Choice((parts[0],), (parts[1], None), rows.regions)
     return dict(zip(detail, parts)) if tag is dict else detail
+
+
+def _apart(builder: Builder, rows: Rows) -> list[tuple[Hashable, list[Atom]]]:
+    """The skeleton and the leaves of each item of the tail."""
+    tail: list[list[Atom]] = [[] for _ in rows.tail]
+    return [(take_apart(builder, item, leaves, rows), leaves) for item, leaves in zip(rows.tail, tail)]
 
 
 def forms_in(builder: Builder, rows: Rows) -> list[Layout]:
     """One layout for what is packed, and one for each item of the tail."""
-    found = []
-    if rows.skeleton is not None:
-        found.append(Layout(rows.skeleton, tuple(_form_of_column(builder, column) for column in rows.columns)))
-    for item in rows.tail:
-        leaves: list[Atom] = []
-        skeleton = take_apart(builder, item, leaves, rows)
-        found.append(Layout(skeleton, tuple(_form_of_leaf(builder, leaf) for leaf in leaves)))
-    return found
+    own = Layout(rows.skeleton, tuple(columns.form_of(builder, column) for column in rows.columns))
+    return [own] * (rows.skeleton is not None) + [
+        Layout(skeleton, tuple(columns.form_of_row(builder, leaf) for leaf in leaves))
+        for skeleton, leaves in _apart(builder, rows)
+    ]
 
 
-def _form_of_column(builder: Builder, column: Column) -> Form:
-    data: Any = builder.tensor(column.data)
-    if column.axis is None:
-        return Form(data.dtype, data.device, data.shape[1:], column.is_plain)
-    shape = tuple(None if axis == column.axis else size for axis, size in enumerate(data.shape))
-    return Form(data.dtype, data.device, shape, column.is_plain)
-
-
-def _form_of_leaf(builder: Builder, leaf: Atom) -> Form:
-    if (tensor := builder.tensor(leaf)) is None:
-        return Form(number_dtype(builder.kind(leaf)), torch.device("cpu"), (), True)
-    return Form(tensor.dtype, tensor.device, tensor.shape, False)
+def _is_optional(skeleton: Any) -> bool:
+    return type(skeleton) is tuple and skeleton[0] is Choice
 
 
 def common_layout(layouts: Sequence[Layout], is_usable: Callable[[Size], bool], *sequences: Rows) -> Layout:
     """A layout that holds all these. A size that is not usable counts as one that differs from row to row."""
+    present = [
+        Layout(skeleton[3], forms[1:]) if _is_optional(skeleton) else Layout(skeleton, forms)  # type: ignore[index]
+        for skeleton, forms in layouts
+        if skeleton != _NONE
+    ]
+    if present and present != list(layouts):  # as in `outputs = [None] * n`
+        skeleton, inner = common_layout(present, is_usable, *sequences)
+        return Layout((Choice, None, _LEAF, skeleton), (Form(torch.bool, torch.device("cpu"), (), True), *inner))
     if len({layout.skeleton for layout in layouts}) > 1:
         raise refusal("a list of varying length whose items differ in their structure", *sequences)
     forms = []
@@ -173,8 +171,6 @@ def common_layout(layouts: Sequence[Layout], is_usable: Callable[[Size], bool], 
             sizes[0] if len(set(sizes)) == 1 and sizes[0] is not None and is_usable(sizes[0]) else None
             for sizes in zip(*(form.shape for form in column))
         )
-        if shape.count(None) > 1:
-            raise refusal("a list of varying length whose tensors differ in more than one size", *sequences)
         forms.append(column[0]._replace(shape=shape))
     return Layout(layouts[0].skeleton, tuple(forms))
 
@@ -185,60 +181,24 @@ def packed(builder: Builder, rows: Rows, layout: Layout | None = None) -> Rows:
         if not rows.tail:
             return rows
         layout = common_layout(forms_in(builder, rows), lambda size: True, rows)
-    items: list[list[Atom]] = [[] for _ in rows.tail]
-    for item, leaves in zip(rows.tail, items):
-        take_apart(builder, item, leaves, rows)
-    columns = []
-    for position, form in enumerate(layout.forms):
-        parts = [_converted(builder, rows.columns[position], form, rows.count)] if rows.skeleton is not None else []
-        parts += [_single(builder, leaves[position], form) for leaves in items]
-        columns.append(_joined(builder, parts or [_empty(builder, form)], [leaves[position] for leaves in items]))
-    return Rows(rows.cls, length(builder, rows), layout.skeleton, tuple(columns), (), rows.regions)
+    parts = [] if rows.skeleton is None else [_fitted(builder, rows.skeleton, rows.columns, rows.count, layout)]
+    parts += [_fitted(builder, skeleton, leaves, 1, layout) for skeleton, leaves in _apart(builder, rows)]
+    if not parts:
+        parts = [[columns.blank(builder, form, 0) for form in layout.forms]]
+    found = [columns.joined(builder, column) for column in zip(*parts)] if rows.tail else parts[0]
+    return Rows(rows.cls, length(builder, rows), layout.skeleton, tuple(found), (), rows.regions)
 
 
-def _axis(form: Form) -> int | None:
-    return form.shape.index(None) if None in form.shape else None
-
-
-def _empty(builder: Builder, form: Form) -> Column:
-    sizes, axis = [0 if size is None else builder.spelled(size) for size in form.shape], _axis(form)
-    data = builder.emit(torch.zeros, [0, *sizes] if axis is None else sizes, dtype=form.dtype, device=form.device)
-    return Column(data, form.is_plain, axis, None if axis is None else _repeated(builder, 0, 0))
-
-
-def _repeated(builder: Builder, count: Atom, size: Atom) -> fx.Node:
-    return builder.emit(torch.full, (count,), size, dtype=torch.int64)
-
-
-def _single(builder: Builder, leaf: Atom, form: Form) -> Column:
-    if form.is_plain:
-        return Column(builder.emit("unsqueeze", builder.emit(torch.scalar_tensor, leaf, dtype=form.dtype), 0), True)
-    if (axis := _axis(form)) is None:
-        return Column(builder.emit("unsqueeze", leaf, 0))
-    return Column(leaf, False, axis, _repeated(builder, 1, builder.size(leaf, axis)))
-
-
-def _converted(builder: Builder, column: Column, form: Form, count: Atom) -> Column:
-    if (axis := _axis(form)) == column.axis or axis is None:
-        return column
-    sizes = _repeated(builder, count, builder.size(column.data, axis + 1))
-    return Column(_merged(builder, column.data, axis), column.is_plain, axis, sizes)
-
-
-def _merged(builder: Builder, data: fx.Node, axis: int) -> fx.Node:
-    """The stacked rows, joined along one of their axes."""
-    return builder.emit("flatten", builder.emit("movedim", data, 0, axis) if axis else data, axis, axis + 1)
-
-
-def _joined(builder: Builder, parts: Sequence[Column], items: Sequence[Atom] = ()) -> Column:
-    if len(parts) == 1 and not items:
-        return parts[0]
-    axis = parts[0].axis
-    data = builder.emit(torch.cat, [part.data for part in parts], axis or 0)
-    if not parts[0].is_plain:
-        builder.program.info[data].stands_for = tuple(part.data for part in parts)
-    sizes = None if axis is None else builder.emit(torch.cat, [part.sizes for part in parts], 0)
-    return Column(data, parts[0].is_plain, axis, sizes)
+def _fitted(builder: Builder, skeleton: Hashable, given: Sequence[Value], count: Atom, layout: Layout) -> list[Column]:
+    """The columns that a layout has for the leaves of one item, or for the columns of several."""
+    if skeleton == _NONE:
+        return [columns.blank(builder, form, count) for form in layout.forms]
+    if skeleton != layout.skeleton:
+        given = Column(builder.emit(torch.ones, (count,), dtype=torch.bool), True), *given
+    return [
+        columns.converted(builder, each, form, count) if type(each) is Column else columns.single(builder, each, form)
+        for each, form in zip(given, layout.forms)
+    ]
 
 
 def concatenated(builder: Builder, a: Rows, b: Rows) -> Rows:
@@ -249,8 +209,8 @@ def concatenated(builder: Builder, a: Rows, b: Rows) -> Rows:
         return dataclasses.replace(b, cls=a.cls, regions=regions)
     layout = common_layout(forms_in(builder, a) + forms_in(builder, b), lambda size: True, a, b)
     a, b = packed(builder, a, layout), packed(builder, b, layout)
-    columns = tuple(_joined(builder, pair) for pair in zip(a.columns, b.columns))
-    return Rows(a.cls, builder.calculate(operator.add, a.count, b.count), a.skeleton, columns, (), regions)
+    found = tuple(columns.joined(builder, pair) for pair in zip(a.columns, b.columns))
+    return Rows(a.cls, builder.calculate(operator.add, a.count, b.count), a.skeleton, found, (), regions)
 
 
 def paired(a: Rows, b: Rows) -> Rows:
@@ -259,38 +219,52 @@ def paired(a: Rows, b: Rows) -> Rows:
     return Rows(tuple, a.count, skeleton, a.columns + b.columns, (), a.regions | b.regions)
 
 
+def _parts_of(skeleton: Any) -> Sequence[Hashable]:
+    """The skeletons of the items of a tuple or a list. Anything else has none."""
+    if skeleton[0] is Cell and issubclass(skeleton[1], list):
+        return _parts_of(skeleton[2][2])  # the `items` of its `Contents`
+    return skeleton[2:] if skeleton[0] is tuple else ()
+
+
+def _count_leaves(skeleton: Any) -> int:
+    return 1 if skeleton == _LEAF else sum(map(_count_leaves, skeleton[2:]))
+
+
+def transposed(builder: Builder, rows: Rows) -> tuple[Rows, ...]:
+    """`zip(*rows)`, for a sequence that is not empty."""
+    rows = without_none(builder, rows)
+    if not (parts := _parts_of(rows.skeleton)):
+        raise refusal("zip(*items) of a list of varying length whose items are no tuples or lists", rows)
+    left = iter(rows.columns)
+    return tuple(
+        Rows(tuple, rows.count, part, tuple(itertools.islice(left, _count_leaves(part))), (), rows.regions)
+        for part in parts
+    )
+
+
 def product(builder: Builder, factors: Sequence[Rows]) -> Rows:
-    """`itertools.product` of packed sequences."""
-    if any(each.skeleton is None or any(column.axis is not None for column in each.columns) for each in factors):
-        raise refusal("itertools.product of tensors of different sizes", *factors)
+    """`itertools.product` of packed sequences that are not known to be empty."""
     count = functools.reduce(functools.partial(builder.calculate, operator.mul), (each.count for each in factors))
-    positions, columns = builder.emit(torch.arange, count), list[Column]()
+    positions, found = builder.emit(torch.arange, count), list[Column]()
     for factor in reversed(factors):
         size = builder.calculate(torch.sym_max, factor.count, 1)
         own, positions = (builder.emit(function, positions, size) for function in (operator.mod, operator.floordiv))
-        columns[:0] = [gathered(builder, column, own) for column in factor.columns]
+        found[:0] = gathered(builder, factor, own).columns
     skeleton = tuple, tuple, *(each.skeleton for each in factors)
-    return Rows(tuple, count, skeleton, tuple(columns), (), frozenset().union(*(each.regions for each in factors)))
+    return Rows(tuple, count, skeleton, tuple(found), (), frozenset().union(*(each.regions for each in factors)))
 
 
-def gathered(builder: Builder, column: Column, positions: fx.Node) -> Column:
-    """The rows at these positions, of a column whose rows have one shape."""
-    data = builder.emit(operator.getitem, column.data, positions)
-    builder.program.info[data].stands_for = () if column.is_plain else (column.data,)
-    return Column(data, column.is_plain)
+def gathered(builder: Builder, rows: Rows, positions: fx.Node) -> Rows:
+    """The items of a packed sequence at these positions."""
+    found = tuple(columns.gathered(builder, column, positions) for column in rows.columns)
+    return dataclasses.replace(rows, count=builder.size(positions, 0), columns=found)
 
 
 def repeated(builder: Builder, items: tuple[Value, ...], count: Atom) -> Rows:
     """`items * count`."""
     once, count = packed(builder, Rows(tuple, 0, None, (), items)), builder.calculate(torch.sym_max, count, 0)
-    columns = []
-    for column in once.columns:
-        times = [count if axis == (column.axis or 0) else 1 for axis in range(builder.abstract(column.data).rank)]
-        data = builder.emit("repeat", column.data, times)
-        builder.program.info[data].stands_for = () if column.is_plain else (column.data,)
-        sizes = column.sizes and builder.emit("repeat", column.sizes, [count])
-        columns.append(dataclasses.replace(column, data=data, sizes=sizes))
-    return dataclasses.replace(once, count=builder.calculate(operator.mul, count, len(items)), columns=tuple(columns))
+    found = tuple(columns.repeated(builder, column, count) for column in once.columns)
+    return dataclasses.replace(once, count=builder.calculate(operator.mul, count, len(items)), columns=found)
 
 
 def replaced(builder: Builder, rows: Rows, index: Atom, value: Value) -> Rows:
@@ -301,15 +275,9 @@ def replaced(builder: Builder, rows: Rows, index: Atom, value: Value) -> Rows:
     if any(None in form.shape for form in layout.forms):
         after = sliced(builder, rows, slice(builder.calculate(operator.add, position, 1), None))
         return concatenated(builder, concatenated(builder, sliced(builder, rows, slice(position)), new), after)
-    rows, where = packed(builder, rows, layout), _repeated(builder, 1, position)
-    columns = []
-    for column, row in zip(rows.columns, packed(builder, new, layout).columns):
-        data = builder.emit(
-            "index_copy", column.data, 0, builder.emit("to", where, builder.abstract(row.data).device), row.data
-        )
-        builder.program.info[data].stands_for = () if column.is_plain else (column.data, row.data)
-        columns.append(dataclasses.replace(column, data=data))
-    return dataclasses.replace(rows, columns=tuple(columns))
+    rows = packed(builder, rows, layout)
+    pairs = zip(rows.columns, packed(builder, new, layout).columns)
+    return dataclasses.replace(rows, columns=tuple(columns.replaced(builder, old, position, own) for old, own in pairs))
 
 
 def position_in(builder: Builder, index: Atom, count: Atom) -> Atom:
@@ -332,22 +300,9 @@ def item(builder: Builder, rows: Rows, index: Atom) -> Value:
     rows = packed(builder, rows)
     leaves = []
     for column in rows.columns:
-        if column.axis is None:
-            row = builder.emit(operator.getitem, column.data, position)
-        else:
-            size = builder.emit("item", builder.emit(operator.getitem, column.sizes, position))
-            builder.check(builder.calculate(operator.ge, size, 0), RuntimeError, "a size is negative")
-            row = builder.emit("narrow", column.data, column.axis, _offset(builder, column, position), size)
+        row = columns.row_at(builder, column, position)
         leaves.append(to_python(builder, row) if column.is_plain else row)
     return _put_together(builder, rows.skeleton, iter(leaves), rows)
-
-
-def _offset(builder: Builder, column: Column, position: Atom) -> Atom:
-    if type(position) is int and position == 0:
-        return 0
-    offset = builder.emit("item", builder.emit("sum", builder.emit(operator.getitem, column.sizes, slice(position))))
-    builder.check(builder.calculate(operator.ge, offset, 0), RuntimeError, "a size is negative")
-    return offset
 
 
 _MOST_LISTED = 64
@@ -369,35 +324,31 @@ def sliced(builder: Builder, rows: Rows, span: slice) -> Rows:
     rows = packed(builder, rows)
     if span == slice(None):
         return rows
-    is_reversed = type(span.step) is int and span.step < 0
-    if (is_reversed and span != slice(None, None, -1)) or (
-        span.step not in (None, 1) and any(column.axis is not None for column in rows.columns)
-    ):
-        raise refusal("a slice with a step of a list of varying length", rows)
-    columns, count = [], rows.count
-    for column in rows.columns:
-        if is_reversed:
-            data = builder.emit("flip", column.data, 0)
-            builder.program.info[data].stands_for = () if column.is_plain else (column.data,)
-            columns.append(dataclasses.replace(column, data=data))
-        elif column.axis is None:
-            columns.append(dataclasses.replace(column, data=builder.emit(operator.getitem, column.data, span)))
-            count = builder.size(columns[-1].data, 0)
-        else:
-            sizes = builder.emit(operator.getitem, column.sizes, span)
-            total = builder.emit("item", builder.emit("sum", sizes))
-            builder.check(builder.calculate(operator.ge, total, 0), RuntimeError, "a size is negative")
-            data = builder.emit("narrow", column.data, column.axis, _offset(builder, column, span.start or 0), total)
-            columns.append(dataclasses.replace(column, data=data, sizes=sizes))
-            count = builder.size(sizes, 0)
-    if not rows.columns and not is_reversed:
-        count = builder.size(builder.emit(operator.getitem, _repeated(builder, count, 0), span), 0)
-    return dataclasses.replace(rows, count=count, columns=tuple(columns))
+    if type(span.step) is int and span.step < 0:
+        if span != slice(None, None, -1):
+            raise refusal("a slice with a negative step of a list of varying length", rows)
+        last = builder.calculate(operator.sub, rows.count, 1)
+        return gathered(builder, rows, builder.emit(operator.sub, last, builder.emit(torch.arange, rows.count)))
+    positions = builder.emit(operator.getitem, builder.emit(torch.arange, rows.count), span)
+    if span.step not in (None, 1):
+        return gathered(builder, rows, positions)
+    found = tuple(columns.sliced(builder, column, span) for column in rows.columns)
+    return dataclasses.replace(rows, count=builder.size(positions, 0), columns=found)
+
+
+def without_none(builder: Builder, rows: Rows) -> Rows:
+    """The packed sequence, after a check that it holds no None."""
+    rows = packed(builder, rows)
+    if not _is_optional(rows.skeleton):
+        return rows
+    is_full = builder.emit("item", builder.emit("all", rows.columns[0].data))
+    builder.check(is_full, TypeError, "an item of a list is None")
+    return dataclasses.replace(rows, skeleton=rows.skeleton[3], columns=rows.columns[1:])  # type: ignore[index]
 
 
 def only_column(builder: Builder, rows: Rows, use: str) -> Column:
     """The column of a list of tensors or of numbers."""
-    rows = packed(builder, rows)
+    rows = without_none(builder, rows)
     if rows.skeleton != _LEAF:
         raise refusal(f"{use} of a list of varying length whose items are no tensors or numbers", rows)
     return rows.columns[0]
@@ -405,15 +356,11 @@ def only_column(builder: Builder, rows: Rows, use: str) -> Column:
 
 def uniform(builder: Builder, rows: Rows, column: Column) -> fx.Node:
     """The rows of a column stacked, after a check that they have one size."""
-    if column.axis is None:
-        return column.data
-    first = builder.emit(operator.getitem, column.sizes, 0)
-    are_equal = builder.emit("item", builder.emit("all", builder.emit(operator.eq, column.sizes, first)))
-    builder.check(are_equal, RuntimeError, "the tensors of a list must have equal sizes here")
-    size = builder.emit("item", first)
-    builder.check(builder.calculate(operator.ge, size, 0), RuntimeError, "a size is negative")
-    split = builder.emit("unflatten", column.data, column.axis, (length(builder, rows), size))
-    return builder.emit("movedim", split, column.axis, 0)
+    return columns.stacked(builder, column, length(builder, rows))
+
+
+def rank_of_item(builder: Builder, rows: Rows, use: str) -> int:
+    return len(columns.form_of(builder, only_column(builder, rows, use)).shape)
 
 
 def _require_items(builder: Builder, rows: Rows, name: str) -> None:
@@ -433,11 +380,8 @@ def stack(builder: Builder, rows: Rows, dim: int = 0) -> fx.Node:
 
 def cat(builder: Builder, rows: Rows, dim: int = 0) -> fx.Node:
     _require_items(builder, rows, "cat")
-    column = only_column(builder, rows, "torch.cat")
-    data: TensorValue = builder.abstract(column.data)
-    axis = dim % max(data.rank - (column.axis is None), 1)
-    joined = column.data if column.axis == axis else _merged(builder, uniform(builder, rows, column), axis)
-    return _own(builder, joined)
+    column, axis = only_column(builder, rows, "torch.cat"), dim % max(rank_of_item(builder, rows, "torch.cat"), 1)
+    return _own(builder, columns.along(builder, column, length(builder, rows), axis).data)
 
 
 def padded(builder: Builder, rows: Rows, batch_first: bool = False, padding_value: float = 0.0) -> fx.Node:
@@ -446,8 +390,8 @@ def padded(builder: Builder, rows: Rows, batch_first: bool = False, padding_valu
     column = only_column(builder, rows, "pad_sequence")
     if column.axis != 0:
         return stack(builder, rows, 0 if batch_first else 1)
-    longest = builder.emit("item", builder.emit("max", column.sizes))
-    builder.check(builder.calculate(operator.ge, longest, 0), RuntimeError, "a size is negative")
+    column = columns.along(builder, column, length(builder, rows), 0)
+    longest = columns.read_size(builder, builder.emit("max", column.sizes))
     steps, sizes = builder.emit(torch.arange, longest), builder.emit("unsqueeze", column.sizes, 1)
     starts = builder.emit(operator.sub, builder.emit("cumsum", sizes, 0), sizes)
     is_there, total = builder.emit(operator.lt, steps, sizes), builder.size(column.data, 0)
@@ -463,9 +407,7 @@ def shape_of_item(rows: Rows) -> list[int]:
     def shape(skeleton: Any) -> list[int]:
         if skeleton == _LEAF:
             return []
-        if skeleton[0] is Cell:
-            return shape(skeleton[2][2])  # the `items` of its `Contents`
-        inner = [shape(part) for part in skeleton[2:]] if skeleton[0] is tuple else []
+        inner = list(map(shape, _parts_of(skeleton)))
         if not inner or any(each != inner[0] for each in inner):
             raise refusal("a tensor from a list of varying length whose items are no regular lists of numbers", rows)
         return [len(inner), *inner[0]]

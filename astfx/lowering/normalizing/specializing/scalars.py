@@ -123,6 +123,9 @@ def binary(builder: Builder, function: Any, a: Value, b: Value, *modulus: Value)
             return builder.both(a, b) if function is operator.and_ else builder.either(a, b)
         same = builder.either(builder.both(a, b), builder.both(builder.negation(a), builder.negation(b)))
         return same if function is operator.eq else builder.negation(same)
+    if function in COMPARISONS and (is_known(a) or is_known(b)) and all(map(builder.is_one_of_literals, (a, b))):
+        # So `y.dim() == 1` is the very test that gave `y` its rank.
+        return perform(builder, lambda: function(builder.literal(a), builder.literal(b)))
     a, b = as_number(builder, a), as_number(builder, b)
     are_ints = builder.kind(a) is builder.kind(b) is int
     if function in _DIVISIONS:

@@ -19,7 +19,17 @@ from astfx.lowering.normalizing.specializing import objects, rows, scalars
 from astfx.lowering.normalizing.specializing.branches import fork, perform, select
 from astfx.lowering.normalizing.specializing.builder import Builder
 from astfx.lowering.normalizing.specializing.rules import STAGED, is_known, rule
-from astfx.lowering.normalizing.specializing.values import Cell, Pieces, Raises, Range, Rows, Sizes, natively, tuple_of
+from astfx.lowering.normalizing.specializing.values import (
+    Cell,
+    Choice,
+    Pieces,
+    Raises,
+    Range,
+    Rows,
+    Sizes,
+    natively,
+    tuple_of,
+)
 from astfx.lowering.refusing import Refusal
 from astfx.value import Value
 
@@ -132,6 +142,16 @@ def as_index(builder: Builder, value: Value) -> Value:
     return scalars.to_int(builder, operator.index, value) if is_convertible else value
 
 
+@rule(operator.getitem, settles=1)
+def _optional_index(builder: Builder, tensor: Value, index: Value) -> Value:
+    """After `best = None` and a search, `x[best]` has another rank if nothing was found, which is hardly meant."""
+    options = index.options if type(index) is Choice else ()
+    if builder.kind(tensor) is not Tensor or len(options) != 2 or not any(each is None for each in options):
+        return NotImplemented
+    arm = functools.partial(builder.apply, operator.getitem, tensor, index)
+    return fork(builder, index.tests[0], arm, arm, usual=options[0] is not None)
+
+
 @rule(operator.getitem, "__getitem__", tuple.__getitem__, list.__getitem__, dict.__getitem__, named=True)
 def _getitem(builder: Builder, function: Any, container: Value, index: Value) -> Value:
     if type(container) is range and not is_known(index):
@@ -228,6 +248,8 @@ def _product(builder: Builder, *values: Value, repeat: int = 1) -> Value:
     factors = [iterated(builder, each) for each in values] * repeat
     if all(isinstance(each, tuple) for each in factors):
         return tuple(itertools.product(*factors))
+    if () in factors:
+        return ()
     return rows.product(builder, [rows.packed(builder, rows.as_rows(builder, each)) for each in factors])
 
 

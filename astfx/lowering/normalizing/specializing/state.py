@@ -37,6 +37,7 @@ from astfx.lowering.normalizing.specializing.values import (
     Poison,
     Range,
     Rows,
+    TooLong,
 )
 from astfx.lowering.refusing import Refusal
 from astfx.value import Value
@@ -60,7 +61,13 @@ def specialize(
             found = of_tensor(example) if given.is_tensor else sizes[0]
             builder.describe(variable, found.sized(sizes) if type(found) is TensorValue else found)
         operands.append(objects.imported(builder, example) if given is None else variable)
-    _Calls(builder, module, operands, mark, options.state).specialize()
+    try:
+        _Calls(builder, module, operands, mark, options.state).specialize()
+    except TooLong:
+        raise Refusal(
+            "a model whose values have too many combinations of types, ranks and lengths",
+            "let the arms of each branch give tensors of one dtype and rank, and lists of one length",
+        ) from None
     return program
 
 

@@ -53,7 +53,7 @@ def _as_data(builder: Builder, data: Value) -> tuple[fx.Node, torch.dtype] | Non
         return None
     items = sequences.iterated(builder, data)
     if not isinstance(items, tuple):
-        table = rows.packed(builder, rows.as_rows(builder, items))
+        table = rows.without_none(builder, rows.as_rows(builder, items))
         shape, columns = rows.shape_of_item(table), [_of_column(builder, table, column) for column in table.columns]
         if not shape:
             return columns[0]

@@ -80,8 +80,7 @@ def _join(builder: Builder, function: Any, tensors: Value, dim: Value = 0, **nam
     if isinstance(items, tuple) or named.keys() - {"axis"} or type(dim := named.get("axis", dim)) is not int:
         return NotImplemented
     table = rows.packed(builder, rows.as_rows(builder, items))
-    column = rows.only_column(builder, table, f"torch.{function.__name__}")
-    rank = builder.abstract(column.data).rank - (column.axis is None)
+    rank = rows.rank_of_item(builder, table, f"torch.{function.__name__}")
     if function is torch.vstack and rank == 0:
         return builder.emit("unsqueeze", rows.stack(builder, table), 1)
     if function is torch.stack or (function is torch.vstack and rank == 1) or (function is torch.hstack and rank == 0):

@@ -98,16 +98,15 @@ class Pieces:
 
 @dataclass(frozen=True, eq=False)
 class Column:
-    """One tensor or number of each item of `Rows`.
-
-    If all have one shape, `data` stacks them. Otherwise it joins them along `axis`, where they have the `sizes`.
-    """
+    """One tensor or number of each item of `Rows`. The module `columns` explains the fields."""
 
     data: fx.Node
     is_plain: bool = False
     """Whether the items are Python's numbers, or lists of them."""
     axis: int | None = None
     sizes: fx.Node | None = None
+    shape: tuple[Atom, ...] = ()
+    """For each axis of rows that are flattened, the size that all have, or a tensor with that of each."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,6 +138,10 @@ class Undecided(Exception):
     def __init__(self, test: fx.Node, regions: frozenset[fx.Node] = frozenset()) -> None:
         super().__init__()
         self.test, self.regions = test, regions
+
+
+class TooLong(Exception):
+    """Specializing takes more steps than it may."""
 
 
 def tuple_of(cls: Any, items: Iterable[Value]) -> tuple[Value, ...]:
