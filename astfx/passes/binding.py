@@ -16,7 +16,7 @@ from astfx.ir.graph import Graph, adopt, empty_like
 from astfx.ir.nodes import calls
 from astfx.ir.regions import Region, region_of
 from astfx.ir.tree import fetch
-from astfx.passes.constraints import OUT_OF_PLACE, is_private
+from astfx.passes.constraints import OUT_OF_PLACE, fixed_types, is_private
 from astfx.torch_private import graphs, modules, quantization
 from astfx.value import Value
 
@@ -67,9 +67,7 @@ class Binder:
         self.model = model
         # Quantization converts a model to one for inference, whichever mode the model is in.
         self.effects: Effects = PresentEffects(model, as_in_eval=quantization.is_prepared(model))
-        # Unknown code may replace a buffer, which then has to be read at the place where the model reads it.
-        rebinding = any(self.effects.of(node).unknown for node in model.graph.nodes)
-        self._fixed = (nn.Module, nn.Parameter) if rebinding else (nn.Module, Tensor)
+        self._fixed = fixed_types(model.graph, self.effects)  # any other has to be read where the model reads it
 
     def view(self, module: fx.GraphModule, paths: Mapping[int, str]) -> fx.GraphModule:
         """The graph with `get_attr` and `call_module` nodes in place of the operands whose `paths` are known."""

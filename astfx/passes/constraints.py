@@ -115,10 +115,15 @@ class Constraints:
         self.own_calls = _foldable(self.position) & {*self.effects, *made_to_change, *settings}
 
 
-def _fixed_references(graph: fx.Graph, effects: Effects) -> set[fx.Node]:
-    """The `get_attr` nodes that give the same object wherever they stand. Unknown code may replace a buffer."""
+def fixed_types(graph: fx.Graph, effects: Effects) -> tuple[type, ...]:
+    """The types of the attributes that stay the same object while the graph runs. Unknown code may replace a buffer."""
     is_rebinding = any(effects.of(node).unknown for node in graph.nodes)
-    fixed = (nn.Module, nn.Parameter) if is_rebinding else (nn.Module, Tensor)
+    return (nn.Module, nn.Parameter) if is_rebinding else (nn.Module, Tensor)
+
+
+def _fixed_references(graph: fx.Graph, effects: Effects) -> set[fx.Node]:
+    """The `get_attr` nodes that give the same object wherever they stand."""
+    fixed = fixed_types(graph, effects)
     return {
         node
         for node in graph.find_nodes(op="get_attr")
