@@ -9,12 +9,11 @@ import sys
 import torch
 
 from benchmarks import isolation, report
-from benchmarks.speed import generating, growth, onnx, rewriting, running, tracing
+from benchmarks.speed import exporting, generating, growth, rewriting, running, tracing
 from benchmarks.speed.rows import Effort
 
-MEASURES = (
-    tracing.MEASURES | running.MEASURES | generating.MEASURES | growth.MEASURES | rewriting.MEASURES | onnx.MEASURES
-)
+_GROUPS = tracing, running, generating, growth, rewriting, exporting
+MEASURES = {key: measure for group in _GROUPS for key, measure in group.MEASURES.items()}
 _MET = {True: "yes", False: "**no**", None: ""}
 
 

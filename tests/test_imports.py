@@ -16,6 +16,7 @@ FILES = {
 }
 
 BASE = {"errors", "torch_private", "structures", "randomness", "quiet", "value", "interrupts", "isolation", "installed"}
+BASE |= {"collector"}
 # What each package may import of astfx besides itself. The public surface, which is not listed, may import all.
 MAY_IMPORT = {
     "errors": set(),
@@ -24,6 +25,7 @@ MAY_IMPORT = {
     "interrupts": set(),
     "installed": set(),
     "quiet": {"interrupts"},
+    "collector": {"interrupts"},
     "isolation": {"interrupts", "torch_private", "value"},
     "value": set(),
     "randomness": {"interrupts", "isolation", "torch_private", "value"},

@@ -6,7 +6,7 @@ import inspect
 
 from torch import fx, nn
 
-from astfx.capture.driver import collector
+from astfx import collector
 from astfx.capture.state.options import Options
 from astfx.ir.graph import copy_graph
 from astfx.ir.regions import region_of

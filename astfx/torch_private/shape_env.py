@@ -34,6 +34,11 @@ def small_sizes_are_symbolic() -> contextlib.AbstractContextManager[object]:
     return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
 
 
+def stop_caching_kernels() -> None:
+    """For the export that is running. With symbolic sizes, storing a kernel's result costs more than it saves."""
+    torch._guards.detect_fake_mode().cache_enabled = False  # type: ignore[union-attr]
+
+
 def expression_of(number: object) -> sympy.Basic:
     return (
         number.node.expr if isinstance(number, (torch.SymInt, torch.SymBool, torch.SymFloat)) else sympy.sympify(number)

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
-from astfx import interrupts, structures
+from astfx import collector, interrupts, structures
 from astfx.capture.builder import lifting
 from astfx.capture.builder.finishing import mirror
 from astfx.capture.builder.finishing.assembly import Assembly
 from astfx.capture.builder.finishing.assumptions import Assumptions
 from astfx.capture.builder.finishing.shared_globals import shared_globals
-from astfx.capture.driver import checkpoints, collector, exclusion, own_methods, roots
+from astfx.capture.driver import checkpoints, exclusion, own_methods, roots
 from astfx.capture.driver.inputs import Inputs, annotation_of
 from astfx.capture.driver.pinning import pinned_modes
 from astfx.capture.driver.retry import RetryLoop, traced_call

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
-from astfx import structures
+from astfx import collector, structures
 from astfx.ir import tree
 from astfx.ir.graph import holder_of
 from astfx.ir.regions import Region
@@ -90,6 +90,8 @@ def export_function(
 
     def forward(self: nn.Module, /, *args: Value, **kwargs: Value) -> Value:
         leaves = [leaf for leaf, wanted in zip(exporting.leaves_of((args, kwargs)), is_input) if wanted]
+        if any(axis.symbol for each in inputs for axis in each.axes):
+            shape_env.stop_caching_kernels()
         with proxies.unrecorded():
             _impose(inputs, leaves)
         given, named = layout.build(leaves)
@@ -111,7 +113,7 @@ def export_function(
     members = {"forward": forward, "__module__": like.__module__, "__qualname__": like.__qualname__}
     holder.__class__ = type(like.__name__, (nn.Module,), members)
     sizes = structures.map_leaves(marked, _dims)
-    with shape_env.small_sizes_are_symbolic():
+    with shape_env.small_sizes_are_symbolic(), collector.paused():
         program = torch.export.export(holder, args, kwargs, dynamic_shapes=dict(zip(parameters, sizes[0])) | sizes[1])
     shape_env.drop_unused_ranges(program)
     found[0].reword_assertions(program.graph_module)

@@ -1,4 +1,4 @@
-"""ONNX: how long an export takes beside torch's own, and how fast a whole `generate` runs in onnxruntime."""
+"""How long an export takes beside torch's own, and how fast a whole `generate` runs in onnxruntime."""
 
 from __future__ import annotations
 
@@ -11,20 +11,20 @@ import astfx
 from benchmarks.recipes import build, text_call
 from benchmarks.speed.rows import Effort, Measure, Row, at_most, faster
 from benchmarks.speed.timing import race
-from benchmarks.tracers import in_onnx, session_of
+from benchmarks.tracers import exported, in_onnx, session_of
 
+_EXPORTED = ("llama", "bert", "torchvision/resnet18")
 _NEW_TOKENS = 32
 _LEAST_SPEEDUP = {"llama": 4, "distilgpt2": 1.2}
+_EXPORTERS = {"torch.onnx": (astfx.export_onnx, in_onnx), "torch.export": (astfx.export, exported)}
 
 
-def _export(name: str, effort: Effort) -> Iterator[Row]:
+def _export(beside: str, name: str, effort: Effort) -> Iterator[Row]:
     model, (example, *_) = build(name if "/" in name else f"transformers/{name}")
-    ours = partial(astfx.export_onnx, model, *example)
-    unchecked, checked, theirs = race(
-        max(1, effort.rounds // 3), partial(ours, check=False), ours, partial(in_onnx, model, example)
-    )
-    yield at_most(1.3, unchecked, "torch.onnx", theirs)._replace(detail="check=False")
-    yield at_most(1.3, checked, "torch.onnx", theirs)._replace(detail="with its check")
+    ours, torchs = partial(_EXPORTERS[beside][0], model, *example), partial(_EXPORTERS[beside][1], model, example)
+    unchecked, checked, theirs = race(max(1, effort.rounds // 3), partial(ours, check=False), ours, torchs)
+    yield at_most(1.3, unchecked, beside, theirs)._replace(detail="check=False")
+    yield at_most(1.3, checked, beside, theirs)._replace(detail="with its check")
 
 
 def _generate(name: str, effort: Effort) -> Iterator[Row]:
@@ -46,6 +46,7 @@ def _generate(name: str, effort: Effort) -> Iterator[Row]:
 
 
 MEASURES = {
-    "onnx-export": Measure("export to ONNX", ("llama", "bert", "torchvision/resnet18"), _export),
+    "export": Measure("export to a program", _EXPORTED, partial(_export, "torch.export")),
+    "onnx-export": Measure("export to ONNX", _EXPORTED, partial(_export, "torch.onnx")),
     "onnx-generate": Measure("`generate` in onnxruntime", tuple(_LEAST_SPEEDUP), _generate),
 }
