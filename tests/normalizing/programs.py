@@ -725,3 +725,92 @@ def beams_reordered_and_written(x):
         chosen[:, :, step] = step
         others, beams = others + beams, chosen
     return beams, others
+
+
+# NumPy on what depends on the input
+
+
+@program(*ROWS)
+def routed_by_cumulative_counts(x):
+    chosen = x.argmax(1)
+    order, ends, result = chosen.argsort(), chosen.bincount().cpu().numpy().cumsum(0), torch.zeros_like(x)
+    for expert, end in enumerate(ends):
+        start = 0 if expert == 0 else ends[expert - 1]
+        if start != end:
+            result[order[start:end]] = x[order[start:end]] * (expert + 1)
+    return result
+
+
+@program(*ROWS)
+def numpy_promotes_in_its_own_way(x):
+    angles = np.arange(len(x))[:, None] / np.power(100, np.arange(3) / 3)
+    values = x.numpy()
+    counts = (values > 0).sum(axis=1)
+    mixed = values.max(1) * 2 + counts
+    tensors = np.sin(angles), mixed, values[counts > 1], counts.astype(np.int32) // 2, np.mean(values, 0)
+    return *map(torch.from_numpy, tensors), torch.tensor([counts[0], 1]), int(values.argmax()), counts[0] in (1, 2)
+
+
+# Packed sequences
+
+
+def lengths_of(x):
+    return (x[..., 0] > 0).sum(1).clamp(min=1)
+
+
+@program((3, 5, 3), (1, 1, 3), (2, 7, 3))
+class PackedInAnyOrder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(3, 2, num_layers=2, batch_first=True, bidirectional=True)
+
+    def forward(self, x):
+        packed = nn.utils.rnn.pack_padded_sequence(x, lengths_of(x), batch_first=True, enforce_sorted=False)
+        first = x[None, :, 0, :2].expand(4, -1, -1)
+        output, last = self.lstm(packed, (first, first * 2))
+        return nn.utils.rnn.pad_packed_sequence(output, True, -1.0, total_length=x.size(1)), last
+
+
+@program((3, 5, 3), (1, 1, 3), (2, 7, 3))
+class PackedAndSorted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gru = nn.GRU(3, 2)
+
+    def forward(self, x):
+        lengths = lengths_of(x).sort(descending=True).values.tolist()
+        output, last = self.gru(nn.utils.rnn.pack_padded_sequence(x.transpose(0, 1), lengths))
+        return output.data, output.batch_sizes, nn.utils.rnn.pad_packed_sequence(output), last
+
+
+@program(*ROWS)
+def gradients_switched_by_data(x):
+    with torch.set_grad_enabled(bool(x.sum() > 0)):
+        return x * 2
+
+
+# Sizes that only broadcasting could change
+
+
+@program(*ROWS)
+class AdaptiveSteps(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.field = nn.Linear(3, 3)
+
+    def forward(self, y):
+        time, step = 0.0, 0.5
+        while time < 1:
+            slope = self.field(y).tanh()
+            if float(slope.abs().max()) * step < 0.3:
+                y, time = y + step * slope, time + step
+            else:
+                step /= 2
+        return y
+
+
+@program(*ROWS)
+def scan_by_doubling(x):
+    for level in range(math.ceil(math.log2(len(x)))):
+        x = x + F.pad(x[: -(2**level)], (0, 0, 2**level, 0))
+    return x

@@ -68,6 +68,18 @@ def test_a_bound_that_is_hidden_in_tensors_is_found():
         assert_same(lowered(x), model(x))
 
 
+def test_a_bound_on_the_length_of_a_slice_is_found():
+    def model(x):
+        slots, used = torch.zeros(len(x) + 3), 1
+        while len(slots[:used]) < len(slots):
+            x, used = torch.cat([x, x[-1:] + 1]), used + 1
+        return x
+
+    lowered = Lowered(model, (X,))
+    for x in (X, X[:1]):
+        assert_same(lowered(x), model(x))
+
+
 def grows_without_a_bound(x):
     while x.sum() < 100:
         x = torch.cat([x, x[-1:] + 1])
@@ -207,6 +219,19 @@ def mode_by_data(x):
         return (x @ x.t()).float()
 
 
+def gradients_by_data(x):
+    weight = torch.ones(3, requires_grad=True)
+    with torch.set_grad_enabled(bool(x.sum() > 0)):
+        y = x * weight
+    return y * y.requires_grad
+
+
+def array_that_is_changed(x):
+    values = x.numpy()
+    values += 1
+    return x
+
+
 class Numbered(nn.Module):
     def __init__(self):
         super().__init__()
@@ -226,6 +251,8 @@ class Numbered(nn.Module):
         (written_while_listed, "an in-place write", "h += row"),
         (written_through_an_array, "an in-place write", "add_(1)"),
         (mode_by_data, "autocast with a setting that depends on the input", "torch.autocast"),
+        (gradients_by_data, "a question about gradients", "y.requires_grad"),
+        (array_that_is_changed, "of a value that depends on the input", "values += 1"),
         (drawn_by_python, "Python's or NumPy's generator", "random.random()"),
         (Numbered(), "which it may change", "next(self.numbers)"),
         (grows_without_a_bound, "max_rounds=", "while x.sum() < 100"),

@@ -51,7 +51,7 @@ def convert(module: fx.GraphModule, arguments: Described) -> Converted | None:
         except LoweringError:
             return None
         flat, examples = with_flat_inputs(module, values, inputs, watched=values), [each.example for each in inputs]
-        normal = normalize(flat, examples, {}, declaration_of(inputs), target=_TARGET)
+        normal = normalize(flat, examples, {}, declaration_of(inputs), target=_TARGET, keeps_gradients=True)
     if not normal.reads_values:
         return None
     if lost := [*normal.reset, *state_outside(normal, module)]:

@@ -6,6 +6,7 @@ import inspect
 import re
 from collections.abc import Mapping, Sequence
 
+import torch
 from torch import fx
 
 from astfx import isolation
@@ -37,16 +38,21 @@ def normalize(
     max_rounds: int | None = None,
     state: StateMode = "buffers",
     target: str = "torch.export",
+    keeps_gradients: bool = False,
 ) -> Normalized:
     """The graph in normal form. Raises LoweringError, which names `target`, for what has no such form.
 
     The graph's inputs are flat, as `lowering.inputs` makes them. It is not changed, but the result shares its tensors.
+    Where gradients are off, a graph that may turn them on does without them, unless `keeps_gradients`.
     """
     if max_rounds is not None and (type(max_rounds) is not int or max_rounds < 1):
         raise ValueError(f"max_rounds must be a positive integer, not {max_rounds!r}")
     bound = inspect.signature(gm.forward).bind(*args, **(kwargs or {}))
     bound.apply_defaults()
-    plan, options = Plan(), Options(carries_may_grow, max_rounds, state)
+    plan, options = (
+        Plan(),
+        Options(carries_may_grow, max_rounds, state, not (keeps_gradients or torch.is_grad_enabled())),
+    )
     refusals: list[Refusal] = []
     with isolation.settings_restored(), warnings_ignored(), symbolic.failures_unlogged():
         while not refusals or (len(refusals) < _MOST_ATTEMPTS and plan.extend(refusals[-1])):

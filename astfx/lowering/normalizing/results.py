@@ -15,6 +15,7 @@ class Options(NamedTuple):
     carries_may_grow: bool
     max_rounds: int | None
     state: StateMode
+    is_for_inference: bool
 
 
 class State(NamedTuple):

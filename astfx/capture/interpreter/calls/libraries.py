@@ -30,7 +30,8 @@ _MODULES = by_name(
         _D.AT_TRACE_TIME: """torch.compiler torch._dynamo torch.fx._symbolic_trace torch._guards
             inspect typing typing_extensions importlib abc traceback packaging""",
         _D.ENTER: """contextlib collections _collections_abc functools dataclasses
-            astfx.capture.interpreter.expressions.prelude astfx.runtime.patterns""",
+            astfx.capture.interpreter.expressions.prelude astfx.runtime.patterns
+            astfx.lowering.normalizing.specializing.packing""",
         _D.REPORT: "logging warnings _py_warnings",
         _D.AS_IS: "astfx",
     }

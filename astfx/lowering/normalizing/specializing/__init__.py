@@ -12,6 +12,7 @@ they leave no nodes. Sizes are the symbols of `analysis.shapes`, and a test that
 | `evaluation`, `calls`, `rules` | the walk over a graph, and the choice of a rule for each call |
 | `scalars`, `sequences`, `reductions`, `containers`, `objects`, `assertions` | the rules for Python's functions |
 | `operations`, `tensor_data`, `tensor_lists` | the rules for torch's |
+| `arrays`, `packing` | NumPy on what depends on the input; packed sequences |
 | `folding`, `opaque` | values that are the same on every call; Python that the tracer did not enter |
 | `state`, `result` | what one call leaves for the next, and what it returns |
 | `plan` | what to do differently after a refusal |

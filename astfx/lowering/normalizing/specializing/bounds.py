@@ -62,6 +62,12 @@ def limit_of(builder: Builder, test: Test, rounds: sympy.Symbol, oldest: int) ->
     excess = builder.path.facts.simplified(tidy(test.lts - test.gts - int(isinstance(test, (sympy.Le, sympy.Ge)))))
     if isinstance(excess, int):
         return None
+    for least in (term for term in excess.args if excess.is_Add and isinstance(term, symbolic.Min)):
+        # The length of `x[: t + 1]` is less than that of `x` only if `t + 1` is.
+        options = (tidy(excess - least + each) for each in least.args)
+        if len(possible := [each for each in options if not builder.path.facts.at_most(0, each)]) == 1:
+            excess = sympy.sympify(possible[0])
+            break
     step = tidy(excess.coeff(rounds))
     room = tidy(step * rounds - excess)
     is_outer = all(builder.symbols.is_older(each, oldest) for each in (step, room))

@@ -33,6 +33,7 @@ from astfx.lowering.normalizing.specializing import node_effects, trials
 from astfx.lowering.normalizing.specializing.plan import Plan
 from astfx.lowering.normalizing.specializing.values import (
     UNREAD,
+    Array,
     Cell,
     Choice,
     Contents,
@@ -97,6 +98,7 @@ class Builder:
     def __init__(self, plan: Plan, options: Options, apply: Callable[..., Value], enter: Callable[..., Value]) -> None:
         self.plan, self.carries_may_grow, self.max_rounds = plan, options.carries_may_grow, options.max_rounds
         self.apply, self.enter = functools.partial(apply, self), functools.partial(enter, self)
+        self.is_for_inference, self.knows_grad_mode = options.is_for_inference, True
         self.entered: list[fx.Node | None] = []
         """The calls of untraced functions that are being specialized."""
         self.assigned_names: dict[int, set[str]] = {}
@@ -239,7 +241,7 @@ class Builder:
     def kind(self, value: Value) -> type | None:
         """The class of the model's value, or None for a node of which nothing is known."""
         if type(value) is not fx.Node:
-            return value.cls if type(value) in (Cell, Rows) else _STANDS_FOR.get(type(value), type(value))
+            return value.cls if type(value) in (Cell, Rows, Array) else _STANDS_FOR.get(type(value), type(value))
         found = self.abstract(value)
         if type(found) is TensorValue:
             return Tensor

@@ -21,12 +21,14 @@ from astfx.analysis.shapes import kernels, purity, values
 from astfx.ir import modes, ops
 from astfx.ir.nodes import PURE_FORMS, is_hashable
 from astfx.lowering.normalizing.specializing import (
+    arrays,
     assertions,
     containers,
     folding,
     objects,
     opaque,
     operations,
+    packing,
     reductions,
     rows,
     scalars,
@@ -37,7 +39,16 @@ from astfx.lowering.normalizing.specializing import (
 from astfx.lowering.normalizing.specializing.branches import fork, perform
 from astfx.lowering.normalizing.specializing.builder import Builder, is_same
 from astfx.lowering.normalizing.specializing.rules import RULES, STAGED, is_known, rule
-from astfx.lowering.normalizing.specializing.values import Attribute, Cell, Raises, Rows, Sizes, natively, tuple_of
+from astfx.lowering.normalizing.specializing.values import (
+    Array,
+    Attribute,
+    Cell,
+    Raises,
+    Rows,
+    Sizes,
+    natively,
+    tuple_of,
+)
 from astfx.lowering.refusing import Refusal
 from astfx.torch_private import modules, operators
 from astfx.value import Value
@@ -149,10 +160,12 @@ def _property(builder: Builder, owner: Cell, name: str) -> Value:
     return opaque.call(builder, found.fget, (owner,), {})
 
 
-def _run_now(builder: Builder, function: Any, args: Sequence[Value], kwargs: dict[str, Value], name: str = "") -> Value:
+def _run_now(
+    builder: Builder, function: Any, args: Sequence[Value], kwargs: dict[str, Value], method: str = ""
+) -> Value:
     """A function without effects, such as one of NumPy's, on arguments that are the same on every call."""
-    name = name or getattr(function, "__name__", "")
-    arrays: list[tuple[Value, Value]] = []
+    name = method or getattr(function, "__name__", "")
+    copies: list[tuple[Value, Value]] = []
     containers_given: list[tuple[Value, list[int]]] = []
 
     def real(value: Value) -> Value:
@@ -161,7 +174,7 @@ def _run_now(builder: Builder, function: Any, args: Sequence[Value], kwargs: dic
             raise Refusal(f"{name}() of a {type(value).__name__}, which it may change", "use a list or a tensor")
         if isinstance(value, np.ndarray):
             folding.note_use(builder, value)
-            arrays.append((value, twin := value.copy()))
+            copies.append((value, twin := value.copy()))
             return twin
         if isinstance(value, tuple):
             items = list(map(real, value))
@@ -184,20 +197,27 @@ def _run_now(builder: Builder, function: Any, args: Sequence[Value], kwargs: dic
 
     if row_of_function(function).does is Does.WRITE_FIRST and structures.is_record(args[0]) and is_known(args[0]):
         raise Refusal(f"{name}() of a {type(args[0]).__name__} of the model's", "use a list, a dict or a tensor")
-    given = real(tuple(args)), {key: real(each) for key, each in kwargs.items()}
+    try:
+        given = real(tuple(args)), {key: real(each) for key, each in kwargs.items()}
+    except Refusal:
+        if (result := arrays.call(builder, method or function, args, kwargs)) is NotImplemented:
+            raise
+        return result
     with kernels.entered(builder.path.modes):
         result = natively(function, *given[0], **given[1])
     if any(list(map(id, structures.leaves(structures.contents(twin)))) != ids for twin, ids in containers_given):
         raise Refusal(f"{name}(), which changes a container", "build a new container instead")
-    if any(before.tobytes() != after.tobytes() for before, after in arrays):
+    if any(before.tobytes() != after.tobytes() for before, after in copies):
         raise Refusal("a write into a NumPy array", "use a tensor, or make a new array")
     if isinstance(result, np.ndarray):  # a view of a copy counts as a use of the array
-        builder.array_bases += [(result, own) for own, twin in arrays if np.may_share_memory(result, twin)]
+        builder.array_bases += [(result, own) for own, twin in copies if np.may_share_memory(result, twin)]
     return operations.made_by_python(builder, result)
 
 
 @rule(torch.from_numpy)
 def _from_numpy(builder: Builder, data: Value) -> Value:
+    if type(data) is Array and data.cls is np.ndarray:
+        return builder.emit(operator.getitem, data.tensor, ...)
     if not isinstance(data, np.ndarray):
         return _run_now(builder, torch.from_numpy, (data,), {})
     return folding.from_array(builder, data)
@@ -227,6 +247,16 @@ def _set_gradients(builder: Builder, enabled: Value) -> None:
         raise Refusal("a switch of the grad mode that no `with` undoes", "write `with torch.set_grad_enabled(...):`")
 
 
+@rule(torch.is_grad_enabled, getattr, settles=0)
+def _ask_about_gradients(
+    builder: Builder, subject: Value = None, name: str = "requires_grad", *default: Value
+) -> Value:
+    if builder.knows_grad_mode or name not in ("requires_grad", "grad_fn", "is_leaf"):
+        return NotImplemented
+    fix = "use an `if` with one `with` in each arm"
+    raise Refusal("a question about gradients, where the grad mode depends on the input", fix)
+
+
 @rule(ops.call, ops.call_module, settles=1)
 def _call(builder: Builder, function: Value, /, *args: Value, **kwargs: Value) -> Value:
     if type(function) in STAGED:
@@ -239,6 +269,8 @@ def _call(builder: Builder, function: Value, /, *args: Value, **kwargs: Value) -
         return opaque.call(builder, function, args, kwargs)
     if args and builder.settled(args[0]) is None and not isinstance(function, nn.Identity):
         raise Raises(TypeError, f"the input of a {type(function).__name__} is None")
+    if isinstance(function, nn.RNNBase) and args and type(builder.settled(args[0])) is nn.utils.rnn.PackedSequence:
+        return packing.call_layer(builder, function, builder.settled(args[0]), *args[1:], **kwargs)
     return operations.call(builder, ops.call_module, (_as_it_is_now(builder, function), *args), kwargs)
 
 
@@ -297,6 +329,9 @@ def _enter_mode(builder: Builder, kind: str, /, *args: Value, **kwargs: Value) -
     if kind not in kernels.MODES_THAT_MATTER:
         return None, before
     mode = kind, args, tuple(kwargs.items())
+    if kind == "set_grad_enabled" and not is_known(mode) and builder.is_for_inference:
+        builder.knows_grad_mode = False  # only a call that asks about gradients can tell
+        return None, before
     if not is_known(mode):
         raise Refusal(f"{kind} with a setting that depends on the input", "use an `if` with one `with` in each arm")
     builder.path.modes += (mode,)

@@ -2,6 +2,7 @@
 
     ids = cat([ids, token], 1)      grows by 1 in each iteration:    its first size, plus the most iterations
     order = order[1:][keep]         never grows:                     its first size
+    y = y + f(y)                    is at most broadcast:            its first size, or the other operand's
     while len(x) < n: x = twice(x)  is tested itself:                what two iterations make of `n`
 
 A capacity is always checked when the graph runs. So a guess from a few trial sizes can do no harm but raise.
@@ -90,7 +91,16 @@ class Capacities:
             for _ in range(2):
                 capacity = facts.greatest(capacity, tidy(sympy.sympify(following).xreplace({size: capacity})))
             return capacity
-        return None
+        return self._settled(size, first, following) if size in self._courses else None
+
+    def _settled(self, size: Size, first: Size, following: Size | None) -> Size | None:
+        """The most that a size can be which an iteration at most broadcasts, as in `y = y + f(y)`."""
+        if isinstance(following, symbolic.Max) and size in following.args:
+            others = [tidy(each) for each in following.args if each != size]
+            if all(map(self._is_outer, others)):
+                return functools.reduce(self._outer.facts.greatest, others, first)
+        parts = self._builder.symbols.broadcasts.get(self._courses[size][1], ())
+        return first if size in parts and type(first) is not int else None
 
     def _tests(self) -> list[Any]:
         """What holds whenever the loop goes on."""

@@ -33,6 +33,7 @@ from astfx.lowering.normalizing.specializing import rows
 from astfx.lowering.normalizing.specializing.builder import Builder, Path, constant_key, is_same
 from astfx.lowering.normalizing.specializing.values import (
     UNREAD,
+    Array,
     Attribute,
     Cell,
     Choice,
@@ -209,6 +210,8 @@ class Merger:
             return type(value), len(value)
         if type(value) is dict:
             return dict, *value
+        if type(value) is Array:
+            return Array, value.cls, self._kind(value.tensor)
         if type(value) in (Pieces, Column):
             return (Pieces, value.dim) if type(value) is Pieces else Column
         return type(value) if type(value) in (slice, Range, Rows) else constant_key(value) or id(value)
@@ -430,6 +433,6 @@ def parts_of(value: Value) -> Sequence[Value]:
         return (*value.tests, *value.options) if type(value) is Choice else (value.count, value.columns, value.tail)
     if type(value) is slice:
         return value.start, value.stop, value.step
-    if type(value) in (Range, Pieces, Column):
+    if type(value) in (Range, Pieces, Column, Array):
         return [getattr(value, field.name) for field in dataclasses.fields(value)]
     return list(value.values()) if type(value) is dict else value if isinstance(value, tuple) else ()

@@ -23,7 +23,7 @@ from astfx.ir import hooks, ops
 from astfx.lowering.normalizing.specializing import operations, sequences
 from astfx.lowering.normalizing.specializing.builder import Builder
 from astfx.lowering.normalizing.specializing.rules import STAGED, is_known
-from astfx.lowering.normalizing.specializing.values import Cell, Sizes, tuple_of
+from astfx.lowering.normalizing.specializing.values import Array, Cell, Sizes, tuple_of
 from astfx.lowering.refusing import Refusal
 from astfx.torch_private import operators
 from astfx.value import Value
@@ -138,7 +138,7 @@ def _example(builder: Builder, value: Value) -> Value:
 def call_as_it_is(builder: Builder, function: Any, name: str, args: Sequence[Value], kwargs: dict[str, Value]) -> Value:
     """Only a function of tensors and literals can stay a call, and it must not give the same result each time."""
     for each in structures.leaves((args, kwargs)):
-        if (type(each) is Cell and not issubclass(each.cls, (list, dict))) or isinstance(each, np.ndarray):
+        if (type(each) is Cell and not issubclass(each.cls, (list, dict))) or isinstance(each, (np.ndarray, Array)):
             kind = getattr(builder.kind(each), "__name__", "")
             raise Refusal(f"a call of {name}, which is not traced, with a {kind}", _FIX)
     given = (

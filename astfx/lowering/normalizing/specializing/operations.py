@@ -25,7 +25,7 @@ from astfx.lowering.normalizing.specializing import bounds, folding, rows, scala
 from astfx.lowering.normalizing.specializing.branches import fork
 from astfx.lowering.normalizing.specializing.builder import Builder
 from astfx.lowering.normalizing.specializing.rules import is_known, rule
-from astfx.lowering.normalizing.specializing.values import Cell, Pieces, Range, Rows, Sizes, natively, tuple_of
+from astfx.lowering.normalizing.specializing.values import Array, Cell, Pieces, Range, Rows, Sizes, natively, tuple_of
 from astfx.lowering.refusing import Refusal
 from astfx.value import Value
 
@@ -57,9 +57,7 @@ def as_argument(builder: Builder, value: Value) -> Value:
     if cls is fx.Node or cls in structures.LITERALS:
         return value
     if cls is nn.utils.rnn.PackedSequence:
-        raise Refusal(
-            "a packed sequence", "run the layer on the padded batch, and take each row's output at its length"
-        )
+        raise Refusal("this use of a packed sequence", "pad it with pad_packed_sequence first")
     if cls is slice:
         return sequences.as_index(builder, value)
     if cls is Cell and issubclass(value.cls, dict):
@@ -67,6 +65,8 @@ def as_argument(builder: Builder, value: Value) -> Value:
     if cls in (Cell, Rows, Range, Pieces) or isinstance(value, tuple):
         items = [as_argument(builder, item) for item in sequences.fixed(builder, value, "a call of torch's with")]
         return items if cls is Cell else tuple(items) if cls in (Sizes, Rows, Range, Pieces) else tuple_of(cls, items)
+    if cls is Array:
+        return value.tensor if value.cls is np.ndarray else scalars.item(builder, value.tensor)
     if isinstance(value, np.generic):
         return value.item()
     return folding.from_array(builder, value) if cls is np.ndarray else builder.held(value)

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, TypeVar
 from torch import fx
 
 from astfx import structures
-from astfx.lowering.normalizing.specializing.values import Cell, Choice, Pieces, Poison, Range, Rows
+from astfx.lowering.normalizing.specializing.values import Array, Cell, Choice, Pieces, Poison, Range, Rows
 from astfx.value import Value
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-STAGED = (fx.Node, Cell, Choice, Poison, Range, Pieces, Rows)
+STAGED = (fx.Node, Cell, Choice, Poison, Range, Pieces, Rows, Array)
 """The values that Python cannot compute with."""
 
 

@@ -23,7 +23,17 @@ from astfx.lowering.normalizing.specializing import folding, rows
 from astfx.lowering.normalizing.specializing.branches import fork, perform
 from astfx.lowering.normalizing.specializing.builder import Builder, number_dtype
 from astfx.lowering.normalizing.specializing.rules import is_known, rule
-from astfx.lowering.normalizing.specializing.values import UNREAD, Cell, Choice, Pieces, Poison, Range, Rows, natively
+from astfx.lowering.normalizing.specializing.values import (
+    UNREAD,
+    Array,
+    Cell,
+    Choice,
+    Pieces,
+    Poison,
+    Range,
+    Rows,
+    natively,
+)
 from astfx.lowering.refusing import Refusal
 from astfx.value import Value
 
@@ -71,6 +81,7 @@ def truth(builder: Builder, value: Value = False) -> Atom:
     value = builder.resolved(value)
     if type(value) in (Choice, Poison) or value is UNREAD:
         return perform(builder, lambda: truth(builder, builder.settled(value)))
+    value = value.tensor if type(value) is Array else value
     kind = builder.kind(value)
     if kind is Tensor:
         writes, found = builder.path.truths.get(value, (-1, None))

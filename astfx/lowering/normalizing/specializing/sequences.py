@@ -20,6 +20,7 @@ from astfx.lowering.normalizing.specializing.branches import fork, perform, sele
 from astfx.lowering.normalizing.specializing.builder import Builder
 from astfx.lowering.normalizing.specializing.rules import STAGED, is_known, rule
 from astfx.lowering.normalizing.specializing.values import (
+    Array,
     Cell,
     Choice,
     Pieces,
@@ -98,7 +99,8 @@ def length(builder: Builder, value: Value) -> Atom:
 @rule(ops.sequence)
 def _sequence(builder: Builder, value: Value) -> Value:
     cls = builder.kind(value)
-    return value if cls is None or issubclass(cls, (Tensor, list, tuple, range, str)) else as_list(builder, value)
+    is_kept = cls is None or type(value) is Array or issubclass(cls, (Tensor, list, tuple, range, str))
+    return value if is_kept else as_list(builder, value)
 
 
 @rule(list, settles=1)
@@ -138,6 +140,7 @@ def as_index(builder: Builder, value: Value) -> Value:
     value = builder.settled(value)
     if type(value) is slice:
         return slice(*(as_index(builder, bound) for bound in (value.start, value.stop, value.step)))
+    value = value.tensor if type(value) is Array else value
     is_convertible = type(value) is fx.Node and builder.kind(value) is not None
     return scalars.to_int(builder, operator.index, value) if is_convertible else value
 
@@ -311,6 +314,8 @@ def equal(builder: Builder, a: Value, b: Value) -> Atom:
 def _equal(builder: Builder, a: Value, b: Value) -> Atom:
     if a is b or is_known((a, b)):
         return a is b or natively(bool, natively(operator.eq, a, b))
+    if Array in (type(a), type(b)):
+        return scalars.truth(builder, builder.apply(operator.eq, a, b))
     kinds = builder.kind(a), builder.kind(b)
     if all(kind in (Tensor, bool, int, float) for kind in kinds):
         found = builder.emit(operator.eq, a, b) if Tensor in kinds else scalars.binary(builder, operator.eq, a, b)

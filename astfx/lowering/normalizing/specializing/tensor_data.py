@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
-from astfx.lowering.normalizing.specializing import folding, rows, scalars, sequences
+from astfx.lowering.normalizing.specializing import rows, scalars, sequences
 from astfx.lowering.normalizing.specializing.builder import Builder
 from astfx.lowering.normalizing.specializing.operations import as_argument, call
 from astfx.lowering.normalizing.specializing.rules import rule
-from astfx.lowering.normalizing.specializing.values import Column, Range, Rows, Sizes
+from astfx.lowering.normalizing.specializing.values import Array, Column, Range, Rows, Sizes
 from astfx.value import Value
 
 
@@ -31,8 +31,8 @@ def _from_data(builder: Builder, target: Any, /, *args: Value, **options: Value)
             return NotImplemented
         options = {"dtype": torch.int64 if target is torch.LongTensor else torch.float32}
     options = dict(zip(("dtype", "device"), args[1:])) | options
-    if isinstance(data, np.ndarray):
-        shared = folding.from_array(builder, data)
+    if builder.kind(data) is np.ndarray:
+        shared = builder.apply(torch.from_numpy, data)
         return builder.apply(
             "to", shared, options.get("device"), options.get("dtype"), copy=target is not torch.as_tensor
         )
@@ -45,6 +45,8 @@ def _from_data(builder: Builder, target: Any, /, *args: Value, **options: Value)
 def _as_data(builder: Builder, data: Value) -> tuple[fx.Node, torch.dtype] | None:
     """A tensor that holds the numbers without loss, and the dtype that torch would infer. None if all are literals."""
     data = builder.settled(data)
+    if type(data) is Array:
+        return data.tensor, builder.abstract(data.tensor).dtype
     if type(data) is fx.Node:
         if builder.kind(data) is Tensor:
             return builder.emit("reshape", data, ()), builder.abstract(data).dtype

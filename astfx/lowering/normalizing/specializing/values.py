@@ -97,6 +97,14 @@ class Pieces:
 
 
 @dataclass(frozen=True, eq=False)
+class Array:
+    """A NumPy array or scalar that depends on the input, as a tensor with its dtype and its memory."""
+
+    tensor: fx.Node
+    cls: type
+
+
+@dataclass(frozen=True, eq=False)
 class Column:
     """One tensor or number of each item of `Rows`. The module `columns` explains the fields."""
 
