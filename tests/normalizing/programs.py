@@ -747,7 +747,7 @@ def numpy_promotes_in_its_own_way(x):
     values = x.numpy()
     counts = (values > 0).sum(axis=1)
     mixed = values.max(1) * 2 + counts
-    tensors = np.sin(angles), mixed, values[counts > 1], counts.astype(np.int32) // 2, np.mean(values, 0)
+    tensors = np.sin(angles), mixed, values[counts > 1], counts.astype(np.uint8) < 257, np.mean(values, 0)
     return *map(torch.from_numpy, tensors), torch.tensor([counts[0], 1]), int(values.argmax()), counts[0] in (1, 2)
 
 
@@ -814,3 +814,38 @@ def scan_by_doubling(x):
     for level in range(math.ceil(math.log2(len(x)))):
         x = x + F.pad(x[: -(2**level)], (0, 0, 2**level, 0))
     return x
+
+
+# Lists of lists, and offsets
+
+
+@program(*IMAGES)
+def tiles_in_nested_lists(x):
+    grid = [[x[:, i : i + 3, j : j + 2] * 2 for j in range(0, x.size(2), 2)] for i in range(0, x.size(1), 3)]
+    bands = [torch.cat([tile + grid[i - 1][j][:, -1:] for j, tile in enumerate(row)], 2) for i, row in enumerate(grid)]
+    return torch.cat(bands, 1)
+
+
+@program(*ROWS)
+def offsets_from_counts(x):
+    counts, values = (x > 0).sum(1).tolist(), x[x > 0]
+    starts, ends = np.cumsum([0, *counts]), list(itertools.accumulate(counts))
+    return torch.stack([values[starts[at] : end].sum() for at, end in enumerate(ends)])
+
+
+@program((3, 5, 3), (1, 1, 3), (2, 7, 3))
+def packed_from_a_list(x):
+    packed = nn.utils.rnn.pack_sequence([row[: at + 1] for at, row in enumerate(x)], enforce_sorted=False)
+    return nn.utils.rnn.pad_packed_sequence(packed)
+
+
+@program(*ROWS)
+def several_symbols_for_each_frame(x):
+    symbols, frame, emitted = [0], 0, 0
+    while frame < len(x):
+        if (symbol := int(x[frame].argmax())) == 0 or emitted >= 2:
+            frame, emitted = frame + 1, 0
+        else:
+            symbols.append(symbol)
+            emitted += 1
+    return torch.tensor(symbols)

@@ -46,7 +46,10 @@ def _measuring_run(program: Program, loop: Loop) -> list[Statement]:
     unbounded = [each for each in loop.growth if each.capacity is None]
     if not _only_collects(program, loop, unbounded):
         construct = "a loop that makes a tensor or a list grow, and has no bound on its iterations"
-        fix = "pass max_rounds=, the most iterations that it may take, or loop over a range with a `break`"
+        fix = (
+            "pass max_rounds=, the most iterations that it may take, or loop over a range with a `break`; "
+            "if what one iteration adds has no bound either, use export_onnx"
+        )
         raise Refusal(construct, fix, loop.origin, frozenset(filter(None, [loop.origin])))
     statements: list[Statement] = []
     twin, before = program.copy(loop, {}), program.adding_to(statements, loop.origin)

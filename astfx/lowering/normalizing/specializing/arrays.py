@@ -14,10 +14,10 @@ import numpy as np
 import torch
 
 from astfx.ir.nodes import PURE_FORMS
-from astfx.lowering.normalizing.specializing import folding, scalars, sequences
+from astfx.lowering.normalizing.specializing import folding, rows, scalars, sequences
 from astfx.lowering.normalizing.specializing.builder import Builder
 from astfx.lowering.normalizing.specializing.rules import is_known
-from astfx.lowering.normalizing.specializing.values import Array
+from astfx.lowering.normalizing.specializing.values import Array, Rows
 from astfx.value import Value
 
 _DTYPES = {np.dtype(name): getattr(torch, name) for name in "bool uint8 int32 int64 float32 float64".split()}
@@ -35,6 +35,10 @@ _TO_PYTHON = (int, float, len, operator.index, "item", "tolist")
 def call(builder: Builder, target: Any, args: Sequence[Value], kwargs: dict[str, Value]) -> Value:
     """The result of a function or of the method with this name, or NotImplemented."""
     first: Value = args[0] if args else None
+    if getattr(target, "__module__", "") == "numpy" and (listed := _of_numbers(builder, first)) is not None:
+        if target in (np.array, np.asarray) and len(args) == 1 and not kwargs:
+            return listed
+        first, args = listed, (listed, *args[1:])
     tensor = None
     if type(first) is Array:
         tensor = first.tensor
@@ -58,13 +62,21 @@ def call(builder: Builder, target: Any, args: Sequence[Value], kwargs: dict[str,
         return tuple(found) if args[1] == "shape" else _OF_TORCH.get(found, found)
     if target is operator.getitem:
         return _item(builder, first, args[1])
-    name = target if type(target) is str else target.__name__ if getattr(np, target.__name__, None) is target else ""
+    name = target if type(target) is str else next((each for each in _REDUCTIONS if getattr(np, each) is target), "")
     if name in _REDUCTIONS and len(args) + len(kwargs) <= 2 and kwargs.keys() <= {"axis"}:
         axis = next(iter((*args[1:], *kwargs.values())), None)
         return _reduced(builder, name, first, axis) if axis is None or type(axis) is int else NotImplemented
     if name == "astype" and len(args) == 2 and not kwargs and is_known(args[1]) and np.dtype(args[1]) in _DTYPES:
         return _like(builder, builder.apply("to", tensor, _DTYPES[np.dtype(args[1])], copy=True), first.cls)
     return NotImplemented
+
+
+def _of_numbers(builder: Builder, value: Value) -> Array | None:
+    """The array that NumPy makes of a list of Python's numbers."""
+    if not isinstance(items := sequences.contents(builder, value), (tuple, Rows)):
+        return None
+    column = rows.only_column(builder, rows.as_rows(builder, items), "NumPy's use")
+    return Array(builder.emit("clone", column.data), np.ndarray) if column.is_plain else None
 
 
 def _like(builder: Builder, tensor: Any, cls: type = np.generic) -> Array:
@@ -76,9 +88,10 @@ def _like(builder: Builder, tensor: Any, cls: type = np.generic) -> Array:
 def _sample(builder: Builder, value: Value) -> Value:
     """A value that NumPy promotes like this one, or None if it is no number and no array."""
     if type(value) is Array:
-        return np.ones(1, _OF_TORCH[builder.abstract(value.tensor).dtype])
+        found = builder.abstract(value.tensor)
+        return np.ones([1] * found.rank, _OF_TORCH[found.dtype])
     if isinstance(value, (np.ndarray, np.generic)):
-        return np.ones(1, value.dtype) if value.dtype in _DTYPES else None
+        return np.ones([1] * value.ndim, value.dtype) if value.dtype in _DTYPES else None
     return builder.kind(value)(1) if builder.is_number(value) else None  # type: ignore[misc]
 
 
@@ -86,7 +99,10 @@ def _elementwise(builder: Builder, function: Any, operands: Sequence[Value]) -> 
     samples = [_sample(builder, each) for each in operands]
     if any(each is None for each in samples) or len(samples) > getattr(function, "nin", 2):
         return NotImplemented
-    own = np.result_type(*samples) if function in scalars.COMPARISONS else np.asarray(function(*samples)).dtype
+    if function in scalars.COMPARISONS:  # an int that is compared need not fit the array's dtype
+        own = common if (common := np.result_type(*samples)).kind == "f" else np.dtype("int64")
+    else:
+        own = np.asarray(function(*samples)).dtype
     if own not in _DTYPES:
         return NotImplemented
 

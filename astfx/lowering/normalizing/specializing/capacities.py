@@ -130,7 +130,8 @@ class Capacities:
         """The size without the arms that leave the loop, and for tensors that are not empty."""
         again = self._builder.abstract(self._loop.again)
         facts = (self._end.facts.assume(again) if is_symbolic_test(again) else None) or self._end.facts
-        for own in self._courses:
+        tensors = filter(None, map(self._builder.tensor, self._loop.carried))
+        for own in (size for tensor in tensors for size in tensor.shape if size in self._courses):
             facts = facts.assume(facts.compare(operator.ge, own, 2)) or facts
         for least in size.atoms(symbolic.Min) if isinstance(size, sympy.Expr) else ():
             found = functools.reduce(facts.least, map(tidy, least.args))

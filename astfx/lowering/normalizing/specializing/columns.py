@@ -100,6 +100,13 @@ def blank(builder: Builder, form: Form, count: Atom) -> Column:
     return Column(data, form.is_plain, form.axis, nothing, own)
 
 
+def of_tensors(form: Form, data: fx.Node, sizes: fx.Node | None, *varying: fx.Node) -> Column:
+    """For a form without symbols."""
+    given = iter(varying)
+    shape = tuple(next(given) if size is None else size for size in form.shape) if form.is_flat else ()
+    return Column(data, form.is_plain, form.axis, sizes, shape)
+
+
 def single(builder: Builder, row: Atom, form: Form) -> Column:
     if form.is_plain:
         return Column(builder.emit("unsqueeze", builder.emit(torch.scalar_tensor, row, dtype=form.dtype), 0), True)

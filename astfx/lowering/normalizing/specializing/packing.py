@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import rnn
 
-from astfx.lowering.normalizing.specializing import opaque
+from astfx.lowering.normalizing.specializing import columns, opaque, rows
 from astfx.lowering.normalizing.specializing.builder import Builder
 from astfx.lowering.normalizing.specializing.rules import rule
+from astfx.lowering.normalizing.specializing.sequences import iterated
 from astfx.lowering.normalizing.specializing.values import tuple_of
 from astfx.lowering.refusing import Refusal
 from astfx.value import Value
@@ -81,6 +82,14 @@ def _pack(
 ) -> Value:
     lengths = builder.apply("to", builder.apply(torch.as_tensor, lengths), torch.int64)
     return tuple_of(rnn.PackedSequence, _inlined(builder, _packed, input, lengths, batch_first, enforce_sorted))
+
+
+@rule(rnn.pack_sequence)
+def _pack_list(builder: Builder, sequences: Value, enforce_sorted: Value = True) -> Value:
+    items = rows.as_rows(builder, iterated(builder, sequences))
+    padded = rows.padded(builder, items)
+    lengths = columns.along(builder, rows.only_column(builder, items, "pack_sequence"), rows.length(builder, items), 0)
+    return _pack(builder, padded, lengths.sizes, False, enforce_sorted)
 
 
 @rule(rnn.pad_packed_sequence)

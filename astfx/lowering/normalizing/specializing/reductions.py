@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from typing import Any
@@ -17,7 +18,7 @@ from astfx.lowering.normalizing.specializing import rows, scalars
 from astfx.lowering.normalizing.specializing.branches import fork, perform
 from astfx.lowering.normalizing.specializing.builder import Builder
 from astfx.lowering.normalizing.specializing.rules import is_known, rule
-from astfx.lowering.normalizing.specializing.sequences import contents, fixed, iterated
+from astfx.lowering.normalizing.specializing.sequences import contents, fixed, iterated, joined
 from astfx.lowering.normalizing.specializing.values import Sizes, natively
 from astfx.value import Value
 
@@ -64,6 +65,20 @@ def _total(builder: Builder, function: Any, value: Value, start: Value = None) -
         return builder.apply(combine, start, rows.to_python(builder, total) if column.is_plain else total)
 
     return fork(builder, scalars.truth(builder, items), of_some, lambda: start)
+
+
+@rule(itertools.accumulate)
+def _accumulate(builder: Builder, value: Value, func: Value = None, initial: Value = None) -> Value:
+    items = iterated(builder, value)
+    if func not in (None, operator.add) or is_known((items, initial)):
+        return NotImplemented
+    items = items if initial is None else joined(builder, (initial,), items)
+    if isinstance(items, tuple):
+        return builder.listed(itertools.accumulate(items, functools.partial(builder.apply, operator.add)))
+    column = rows.only_column(builder, rows.as_rows(builder, items), "accumulate")
+    if not column.is_plain or builder.abstract(column.data).dtype is torch.bool:
+        return NotImplemented
+    return rows.to_python(builder, builder.emit("cumsum", column.data, 0))
 
 
 @rule(any, all, named=True)

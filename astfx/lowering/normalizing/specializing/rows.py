@@ -108,12 +108,22 @@ def take_apart(builder: Builder, item: Value, leaves: list[Atom], rows: Rows) ->
         return dict, tuple(item), *(take_apart(builder, part, leaves, rows) for part in item.values())
     if isinstance(item, tuple):
         return tuple, type(item), *(take_apart(builder, part, leaves, rows) for part in item)
+    if type(item) is Rows:
+        return _take_rows_apart(builder, item, leaves, rows)
     if constant_key(item) is None:
         kind = "values whose type depends on the path" if type(item) is Choice else "objects"
-        raise refusal(
-            f"a list of varying length that holds {'lists like itself' if type(item) is Rows else kind}", rows
-        )
+        raise refusal(f"a list of varying length that holds {kind}", rows)
     return None, item
+
+
+def _take_rows_apart(builder: Builder, inner: Rows, leaves: list[Atom], rows: Rows) -> Hashable:
+    """The tensors of an inner list's columns are leaves. All such lists need one layout, so it has no symbols."""
+    if inner.skeleton is None:
+        return take_apart(builder, inner.tail, leaves, rows)
+    layout = common_layout(forms_in(builder, inner), lambda size: type(size) is int, inner, rows)
+    inner = packed(builder, inner, layout)
+    parts = inner.count, *((each.data, each.sizes, *filter(builder.tensor, each.shape)) for each in inner.columns)
+    return Rows, (inner.cls, layout), take_apart(builder, parts, leaves, rows)
 
 
 def _put_together(builder: Builder, skeleton: Any, leaves: Iterator[Value], rows: Rows) -> Value:
@@ -127,6 +137,11 @@ def _put_together(builder: Builder, skeleton: Any, leaves: Iterator[Value], rows
         return cell
     if tag is tuple:
         return tuple_of(detail, parts)
+    if tag is Rows:
+        (cls, layout), (count, *tensors) = detail, parts[0]
+        builder.check(builder.calculate(operator.ge, count, 0), RuntimeError, "a size is negative")
+        found = tuple(columns.of_tensors(form, *each) for form, each in zip(layout.forms, tensors))
+        return Rows(cls, count, layout.skeleton, found, (), rows.regions)
     if tag is Choice:
         return Choice((parts[0],), (parts[1], None), rows.regions)
     return dict(zip(detail, parts)) if tag is dict else detail
