@@ -183,22 +183,27 @@ def difference(found: Any, expected: Any, criteria: Criteria = DEFAULT) -> str:
 
 def tensors_in_order(leaves: Leaves, criteria: Criteria) -> Leaves:
     """A result without its containers and plain values. A tensor that it holds twice counts twice."""
-    if criteria.exported:
-        numbers = (path for path, leaf in leaves.items() if type(leaf) in _DTYPES and f"the type of {path}" in leaves)
-        leaves = leaves | {path: _as_tensor(leaves[path]) for path in numbers}
+    numbers = {path for path, leaf in leaves.items() if type(leaf) in _DTYPES and f"the type of {path}" in leaves}
+
+    def counts(path: str) -> bool:
+        return isinstance(leaves[path], Tensor) or (criteria.exported and path in numbers)
+
     tensors = []
     for path, leaf in leaves.items():
         if isinstance(leaf, _Text) and path.startswith("the identity of "):
             first = leaf.removeprefix("the same object as ")
             inner = (key for key in leaves if key == first or key.startswith((f"{first}[", f"{first}.")))
-            tensors += [leaves[key] for key in inner if isinstance(leaves[key], Tensor)] if first != leaf else []
-        elif isinstance(leaf, Tensor):
+            tensors += [leaves[key] for key in inner if counts(key)] if first != leaf else []
+        elif counts(path):
             tensors.append(leaf)
     numbered = {f"tensor {index} of the result": tensor for index, tensor in enumerate(tensors)}
     return {"the number of tensors in the result": len(tensors), **numbered}
 
 
-def _as_tensor(number: float) -> Tensor:
+def _as_tensor(number: Any, other: Any) -> Tensor:
+    """A Python float is a double in a file. It has mostly come from float32, and so it is compared as one."""
+    if isinstance(number, Tensor):
+        return number.float() if type(other) is float and number.dtype == torch.float64 else number
     fits = type(number) is not int or abs(number) < 2**63
     return torch.tensor(number if fits else float(number), dtype=_DTYPES[type(number) if fits else float], device="cpu")
 
@@ -243,6 +248,8 @@ def _contrast(found: Any, expected: Any) -> str:
 def _leaf_difference(found: Any, expected: Any, criteria: Criteria, scale: float) -> str:
     if found is expected:
         return ""
+    if criteria.exported and all(isinstance(each, Tensor) or type(each) in _DTYPES for each in (found, expected)):
+        found, expected = _as_tensor(found, expected), _as_tensor(expected, found)
     if isinstance(found, Tensor) and isinstance(expected, Tensor):
         return _tensor_difference(found, expected, criteria, scale)
     if type(found) is not type(expected):
