@@ -27,6 +27,7 @@ from astfx.lowering.normalizing.specializing.builder import Builder
 from astfx.lowering.normalizing.specializing.rules import is_known, rule
 from astfx.lowering.normalizing.specializing.values import Array, Cell, Pieces, Range, Rows, Sizes, natively, tuple_of
 from astfx.lowering.refusing import Refusal
+from astfx.torch_private import operators
 from astfx.value import Value
 
 _CONVERSIONS = frozenset("to type type_as float double half bfloat16 long int short bool byte char cpu cuda".split())
@@ -100,7 +101,8 @@ def call(builder: Builder, target: Target, args: Sequence[Value], kwargs: dict[s
         if any(builder.abstract(each) != info.abstract for each in info.writes):
             raise Refusal(f"{name}, which changes a tensor's shape in place", "assign the result to a variable instead")
     if len(info.writes) == 1 and type(info.abstract) is TensorValue and (target is not ops.call_module or info.shares):
-        return info.writes[0]  # an in-place operation gives the very tensor that it changed
+        if not _writes_on_the_side(node):
+            return info.writes[0]  # an in-place operation gives the very tensor that it changed
     if name in _CONVERSIONS and _changes_nothing(builder, node):
         return args[0]
     return taken_apart(builder, node, info.abstract)
@@ -124,6 +126,15 @@ def _with_numbers(builder: Builder, argument: Value) -> Value:
         return scalars.item(builder, leaf) if tensor is not None and all(size == 1 for size in tensor.shape) else leaf
 
     return structures.map_leaves(argument, number)
+
+
+def _writes_on_the_side(node: fx.Node) -> bool:
+    """Whether a call that writes gives a new tensor, as `embedding` with `max_norm` and custom operators do."""
+    if registered := operators.as_operator(node.target):
+        return not any(
+            each.alias_info for op in operators.overloads(registered) for each in operators.schema(op).returns
+        )
+    return bool(row_of(node).hidden_write)
 
 
 def _changes_nothing(builder: Builder, node: fx.Node) -> bool:
