@@ -71,7 +71,7 @@ def check_in_onnxruntime(
             message = f"the export to {TARGET} could not be checked, because onnxruntime lacks a kernel: {cause}"
             return warnings.warn(message, TraceWarning, stacklevel=level_of_caller())
         with front.for_inference():
-            run = _Stateful(_runner(session, program), program.initial_state)
+            run = _Stateful(runner(session, program), program.initial_state)
             checking.check(run, model, *example, graph=graph, target=TARGET, fresh=fresh)
 
 
@@ -87,7 +87,8 @@ class _Stateful(nn.Module):
         return result
 
 
-def _runner(session: Any, program: Program) -> Any:
+def runner(session: Any, program: Program) -> Any:
+    """A function of a call's arguments and the state, which gives the model's result and the next state."""
     graph, arguments, (layout, complex_ones) = program.model.graph, program.arguments, program.result
     names, drawn = [each.name for each in graph.inputs], drawn_values(graph)
     is_drawn = [each in drawn for each in graph.outputs]

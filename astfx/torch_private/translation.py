@@ -48,6 +48,9 @@ is_contiguous: Callable[[Tensor], bool] = is_contiguous_or_false
 """Whether a fake tensor is contiguous for all sizes."""
 need: Callable[[Any], None] = torch._check
 """Has the symbols' environment assume a test."""
+need_true: Callable[[Tensor, str], None] = torch._assert_async
+"""Fails with the message, at run time, unless the tensor's one element is true."""
+complex_fft: Callable[..., Tensor] = torch.ops.aten._fft_c2c.default
 innermost_mode: Callable[[], object] = _get_current_dispatch_mode
 without_modes: Callable[[], contextlib.AbstractContextManager[object]] = _disable_current_modes
 
@@ -145,6 +148,11 @@ def _converted(argument: Any) -> Any:
     if isinstance(argument, (torch.device, torch.memory_format, torch.layout)):
         return str(argument)
     return onnx_dtype(argument) if isinstance(argument, torch.dtype) else argument
+
+
+def reference(op: Operator) -> Callable[..., Any]:
+    """torch's way to compute the operator with others, which torch.onnx passes over if it has a translation."""
+    return torch._decomp.decomposition_table.get(op) or op.decompose
 
 
 @functools.cache

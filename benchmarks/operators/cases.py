@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -46,6 +47,7 @@ class Case:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     tensors: tuple[Tensor, ...]
+    operator: str = ""  # Its name in the database.
 
     def __str__(self) -> str:
         shown = [Shown(tensor) for tensor in self.tensors]
@@ -89,6 +91,50 @@ def cases_of(name: str, samples: int, device: str) -> Iterator[Case]:
             offered = list(islice(info.sample_inputs(device, dtype), MAX_SAMPLES_READ))
             for sample in _most_varied(offered, samples, seen):
                 yield from _spellings(info, sample)
+
+
+def distinct_cases_of(name: str, samples: int, device: str) -> Iterator[Case]:
+    """Calls that each have an option or a rank that none before had, in the first spelling that they have.
+
+    There are up to `samples` in float32, and a quarter as many in int64, and one in bool and in complex64.
+    """
+    info = database()[name]
+    counts = {torch.float32: samples, torch.int64: max(samples // 4, 1), torch.bool: 1, torch.complex64: 1}
+    for dtype, count in counts.items():
+        if dtype in info.supported_dtypes(torch.device(device).type):
+            torch.manual_seed(0)
+            offered = islice(info.sample_inputs(device, dtype), MAX_SAMPLES_READ)
+            cases = (case for sample in offered for case in islice(_spellings(info, sample), 1))
+            left = [(case, _settings(case)) for case in cases if all(map(_is_ordinary, case.tensors))]
+            for _ in range(count):
+                if not left:
+                    break
+                case, seen = max(
+                    left, key=lambda pair: (len(pair[1]), min(map(Tensor.numel, pair[0].tensors), default=0))
+                )
+                left = [(other, new) for other, settings in left if (new := settings - seen)]
+                yield replace(case, operator=name)
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and 0 < tensor.numel() <= MAX_ELEMENTS
+
+
+def _settings(case: Case) -> set[Hashable]:
+    """What may send a call down another path of a translation. Numbers count as negative, 0, 1 or greater."""
+
+    def kind(value: Any) -> Hashable:
+        if type(value) is Slot:
+            return Slot, case.tensors[value.index].dim() > 0
+        if isinstance(value, (list, tuple)):
+            return frozenset(map(kind, value))
+        if type(value) in (int, float):
+            return type(value), value if value in (0, 1, 2) or math.isinf(value) else value > 0 and "many"
+        return repr(value)
+
+    places = [*enumerate(case.args), *case.kwargs.items()]
+    ranks = [("rank", min(each.dim(), 4)) for each in case.tensors[:1]]
+    return {(), *ranks, *((place, kind(value)) for place, value in places)}
 
 
 def other_inputs(tensors: Sequence[Tensor]) -> Iterator[tuple[Tensor, ...]]:

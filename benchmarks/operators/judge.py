@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -26,16 +26,20 @@ class Run(NamedTuple):
 
 
 def eager_runs(case: Case) -> list[Run]:
+    return runs_on(case, case.tensors, other_inputs(case.tensors))
+
+
+def runs_on(case: Case, example: tuple[Tensor, ...], others: Iterable[tuple[Tensor, ...]]) -> list[Run]:
     """The example's run and then those of the other inputs that eager mode accepts. Empty if it rejects the example."""
 
     def run(tensors: tuple[Tensor, ...]) -> Run:
         return Run(tensors, _call(lambda *copies: apply(case, copies), tensors))
 
     try:
-        runs = [run(case.tensors)]
+        runs = [run(example)]
     except Exception:
         return []
-    for tensors in other_inputs(case.tensors):
+    for tensors in others:
         with suppress(Exception):
             runs.append(run(tensors))
     return runs

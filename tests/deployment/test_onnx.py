@@ -1,6 +1,5 @@
 """`export_onnx`, judged in onnxruntime. Most tests switch its own check off, and compare on other calls themselves."""
 
-import copy
 import dataclasses
 import importlib.util
 import math
@@ -11,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
-from torch.utils._pytree import tree_leaves
 
 import astfx
 from astfx.passes import LoweringError
+from tests.deployment.in_onnxruntime import agrees, runner
 
 onnxruntime = pytest.importorskip("onnxruntime")
 onnxscript = pytest.importorskip("onnxscript")
@@ -26,37 +25,6 @@ R, T = torch.randn, torch.tensor
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
-
-
-def runner(source):
-    """A function of tensors that runs a program or a file."""
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    model = source.model_proto.SerializeToString() if hasattr(source, "model_proto") else source
-    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-
-    def run(*args):
-        given = zip(session.get_inputs(), tree_leaves(args), strict=True)
-        return [
-            torch.from_numpy(each)
-            for each in session.run(None, {a.name: T(b).numpy() if type(b) is int else b.numpy() for a, b in given})
-        ]
-
-    return run
-
-
-@torch.no_grad()
-def agrees(model, *calls, **options):
-    """The first call is the example."""
-    program = astfx.export_onnx(model, copy.deepcopy(calls[0]), check=False, **options)
-    run = runner(program)
-    for call in calls:
-        wanted = [
-            torch.as_tensor(each, dtype=torch.float64 if type(each) is float else None)
-            for each in tree_leaves(model(*copy.deepcopy(call)))
-        ]
-        torch.testing.assert_close(run(*call), wanted, atol=1e-4, rtol=1e-4, equal_nan=True)
-    return program
 
 
 def operators(program):
@@ -280,11 +248,11 @@ def test_a_recurrent_layer_takes_any_length():
 
 def test_a_missing_operator_is_named_and_can_be_supplied():
     def model(x):
-        return torch.fmax(x, -x)
+        return torch.nextafter(x, -x)
 
-    with pytest.raises(LoweringError, match=r"(?s)operator .*fmax.*test_onnx.py:\d+: return torch.fmax.*Fix: "):
+    with pytest.raises(LoweringError, match=r"(?s)operator .*nextafter.*test_onnx.py:\d+: return torch.next.*Fix: "):
         astfx.export_onnx(model, (R(3),))
-    table = {torch.ops.aten.fmax.default: lambda a, b: onnxscript.opset18.Max(a, b)}
+    table = {torch.ops.aten.nextafter.default: lambda a, b: onnxscript.opset18.Identity(a)}
     agrees(model, (R(3),), (R(5),), custom_translation_table=table)
 
 

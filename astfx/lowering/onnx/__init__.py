@@ -8,7 +8,8 @@ through torch.export, whose loops cannot carry a tensor that grows, and which wo
 | `model` | the inputs, the outputs and the state; the finished model |
 | `interpreter` | runs the nodes of a graph, and makes `If` and `Loop` of its regions |
 | `operators` | takes each ATen operator apart until torch.onnx has a translation |
-| `decompositions` | the few operators that astfx takes apart itself |
+| `decompositions` | the operators that astfx takes apart itself |
+| `dtypes` | finds a dtype that a translation's operators do not take |
 | `kernels` | the sizes of an operator's results |
 | `memory` | views and in-place writes, neither of which ONNX has |
 | `sizes` | the symbols, and what is assumed of them |

@@ -77,6 +77,8 @@ class Kernels:
             aten.slice.Tensor: self._slice,
             aten.matmul.default: self._matmul,
             aten.linear.default: self._linear,
+            aten.grid_sampler.default: self._sample,
+            aten.grid_sampler_2d.default: self._sample,
             aten.lstm.input: self._recurrent,
             aten.gru.input: self._recurrent,
         }
@@ -252,6 +254,10 @@ class Kernels:
             return op(input, weight, bias)
         self._sizes.assume(input.shape[-1] == weight.shape[1])
         return self._sizes.tensor([*input.shape[:-1], weight.shape[0]], input)
+
+    def _sample(self, op: Operator, input: Tensor, grid: Tensor, *modes: Value) -> Tensor:
+        self._sizes.assume(input.shape[0] == grid.shape[0])
+        return self._sizes.tensor([*input.shape[:2], *grid.shape[1:-1]], input)
 
     def _recurrent(self, op: Operator, input: Tensor, *rest: Value) -> tuple[Tensor, ...]:
         """torch's kernel loops over the steps, and so would fix their number."""

@@ -80,6 +80,7 @@ class Memory:
             key = tensor.data_ptr(), tensor.dtype, tensor.device, tensor.shape, tensor.stride(), tensor.is_conj()
             if key not in self._twins:
                 twin = self._twins[key] = self._writer.sizes.tensor(tensor.shape, tensor)
+                twin.requires_grad = tensor.requires_grad  # the model may read it
                 self.weights.append(value := self._writer.value(twin))
                 value.name = self._names.get(id(tensor), f"constant_{len(self.weights)}")
                 real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
@@ -98,6 +99,8 @@ class Memory:
         self._tensors[id(tensor)] = tensor
         if view is not None:
             self._views[id(tensor)] = view
+            if view.base.requires_grad and (tensor.is_floating_point() or tensor.is_complex()):
+                tensor.requires_grad = True
         self._writer.bind_sizes(tensor, value)
         self._set(tensor, value)
         return tensor

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 import sympy
 import torch
@@ -14,7 +15,8 @@ from torch import Tensor
 
 from astfx import structures
 from astfx.lowering import spelling
-from astfx.lowering.onnx.decompositions import DECOMPOSITIONS
+from astfx.lowering.onnx.decompositions import DECOMPOSITIONS, complexes, iterative
+from astfx.lowering.onnx.dtypes import rejected_dtype
 from astfx.lowering.onnx.kernels import Kernels, tensors_in
 from astfx.lowering.onnx.memory import Memory, View
 from astfx.lowering.onnx.sizes import Size
@@ -29,7 +31,7 @@ aten = torch.ops.aten
 
 _IDLE_AT_ONE_SHAPE = {aten.alias.default, aten.clone.default, aten.expand.default, aten.slice.Tensor, aten.view.default}
 """These change no number if the result has the shape of the input."""
-_NAN_IF_EMPTY = (aten.mean, aten.var, aten.std)
+_FIX = "write this line with other operations, or give a translation in custom_translation_table"
 
 
 class Operators(translation.TorchDispatchMode):
@@ -53,6 +55,8 @@ class Operators(translation.TorchDispatchMode):
             "aten::_assert_scalar": self.check,
             "aten::_assert_tensor_metadata": lambda *args, **kwargs: None,
         }
+        looping = {name: functools.partial(each, self._repeat) for name, each in iterative.TABLE.items()}
+        self._decompositions = DECOMPOSITIONS | looping
 
     def _recorded(self, function: Callable[..., Value], /, *args: Value, **kwargs: Value) -> Value:
         """torch switches the mode off while it handles an operator."""
@@ -82,10 +86,10 @@ class Operators(translation.TorchDispatchMode):
         if op not in self._translator.custom:
             if rule := self._rules.get(op.name()):
                 return rule(*args, **kwargs)
-            if own := DECOMPOSITIONS.get(op.name()):
+            if own := self._decompositions.get(op.name()):
                 if (result := self._recorded(own, *args, **kwargs)) is not NotImplemented:
                     return result
-            if op.overloadpacket in _NAN_IF_EMPTY and not self._sizes.holds(has_any := _reduced_count(*args) > 0):
+            if op.overloadpacket is aten.mean and not self._sizes.holds(has_any := _reduced_count(*args) > 0):
                 result = self._as_torch_would(op, args, kwargs)  # onnxruntime gives 0, and 0 / 0 is NaN
                 return self._recorded(lambda: result / spelling.as_tensor(has_any, result.dtype))
         return self._as_torch_would(op, args, kwargs)
@@ -96,16 +100,15 @@ class Operators(translation.TorchDispatchMode):
                 return self._write(*form, args, dict(kwargs))
         elif self._translation(op, args, kwargs):
             return self._translate(op, args, kwargs)
-        if decomposition := self._translator.decomposition(op):
+        on_pairs = complexes.UNTRANSLATED.get(op.name()) if _has_complex(args) else None
+        for decomposition in filter(None, (on_pairs, self._translator.decomposition(op))):
             if (result := self._recorded(decomposition, *args, **kwargs)) is not NotImplemented:
                 return result
-        raise Refusal(
-            f"the operator {op}, for which torch.onnx has no translation",
-            "write this line with other operations, or give a translation in custom_translation_table",
-        )
+        kind = " on complex numbers" * _has_complex(args)
+        raise Refusal(f"the operator {op}{kind}, for which torch.onnx has no translation", _FIX)
 
     def _translation(self, op: Operator, *arguments: Value) -> Callable[..., Any] | None:
-        return self._translator.translation(op, any(each.is_complex() for each in tensors_in(arguments)))
+        return self._translator.translation(op, _has_complex(arguments))
 
     def _write(self, functional: Operator, out: str | None, args: Sequence[Value], kwargs: dict[str, Value]) -> Tensor:
         target = kwargs.pop(out) if out else args[0]
@@ -132,14 +135,17 @@ class Operators(translation.TorchDispatchMode):
         given = structures.map_leaves((args, kwargs), functools.partial(self._argument, is_double))
         try:
             found, nodes = self._translator.call(function, *given)
-        except Exception:
+        except Exception as error:
             # Some translations put a size into an attribute. It is then the example's, under a check.
             if not any(isinstance(each, torch.SymInt) for each in structures.leaves((args, kwargs))):
-                raise
+                cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+                raise Refusal(f"this call of the operator {op}, whose translation fails ({cause})", _FIX) from error
             fixed = structures.map_leaves(
                 (args, kwargs), lambda leaf: int(leaf) if type(leaf) is torch.SymInt else leaf
             )
             return self._translate(op, *fixed)
+        if misfit := rejected_dtype(nodes):
+            return self._with_bools_as_ints(op, args, kwargs, wanted, misfit)
         self._writer.extend(nodes)
         if isinstance(results, (tuple, list)) and isinstance(found, ir.Value):
             found = [self._writer.add("SequenceAt", found, self._writer.constant(at)) for at in range(len(results))]
@@ -147,10 +153,48 @@ class Operators(translation.TorchDispatchMode):
         for tensor, value in zip(wanted, found if isinstance(found, Sequence) else [found]):
             if not isinstance(tensor, Tensor):
                 raise Refusal(f"the operator {op}, which gives no tensor", "write this line with other operations")
+            if all(type(size) is int for size in tensor.shape) and not tensor.numel() and not tensor.is_complex():
+                # torch gives an empty tensor for a result that it does not compute, and a translation may give more.
+                value = self._writer.constant(np.empty(tensor.shape), translation.onnx_dtype(tensor.dtype))
             if value is not None:
                 value = value if value.producer() in nodes else self._writer.add("Identity", value)
                 self.memory.add(tensor, self._writer.described(value, tensor), view)
         return results
+
+    def _with_bools_as_ints(
+        self, op: Operator, args: Sequence[Value], kwargs: Mapping[str, Value], like: list[Tensor], misfit: ir.DataType
+    ) -> Value:
+        """The results, which are `like` these, of a call whose translation gave an ONNX operator the wrong dtype."""
+        if misfit != ir.DataType.BOOL or all(each.dtype != torch.bool for each in tensors_in(args)):
+            raise Refusal(
+                f"the operator {op} on {misfit.name.lower()} tensors", "convert them first, with float() or long()"
+            )
+
+        def widened(leaf: Value) -> Value:
+            return self._recorded(leaf.long) if isinstance(leaf, Tensor) and leaf.dtype == torch.bool else leaf
+
+        found, dtypes = self._dispatch(op, structures.map_leaves(args, widened), kwargs), (each.dtype for each in like)
+        return structures.map_leaves(found, lambda result: self._recorded(result.to, next(dtypes)))
+
+    def _repeat(self, count: Tensor, step: iterative.Step, first: Sequence[Tensor]) -> list[Tensor]:
+        """A `Loop` for a decomposition. Its steps add no check, and change no shape."""
+
+        def variables(like: Sequence[Tensor]) -> tuple[list[Tensor], list[ir.Value]]:
+            tensors = [self._sizes.tensor(each.shape, each) for each in like]
+            values = list(map(self._writer.value, tensors))
+            return list(map(self.memory.add, tensors, values)), values
+
+        truth = torch.scalar_tensor(True, dtype=torch.bool)
+        start = list(map(self.memory.read, (count, truth, *first)))
+        with self._writer.inside() as scope:
+            (counter, going, *carried), inputs = variables([count, truth, *first])
+            results = going, *step(counter, *carried)
+            outputs = [self._writer.add("Identity", self.memory.read(each)) for each in results]
+        outputs = list(map(self._writer.described, outputs, (truth, *first)))
+        body = ir.Graph(inputs, outputs, nodes=scope.nodes, name=f"graph_of_{outputs[0].name}")
+        last, values = variables(first)
+        self._writer.add_node("Loop", start, values, body=body)
+        return last
 
     def _own(self, result: Value) -> Value:
         """The result as a new tensor. Each size is a short formula in known ints, or a symbol read off its shape."""
@@ -246,6 +290,10 @@ class Operators(translation.TorchDispatchMode):
             self._sizes.know(fact)
         elif known is sympy.false:
             self._writer.check(None, message)
+
+
+def _has_complex(arguments: Value) -> bool:
+    return any(each.is_complex() for each in tensors_in(arguments))
 
 
 def _reduced_count(tensor: Tensor, dims: Value = None, *rest: Value) -> Size:
