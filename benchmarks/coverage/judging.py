@@ -59,7 +59,8 @@ def judge(entry: str, tracer: str) -> Verdict:
             if "onnx" in tracer:  # a file has only the tensors, and a ModelOutput's each once
                 wanted = split(wanted)[1]
             # Only astfx promises eager's containers; the others may give a dict for a dataclass.
-            if found := difference(result, wanted, Criteria(_TOLERANCE, results_only=tracer != "astfx")):
+            criteria = Criteria(_TOLERANCE, results_only=tracer != "astfx", exported="onnx" in tracer)
+            if found := difference(result, wanted, criteria):
                 return Verdict("wrong", f"call {index + 1}: {found}")
     if raised:
         return Verdict("narrow", raised[0])
