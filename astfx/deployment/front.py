@@ -73,9 +73,11 @@ def widened(flat: Flat) -> Flat:
         # Sizes at one position, such as those of a batch, can mostly change only together.
         for symbols in (groups[position] for position in sorted(groups)) if wanted is not None else ():
             for tried in (symbols, *({each} for each in sorted(symbols) if len(symbols) > 1)):
-                if not tried <= chosen and ranks_for([_widen(each, chosen | tried) for each in flat.inputs]) == wanted:
+                # One larger size alone might fit by chance, as it does in `x.expand(2, -1)`.
+                trials = ([_widen(each, chosen | tried, size) for each in flat.inputs] for size in (2, 3))
+                if not tried <= chosen and all(ranks_for(each) == wanted for each in trials):
                     chosen |= tried
-    return dataclasses.replace(flat, inputs=tuple(_widen(each, chosen) for each in flat.inputs))
+    return dataclasses.replace(flat, inputs=tuple(_widen(each, chosen, 2) for each in flat.inputs))
 
 
 def _trial_runs(flat: Flat) -> Callable[[Sequence[Input]], list[int] | None]:
@@ -96,9 +98,9 @@ def _trial_runs(flat: Flat) -> Callable[[Sequence[Input]], list[int] | None]:
     return ranks_for
 
 
-def _widen(given: Input, symbols: set[str]) -> Input:
-    repeats = [2 if axis.symbol in symbols and axis.example == 1 else 1 for axis in given.axes]
-    if not isinstance(given.example, Tensor) or 2 not in repeats:
+def _widen(given: Input, symbols: set[str], size: int) -> Input:
+    repeats = [size if axis.symbol in symbols and axis.example == 1 else 1 for axis in given.axes]
+    if not isinstance(given.example, Tensor) or size not in repeats:
         return given
     axes = tuple(dataclasses.replace(axis, example=axis.example * count) for axis, count in zip(given.axes, repeats))
     return Input(given.name, given.example.repeat(repeats), axes)
