@@ -414,3 +414,24 @@ def test_a_growing_loop_runs_when_compiled_ahead_of_time(tmp_path):
     program = astfx.export(model, calls[0], check=False)
     package = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "writer.pt2"))
     assert_agrees(torch._inductor.aoti_load_package(package), model, calls)
+
+
+def test_a_bool_is_compared_as_a_number():
+    def counted(x):
+        return x * 2 if bool(x.sum() > 0) < len(x) - 1 else -x
+
+    exported(counted, [(torch.full((rows,), value),) for rows in (2, 1, 3) for value in (1.0, -1.0)])
+
+
+def test_a_size_of_one_that_is_broadcast_to_two_stays_one():
+    exported(lambda x: x.expand(2, -1) + torch.arange(2).unsqueeze(1), sized((1, 3), (1, 5)))
+
+
+def test_sizes_that_come_from_a_long_formula_in_floats():
+    def letterbox(image):
+        height, width = image.shape[-2:]
+        scale = min(12 / min(height, width), 16 / max(height, width))
+        small = F.interpolate(image, (int(height * scale), int(width * scale)), mode="bilinear")
+        return F.avg_pool2d(F.pad(small, (0, -small.size(-1) % 4, 0, -small.size(-2) % 4)), 2)
+
+    exported(letterbox, sized((2, 2, 9, 20), (1, 2, 30, 17), (3, 1, 8, 8)))

@@ -14,7 +14,7 @@ from torch.export import Dim, ExportedProgram
 from astfx import collector, structures
 from astfx.ir import tree
 from astfx.ir.graph import holder_of
-from astfx.ir.regions import Region
+from astfx.ir.regions import LoweringError, Region
 from astfx.lowering.aten.recording import record
 from astfx.lowering.inputs import Input
 from astfx.lowering.layouts import Layout, Nested, parts_of, split, unique_names
@@ -113,8 +113,18 @@ def export_function(
     members = {"forward": forward, "__module__": like.__module__, "__qualname__": like.__qualname__}
     holder.__class__ = type(like.__name__, (nn.Module,), members)
     sizes = structures.map_leaves(marked, _dims)
-    with shape_env.small_sizes_are_symbolic(), collector.paused():
-        program = torch.export.export(holder, args, kwargs, dynamic_shapes=dict(zip(parameters, sizes[0])) | sizes[1])
+    dims = dict(zip(parameters, sizes[0])) | sizes[1]
+    try:
+        with shape_env.small_sizes_are_symbolic(), collector.paused():
+            program = torch.export.export(holder, args, kwargs, dynamic_shapes=dims)
+    except Exception as error:
+        if not found:
+            raise
+        cause = str(error).strip().partition("\n")[0]
+        raise LoweringError(
+            f"torch.export fails on the graph after all of it was recorded\nCause: {type(error).__name__}: {cause}\n"
+            "Fix: export to ONNX, which does not go through torch.export, and report this as a bug in astfx"
+        ) from error
     shape_env.drop_unused_ranges(program)
     found[0].reword_assertions(program.graph_module)
     return Exported(program, layout, *found[1:])

@@ -7,6 +7,7 @@ import functools
 import operator
 from collections.abc import Sequence
 
+import sympy
 import torch
 from torch import Tensor, fx, nn
 
@@ -23,6 +24,8 @@ from astfx.torch_private import exporting, operators, proxies
 from astfx.torch_private.shape_env import Assumptions, expression_of
 from astfx.torch_private.symbolic import Max, Min, failures_unlogged
 from astfx.value import Value
+
+_MOST_PARTS = 16  # enough for `ceil(height * 0.5 / 32) * 32`
 
 
 def record(module: fx.GraphModule, place: nn.Module, arguments: Sequence[Value], assumptions: Assumptions) -> Value:
@@ -69,21 +72,44 @@ class _Recorder:
             return self._check(args[0], spelling.message_of(*args[1:]))
         if calls(node, operator.getitem, operator.setitem) and isinstance(args[0], Tensor):
             args = assuming.run_kernel(functools.partial(indexing.simplified, *args), self._assumptions)
+        if calls(node, operator.lt, operator.le, operator.gt, operator.ge):  # torch gives its bools no order
+            args = tuple(
+                spelling.as_tensor(each, torch.int64).item() if isinstance(each, torch.SymBool) else each
+                for each in args
+            )
         run = functools.partial(spelling.run, node, args, kwargs, functools.partial(fetch, module))
         if spelling.is_torchs(module, node, args):
             with KnownResults(self._assumptions):
                 result = assuming.run_kernel(run, self._assumptions)
             if isinstance(result, Tensor) and not node.users:  # so it is there for an effect, as `batch_norm` may be
                 proxies.keep(result)
-            return _without_floats(result)
+            return self._as_plain_size(result)
         with contextlib.nullcontext() if calls_operator(node) else spelling.no_python_draws():
-            result = _without_floats(run())
+            result = self._as_plain_size(run())
         if isinstance(result, (torch.SymBool, torch.SymInt)) and not all(
             calls(each, checks.check) for each in node.users
         ):
             for part in expression_of(result).find(lambda each: each.is_Relational or isinstance(each, (Min, Max))):
                 self._assumptions.tested |= part.free_symbols
         return result
+
+    def _as_plain_size(self, value: Value) -> Value:
+        """A new symbol for an int whose formula would do harm, and any other value as it is.
+
+        A body cannot take the float that an int is made of. And torch goes through the whole formula of a size for each
+        question about a later tensor, which takes minutes after a detector's resizing.
+        """
+        if not isinstance(value, torch.SymInt):
+            return value
+        formula = expression_of(value)
+        if not all(each.is_integer for each in formula.free_symbols):
+            return spelling.as_tensor(value).item()
+        parts = list(sympy.preorder_traversal(formula))
+        if len(parts) <= _MOST_PARTS or all(each.is_integer for each in parts):
+            return value
+        own = spelling.as_tensor(value).item()
+        self._assumptions.liken(expression_of(own), formula)
+        return own
 
     def _check(self, holds: Value, message: str) -> None:
         """torch learns from an assertion on a symbol. It needs that only for a size that depends on data.
@@ -118,10 +144,3 @@ class _Recorder:
             each.meta["nn_module_stack"] = stack | inside
             if trace := node.meta.get("stack_trace"):
                 each.meta["stack_trace"] = trace
-
-
-def _without_floats(value: Value) -> Value:
-    """A new symbol for an int that is made of a float, since a body cannot take that float as an input."""
-    if isinstance(value, torch.SymInt) and not all(each.is_integer for each in expression_of(value).free_symbols):
-        return spelling.as_tensor(value).item()
-    return value
