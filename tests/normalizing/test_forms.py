@@ -232,6 +232,10 @@ def array_that_is_changed(x):
     return x
 
 
+def array_with_several_indices(x):
+    return torch.from_numpy(x.numpy()[np.arange(len(x) - 3), 0])
+
+
 class Numbered(nn.Module):
     def __init__(self):
         super().__init__()
@@ -253,6 +257,7 @@ class Numbered(nn.Module):
         (mode_by_data, "autocast with a setting that depends on the input", "torch.autocast"),
         (gradients_by_data, "a question about gradients", "y.requires_grad"),
         (array_that_is_changed, "of a value that depends on the input", "values += 1"),
+        (array_with_several_indices, "of a value that depends on the input", "np.arange"),
         (drawn_by_python, "Python's or NumPy's generator", "random.random()"),
         (Numbered(), "which it may change", "next(self.numbers)"),
         (grows_without_a_bound, "max_rounds=", "while x.sum() < 100"),

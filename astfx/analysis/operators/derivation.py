@@ -92,6 +92,7 @@ def _is_fresh(name: str, overloads: Sequence[Overload]) -> bool:
     if name.startswith("_") or "sparse" in name:
         return False
     plain = [each for each in overloads if not any(argument.is_out for argument in operators.schema(each).arguments)]
+    plain = [each for each in plain if "name" not in str(each).rpartition(".")[2].lower()]  # torch 2.9 has named axes
     has_alias = any(result.alias_info for each in plain for result in operators.schema(each).returns)
     return bool(plain) and not has_alias and not any(map(operators.is_composite, plain))
 

@@ -29,6 +29,7 @@ _ELEMENTWISE: dict[Any, Any] = {
     np.power: torch.pow,
 }
 _REDUCTIONS = {"max": "amax", "min": "amin"} | {name: name for name in "sum mean cumsum argmax argmin any all".split()}
+_BASIC_INDICES = (int, np.int32, np.int64, slice, type(None), type(...))
 _TO_PYTHON = (int, float, len, operator.index, "item", "tolist")
 
 
@@ -46,9 +47,8 @@ def call(builder: Builder, target: Any, args: Sequence[Value], kwargs: dict[str,
     elif builder.is_number(first):
         target = PURE_FORMS.get(target, target)
     if target == "numpy":
-        return (
-            Array(first, np.ndarray) if getattr(builder.tensor(first), "dtype", None) in _OF_TORCH else NotImplemented
-        )
+        is_supported = getattr(builder.tensor(first), "dtype", None) in _OF_TORCH
+        return Array(first, np.ndarray) if is_supported else NotImplemented
     if target is np.arange and not kwargs and all(builder.kind(each) is int for each in args):
         return Array(builder.apply(torch.arange, *args), np.ndarray)
     if target in _ELEMENTWISE and not kwargs:
@@ -126,11 +126,13 @@ def _reduced(builder: Builder, name: str, array: Array, axis: int | None) -> Val
 
 def _item(builder: Builder, array: Array, index: Value) -> Value:
     """NumPy and torch order the axes differently where several indices are arrays or ints, so only one array may be."""
-    if type(index) is Array and index.cls is np.ndarray:
+    is_array = type(index) is Array and index.cls is np.ndarray
+    if is_array and builder.abstract(index.tensor).dtype in (torch.bool, torch.int64):
         return _like(builder, builder.apply(operator.getitem, array.tensor, index.tensor))
-    parts = [sequences.as_index(builder, part) for part in (index if type(index) is tuple else [index])]
-    if any(type(part) not in (slice, type(None), type(...)) and builder.kind(part) is not int for part in parts):
+    given = [builder.settled(part) for part in (index if type(index) is tuple else [index])]
+    if not all(builder.kind(part) in _BASIC_INDICES for part in given):
         return NotImplemented
+    parts = [sequences.as_index(builder, part) for part in given]
     found = builder.apply(operator.getitem, array.tensor, tuple(parts))
     if builder.abstract(found).rank or any(part is ... for part in parts):
         return Array(found, np.ndarray)
