@@ -105,7 +105,8 @@ class _Recorder:
         if not all(each.is_integer for each in formula.free_symbols):
             return spelling.as_tensor(value).item()
         parts = list(sympy.preorder_traversal(formula))
-        if len(parts) <= _MOST_PARTS or all(each.is_integer for each in parts):
+        is_worth_keeping = len(parts) <= _MOST_PARTS and self._assumptions.has_examples(formula)
+        if is_worth_keeping or all(each.is_integer for each in parts):
             return value
         own = spelling.as_tensor(value).item()
         self._assumptions.liken(expression_of(own), formula)
