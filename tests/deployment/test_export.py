@@ -435,3 +435,15 @@ def test_sizes_that_come_from_a_long_formula_in_floats():
         return F.avg_pool2d(F.pad(small, (0, -small.size(-1) % 4, 0, -small.size(-2) % 4)), 2)
 
     exported(letterbox, sized((2, 2, 9, 20), (1, 2, 30, 17), (3, 1, 8, 8)))
+
+
+def test_a_list_that_may_be_empty_is_joined():
+    def joined(x):
+        parts = []
+        if x.sum() > 0:
+            parts.append(x * 2)
+        return torch.cat(parts) + 1
+
+    program = exported(joined, [(torch.ones(2, 3),), (torch.ones(4, 1),)])
+    with pytest.raises(RuntimeError, match="non-empty"):
+        program.module()(-torch.ones(2, 3))

@@ -14,7 +14,7 @@ from astfx.lowering.normalizing.specializing import rows, scalars, sequences
 from astfx.lowering.normalizing.specializing.builder import Builder
 from astfx.lowering.normalizing.specializing.operations import call
 from astfx.lowering.normalizing.specializing.rules import is_known, rule
-from astfx.lowering.normalizing.specializing.values import Pieces, Range
+from astfx.lowering.normalizing.specializing.values import Pieces, Range, natively
 from astfx.lowering.refusing import Refusal
 from astfx.value import Value
 
@@ -77,6 +77,8 @@ def _chunk(builder: Builder, input: Value, chunks: Value, dim: Value = 0) -> Val
 @rule(torch.stack, torch.cat, torch.concat, torch.concatenate, torch.vstack, torch.hstack, named=True)
 def _join(builder: Builder, function: Any, tensors: Value, dim: Value = 0, **named: Value) -> Value:
     items = sequences.iterated(builder, tensors)
+    if isinstance(items, tuple) and not items:
+        return natively(function, [])  # this path ends with torch's error, and so needs no result
     if isinstance(items, tuple) or named.keys() - {"axis"} or type(dim := named.get("axis", dim)) is not int:
         return NotImplemented
     table = rows.packed(builder, rows.as_rows(builder, items))
