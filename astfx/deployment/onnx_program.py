@@ -99,7 +99,7 @@ def runner(session: Any, program: Program) -> Any:
             (torch.view_as_real(each.resolve_conj()) if each.is_complex() else each).contiguous() for each in tensors
         ]
         found = session.run_with_ort_values(None, dict(zip(names, map(translation.to_ort_value, real))))
-        outputs = [translation.from_ort_value(each).clone() for each in found]
+        outputs = [translation.from_ort_value(each).clone(memory_format=torch.contiguous_format) for each in found]
         outputs = [torch.view_as_complex(each) if at in complex_ones else each for at, each in enumerate(outputs)]
         # onnxruntime has a generator of its own, and the comparison takes a meta tensor for numbers that were drawn.
         results = [each.to("meta") if is_drawn[at] else each for at, each in enumerate(outputs)]

@@ -60,9 +60,12 @@ _RULES: dict[str, Callable[[Case, Tensors], Tensors | None]] = {
     # With no or one element, eager mode gives unset memory, rounding errors, or another shape or dtype than otherwise.
     r".*margin_loss|.*pixel_unshuffle|trapz|trapezoid|addmv|bincount": _not_tiny,
     r".*batch_norm(_legit|_with_update)?": _with_matching_channels,
-    # Eager mode takes the process down on other inputs.
-    r"_segment_reduce.*": lambda case, tensors: tensors if tensors is case.tensors else None,
-    r".*_attention_for_cpu": _not_tiny,
+    # Eager mode takes the process down on other offsets and pivots, or reads past their end.
+    r"_segment_reduce.*|.*embedding_bag|linalg.ldl_solve": lambda case, tensors: (
+        tensors if tensors is case.tensors else None
+    ),
+    # With no elements, eager mode takes the process down in the first, and onnxruntime in the second.
+    r".*_attention_for_cpu|einsum": _not_tiny,
     # A window may lie wholly in the padding, for which the runtime gives the least float and not -inf.
     r".*\.max_pool.d": _not_tiny,
 }

@@ -28,7 +28,7 @@ def division(x):
 
 def extreme_values(x):
     tiny, far = x.abs() * 1e-9, x * 200
-    logs = tiny.log1p().log(), tiny.expm1().log(), F.logsigmoid(far), torch.logaddexp(far, -far), far.logcumsumexp(1)
+    logs = tiny.log1p().log(), tiny.expm1().log(), F.logsigmoid(far), far.logaddexp(-far[:1]), far.logcumsumexp(1)
     return *logs, torch.atan2(x * 0, x), torch.special.log_ndtr(x * 9), torch.hypot(x * 1e30, x), x.copysign(x * -0.0)
 
 
@@ -93,6 +93,16 @@ def test_a_spectrogram_and_its_inverse():
 
     agrees(gate, (R(2, 64),), (R(1, 33),))
     agrees(lambda x: torch.fft.irfft2(torch.fft.rfft2(x)[None], x.shape, norm="ortho"), (R(3, 6),), (R(4, 9),))
+
+
+def test_complex_tensors_can_be_made():
+    agrees(
+        lambda x: torch.view_as_real(
+            torch.zeros(x.shape, dtype=torch.complex64) + torch.full(x.shape, 1 - 2j, dtype=torch.complex64)
+        ),
+        (R(2),),
+        (R(3),),
+    )
 
 
 def test_draws_without_replacement_differ():

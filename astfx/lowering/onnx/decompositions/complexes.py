@@ -1,4 +1,4 @@
-"""The operators on complex tensors whose translations take only real ones, and the real FFTs."""
+"""The operators on complex tensors that their translations get wrong or do not take, and the real FFTs."""
 
 from __future__ import annotations
 
@@ -31,7 +31,8 @@ def _by_parts(op: Callable[..., Tensor], *args: Value, **kwargs: Value) -> Value
     """The real and the imaginary parts each go through the operator alone."""
 
     def part(at: int, leaf: Value) -> Value:
-        return torch.view_as_real(leaf).select(-1, at) if isinstance(leaf, Tensor) and leaf.is_complex() else leaf
+        is_complex = isinstance(leaf, Tensor) and leaf.is_complex()
+        return torch.view_as_real(leaf.resolve_conj()).select(-1, at) if is_complex else leaf
 
     is_mixed = any(isinstance(each, Tensor) and each.is_floating_point() for each in structures.leaves(args))
     if is_mixed or any(kwargs.values()):
@@ -56,6 +57,20 @@ def _new_zeros(tensor: Tensor, shape: Sequence[Size], dtype: torch.dtype | None 
     return torch.zeros(shape, dtype=dtype.to_real(), device=tensor.device).to(dtype)
 
 
+def _full(shape: Sequence[Size], fill: Value, dtype: torch.dtype | None = None, **options: Value) -> Value:
+    """The translations would use ONNX's own complex dtypes, in place of pairs."""
+    if dtype is None or not dtype.is_complex:
+        return NotImplemented
+    parts = (fill.real, fill.imag) if isinstance(fill, complex) else (fill, 0)
+    return torch.complex(*(aten.full(shape, part, dtype=dtype.to_real(), **options) for part in parts))
+
+
+def _randn(shape: Sequence[Size], dtype: torch.dtype | None = None, **options: Value) -> Value:
+    if dtype is None or not dtype.is_complex:
+        return NotImplemented
+    return torch.view_as_complex(aten.randn([*shape, 2], dtype=dtype.to_real(), **options) * 0.5**0.5)
+
+
 def _spectrum(signal: Tensor, dims: Sequence[int], normalization: int, onesided: bool) -> Tensor:
     """ONNX infers a wrong shape for a `DFT` that is given its length, so half of a complex one is taken."""
     whole = translation.complex_fft(torch.complex(signal, torch.zeros_like(signal)), dims, normalization, True)
@@ -69,12 +84,19 @@ def _real_signal(spectrum: Tensor, dims: Sequence[int], normalization: int, leng
     spectrum = translation.complex_fft(spectrum, others, normalization, False) if others else spectrum
     bins = torch.arange(length, device=spectrum.device)
     sources = torch.minimum(bins, -bins + length)
-    real, imaginary = torch.view_as_real(spectrum).index_select(last, sources).unbind(-1)
+    real, imaginary = torch.view_as_real(spectrum.resolve_conj()).index_select(last, sources).unbind(-1)
     whole = torch.complex(real, imaginary.where((bins == sources).view(positions(real, last).shape), -imaginary))
     return torch.view_as_real(translation.complex_fft(whole, [last], normalization, False)).select(-1, 0).clone()
 
 
-TABLE: Table = {"aten::_fft_c2r": _real_signal, "aten::_fft_r2c": _spectrum}
+TABLE: Table = {
+    "aten::_fft_c2r": _real_signal,
+    "aten::_fft_r2c": _spectrum,
+    "aten::full": _full,
+    "aten::ones": lambda shape, **options: _full(shape, 1, **options),
+    "aten::randn": _randn,
+    "aten::zeros": lambda shape, **options: _full(shape, 0, **options),
+}
 UNTRANSLATED: Table = {
     **{op.name(): functools.partial(_by_parts, op) for op in _LINEAR},
     "aten::_conj_physical": lambda tensor: tensor.conj().clone(),

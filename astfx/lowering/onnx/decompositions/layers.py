@@ -9,9 +9,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from astfx.lowering.onnx.decompositions.common import Table, torchs
+from astfx.lowering.onnx.decompositions.common import Table, positions, torchs
 from astfx.lowering.onnx.sizes import Size
 from astfx.lowering.refusing import Refusal
+from astfx.torch_private import translation
 from astfx.value import Value
 
 aten = torch.ops.aten
@@ -184,6 +185,25 @@ def _attention(
     return result.view(*result.shape[:-3], *shape[-3:-1], result.shape[-1])
 
 
+def _flash_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The translation makes up the second result, which is the logarithm of each row's sum."""
+    translation.need(query.shape[0] == key.shape[0])  # this kernel does not broadcast
+    result = _attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=True)
+    scores = query @ key.repeat_interleave(query.shape[-3] // key.shape[-3], -3).transpose(-2, -1)
+    scores = scores * (1 / torch.sym_sqrt(query.shape[-1]) if scale is None else scale)  # type: ignore[attr-defined]
+    scores = scores.where(positions(scores, -1) <= positions(scores, -2), -math.inf) if is_causal else scores
+    return result, (scores if attn_mask is None else scores + attn_mask).float().logsumexp(-1)
+
+
 TABLE: Table = {
     **torchs(aten.cross_entropy_loss.default, _is_soft),
     **torchs(aten.instance_norm.default, _updates_statistics),
@@ -198,6 +218,7 @@ TABLE: Table = {
     **dict.fromkeys(["aten::adaptive_max_pool2d", "aten::adaptive_max_pool3d"], _adaptive_maximum),
     "aten::_grouped_mm": _grouped_product,
     "aten::_native_batch_norm_legit": aten.native_batch_norm.default,
+    "aten::_scaled_dot_product_flash_attention_for_cpu": _flash_attention,
     "aten::_upsample_bicubic2d_aa": functools.partial(_antialiased, _cubic),
     "aten::_upsample_bilinear2d_aa": functools.partial(_antialiased, _triangle),
     "aten::avg_pool2d": functools.partial(_average_pool, aten.avg_pool2d.default, 2),

@@ -124,6 +124,11 @@ def _expm1(tensor: Tensor) -> Tensor:
     return (tensor / 2).tanh() * (tensor.exp() + 1)
 
 
+def _logaddexp(unit: float, a: Tensor, b: Tensor) -> Tensor:
+    """`unit` is the logarithm of the base. Equal infinities have no difference."""
+    return torch.maximum(a, b) + ((a - b).abs().where(a != b, 0) * -unit).exp().log1p() / unit
+
+
 def _erfcx(tensor: Tensor) -> Tensor:
     """From 2 on, Laplace's continued fraction reaches the precision of float32 in 16 steps."""
     tensor = fraction = _as_float(tensor)
@@ -140,8 +145,6 @@ TABLE: Table = {
         for name, decomposition in torchs(getattr(packet, overload)).items()
     },
     **torchs(aten.log_sigmoid.default),
-    **torchs(aten.logaddexp.default),
-    **torchs(aten.logaddexp2.default),
     **{
         f"aten::{name}": lambda tensor: tensor.clone() if is_integral(tensor) else NotImplemented
         for name in ("ceil", "floor", "round", "trunc")
@@ -162,6 +165,8 @@ TABLE: Table = {
     "aten::hypot": _hypot,
     "aten::isfinite": functools.partial(_for_integers, True),
     "aten::log1p": _log1p,
+    "aten::logaddexp": functools.partial(_logaddexp, 1.0),
+    "aten::logaddexp2": functools.partial(_logaddexp, math.log(2)),
     "aten::relu": lambda tensor: NotImplemented if tensor.is_floating_point() else tensor.clamp(min=0),
     "aten::signbit": _signbit,
     "aten::special_erfcx": _erfcx,

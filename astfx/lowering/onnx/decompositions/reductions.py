@@ -73,7 +73,8 @@ def _covariance(rows: Tensor, *, correction: int = 1, fweights: Value = None, aw
     if fweights is not None or aweights is not None or rows.dim() != 2 or not rows.is_floating_point():
         raise Refusal("cov() with weights, or of anything but a matrix of floats", "write it out with a product")
     deviation = rows - rows.mean(1, keepdim=True)
-    return (deviation @ deviation.t()).div(torch.sym_max(rows.shape[1] - correction, 0)).squeeze()
+    count: Value = torch.sym_max(rows.shape[1] - correction, 0)
+    return (deviation @ deviation.t()).div(count).squeeze()
 
 
 def _norm(tensor: Tensor, ord: float = 2, dim: Value = None, keepdim: bool = False, **options: Value) -> Value:
