@@ -13,6 +13,7 @@ from torch.jit import ScriptModule
 from astfx import structures
 from astfx.capture.builder.side_effects import attribute_state
 from astfx.capture.state import objects
+from astfx.capture.state.model import Model, qualified
 from astfx.capture.state.provenance import reach
 from astfx.capture.state.trace import Trace
 from astfx.ir import tree
@@ -82,9 +83,17 @@ def mirror(trace: Trace) -> nn.Module:
 
     root = container(model.root, id(model.root) in model.whole or modules.customises_state_dict(model.root))
     vars(root).pop("forward", None)  # one that was assigned to the model would hide the graph's
-    if own := {path: block for path, block in model.entered.items() if tree.fetch(root, path) is block}:
-        vars(root)[OWN_BLOCKS] = {path: modules.count_call_hooks(block) for path, block in own.items()}
+    if own := _own_blocks(model, root):
+        vars(root)[OWN_BLOCKS] = own
     return root
+
+
+def _own_blocks(model: Model, root: nn.Module) -> dict[str, int]:
+    """What `OWN_BLOCKS` holds. A graph that is traced again hands on its own."""
+    counts = {path: modules.count_call_hooks(block) for path, block in model.entered.items()}
+    for prefix, part in model.modules.items():
+        counts |= {qualified(prefix, path): count for path, count in vars(part).get(OWN_BLOCKS, {}).items()}
+    return {path: count for path, count in counts.items() if tree.fetch(root, path) is tree.fetch(model.root, path)}
 
 
 def view(root: nn.Module) -> nn.Module:
