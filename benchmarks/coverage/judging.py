@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils import _pytree as pytree
 
 import astfx
 from astfx.lowering.layouts import split
@@ -24,7 +25,7 @@ VERDICTS = {
     "narrow": "the example agrees, and a call with other sizes or masks raises",
     "refused": "tracing raises, or the graph raises on the example",
     "wrong": "a call silently gives another result",
-    "unjudged": "the process ran out of time or died, or the model fails in eager mode",
+    "unjudged": "the process ran out of time or died, or eager itself fails or differs in float64",
 }
 
 
@@ -61,13 +62,24 @@ def judge(entry: str, tracer: str) -> Verdict:
             # Only astfx promises eager's containers; the others may give a dict for a dataclass.
             criteria = Criteria(_TOLERANCE, results_only=tracer != "astfx", exported="onnx" in tracer)
             if found := difference(result, wanted, criteria):
-                return Verdict("wrong", f"call {index + 1}: {found}")
+                kind = "unjudged" if _is_decided_by_rounding(reference, made, criteria) else "wrong"
+                return Verdict(kind, f"call {index + 1}: {found}")
     if raised:
         return Verdict("narrow", raised[0])
     for warning in caught:
         if warning.category is astfx.TraceWarning and "opaque" in str(warning.message).partition("\n")[0]:
             return Verdict("opaque", describe(warning.message))
     return Verdict("whole")
+
+
+def _is_decided_by_rounding(model: torch.nn.Module, made: Call, criteria: Criteria) -> bool:
+    """Whether eager differs from itself in float64, as a deep network with random weights may."""
+
+    def converted(value: Any, dtype: torch.dtype) -> Any:
+        return pytree.tree_map_only(torch.Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, value)
+
+    exact = _run(copy.deepcopy(model).double(), converted(made, torch.float64))
+    return bool(difference(converted(split(exact)[1], torch.float32), split(_run(model, made))[1], criteria))
 
 
 @torch.no_grad()
