@@ -33,7 +33,7 @@ from astfx.passes.constraints import Constraints
 from astfx.passes.lifting import Outcome, lift, references_in
 from astfx.passes.shielding import shield, unshield
 from astfx.quiet import warnings_ignored
-from astfx.torch_private import modules, quantization
+from astfx.torch_private import graphs, modules, quantization
 
 Pass = Callable[[fx.GraphModule], object]
 
@@ -142,6 +142,8 @@ def _result_of(fx_pass: Pass, view: fx.GraphModule) -> fx.GraphModule:
         raise TypeError(f"the pass gave a {type(returned).__name__}, and apply_pass needs a GraphModule")
     if hasattr(returned, "run_folding"):
         fold_now(returned)
+    if (last := graphs.last_node(returned.graph)).op != "output":  # torch 2.9 sorts unused nodes behind the output
+        last.append(*returned.graph.find_nodes(op="output"))
     return returned
 
 

@@ -17,6 +17,7 @@ _NATIVE_HOMES = tuple(f"torch._C.{name}" for name in "_nn _linalg _fft _special 
 _FUNCTIONAL_HOMES = ("torch.nn.functional", "torch.functional", "torch._lobpcg", "torch.signal.windows.windows")
 
 Overload = torch._ops.OpOverload
+FUSED_ENCODER_LAYER = "_transformer_encoder_layer_fwd"
 set_grad_enabled = torch._C._set_grad_enabled
 enter_autocast = torch.amp.autocast_mode._enter_autocast
 exit_autocast = torch.amp.autocast_mode._exit_autocast

@@ -68,7 +68,7 @@ def drop_guards(program: ExportedProgram, kept: ExportedProgram, is_idle: Callab
     env = exported_program._get_shape_env(program.graph_module)
     if env is not None:
         env.guards[:] = [guard for guard in env.guards if not is_idle(guard.expr)]
-        code = exported_program._convert_guards_to_code(program.graph_module)
+        code = exported_program._convert_guards_to_code(env if torch.__version__ < "2.10" else program.graph_module)
         program._guards_code = [each for each in program._guards_code if each in code or each in kept._guards_code]
 
 

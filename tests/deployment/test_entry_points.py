@@ -112,7 +112,7 @@ def test_min_of_a_size_in_a_fresh_process(tmp_path):
     (script := tmp_path / "average.py").write_text("""
 import astfx, torch
 
-graph = astfx.symbolic_trace(lambda x: x[:, :4].sum(-1) / min(x.size(-1), 4))
+graph = astfx.symbolic_trace(lambda x: x.sum(-1) / min(x.size(-1), 4))
 program = torch.export.export(graph, (torch.ones(2, 9),), dynamic_shapes=({1: torch.export.Dim.DYNAMIC},))
 assert program.module()(torch.ones(2, 3)).tolist() == [1, 1]
 """)

@@ -409,6 +409,7 @@ def test_an_arm_uses_an_int_that_comes_from_a_float():
 
 
 @pytest.mark.skipif(shutil.which("g++") is None, reason="AOTInductor needs a C++ compiler")
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="Inductor fails to plan the memory of a loop")
 def test_a_growing_loop_runs_when_compiled_ahead_of_time(tmp_path):
     model, calls = Writer().eval(), prompts()
     program = astfx.export(model, calls[0], check=False)

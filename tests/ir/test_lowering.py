@@ -179,7 +179,10 @@ def shrinking(g, x):
     return g.loop(True, lambda g, x: (x.sum() > 0, x[1:]), (x,))[0]
 
 
-@pytest.mark.parametrize("forward", [aliased, shrinking])
+slices_nothing = pytest.mark.skipif(torch.__version__ < "2.10", reason="`x[1:]` of no rows gets the length -1")
+
+
+@pytest.mark.parametrize("forward", [aliased, pytest.param(shrinking, marks=slices_nothing)])
 def test_export_of_a_second_name_and_of_a_carry_that_shrinks(forward):
     assert_agree(exported(build(forward)), build(forward))
 

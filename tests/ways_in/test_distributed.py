@@ -15,7 +15,7 @@ def test_ranks_agree_with_eager_although_one_traces_more_often(tmp_path):
     command = [sys.executable, Path(__file__).with_name("distributed_training.py"), (tmp_path / "rendezvous").as_uri()]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
-    assert set(done.stdout.splitlines()) == {
+    assert {line for line in done.stdout.splitlines() if not line.startswith("[Gloo]")} == {
         f"{wrapper} {way}: rank {rank} ran {count} graphs"
         for wrapper in ("DistributedDataParallel", "sharded", "sharded_at_root")
         for way, counts in GRAPHS.items()

@@ -49,6 +49,7 @@ CALLS = {
         torch.rnn_relu(x[..., None], x[:1, :, None], [x.new_ones(1, 1)] * 2, False, 1, 0.0, False, False, False)
         torch.gru(x[..., None], x[:1, :, None], [x.new_ones(3, 1)] * 2, False, 1, 0.0, False, False, False)
         torch.lstm(x[..., None], [x[:1, :, None]] * 2, [x.new_ones(4, 1)] * 2, False, 1, 0.0, False, False, False)
+        fused_encoder_layer(torch, x)
         x.split([1, x.size(1) - 1], 1); aten.split_with_sizes(x, [x.size(0), 0]); x.repeat(1, 2).chunk(2, 1)
         torch.cat(x.chunk(3, 1), 1); torch.cat(x.split(2)); torch.stack(x.unbind(), 1); x.chunk(3)[0]
         aten.unbind(x[None])
@@ -151,6 +152,12 @@ def graph_of(inputs, call):
     result = eval(call, {**globals(), **names, "nn": _Layers(root, tracer), "torch": _Functions(tracer)})
     graph.output(result.node)
     return fx.GraphModule(root, graph).eval()
+
+
+def fused_encoder_layer(torch, x):
+    attention, dense = (x.new_ones(6, 2), x.new_ones(6)), (x.new_ones(2, 2), x.new_ones(2))
+    rest = *attention, *dense, False, False, 1e-5, *[x.new_ones(2)] * 4, *dense, *dense
+    return torch._transformer_encoder_layer_fwd(x[..., None].repeat(1, 1, 2), 2, 1, *rest)
 
 
 def faults(inputs, call):

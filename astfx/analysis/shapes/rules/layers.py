@@ -11,6 +11,7 @@ from torch import nn
 from astfx.analysis.shapes.rules.call import Call, flag, rule
 from astfx.analysis.shapes.sizes import Size, floor_divide, tidy
 from astfx.analysis.shapes.values import Abstract, NoAnswer, OneOf, TensorValue, of_tensor
+from astfx.torch_private import operators
 
 
 def _each(call: Call, setting: Abstract, count: int) -> list[Size]:
@@ -277,3 +278,9 @@ def attention_layer(
     if along and query == key == value and not all(call.facts.at_most(1, size) for size in query.shape[:2]):
         return output, OneOf((weights, None))  # the fast path of self-attention gives no weights for an empty input
     return output, weights
+
+
+@rule(operators.FUSED_ENCODER_LAYER)
+def fused_encoder_layer(call: Call, x: TensorValue, *weights_and_settings: Abstract) -> Abstract:
+    """The fast path of `nn.TransformerEncoderLayer`, which has no fake kernel in torch 2.9."""
+    return call.like(x, x.shape).replace(requires_grad=False)
