@@ -157,7 +157,8 @@ def require_packages(check: bool) -> None:
     """Raises ImportError, in one line, if a package of the `onnx` extra is missing."""
     needed = ["onnx", "onnxscript", *(["onnxruntime"] if check else [])]
     if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
-        raise ImportError(f"the export to ONNX needs {' and '.join(missing)}: pip install 'astfx[onnx]'")
+        message = f"the export to ONNX needs {' and '.join(missing)}: pip install 'astfx[onnx]'"
+        raise ModuleNotFoundError(message, name=missing[0])
 
 
 def _rename(model: ir.Model, input_names: Sequence[str], output_names: Sequence[str]) -> None:

@@ -116,7 +116,9 @@ def trace_until(model, control_flow, stop):
 
     sys.settrace(on_call)
     try:
-        astfx.symbolic_trace(model, example_args=(X,), control_flow=control_flow)
+        # An interrupt on an `except` line can leave Python handling that exception for ever. A generator has a state of
+        # its own for that, so later tests do not inherit it.
+        next(astfx.symbolic_trace(each, example_args=(X,), control_flow=control_flow) for each in [model])
     except BaseException as error:
         return type(error)
     finally:

@@ -72,10 +72,9 @@ def fork_on_keyword(trace: Trace, function: Value, args: tuple[Value, ...], kwar
 
     def with_it() -> Value:
         if name in kwargs:
-            try:
-                function(**{name: None}, **{name: None})  # Python words the error, and calls nothing
-            except TypeError as error:
-                native.throw(TypeError(*error.args))
+            is_named = hasattr(function, "__qualname__")
+            callee = f"{function.__module__}.{function.__qualname__}()" if is_named else str(function)
+            native.throw(TypeError(f"{callee} got multiple values for keyword argument {name!r}"))
         return call(**dict((name, stored.value) if key == marker else (key, item) for key, item in kwargs.items()))
 
     rest = {key: item for key, item in kwargs.items() if key != marker}
