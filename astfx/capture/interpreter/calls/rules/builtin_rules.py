@@ -250,7 +250,7 @@ def _super(trace: Trace, *args: Value) -> Value:
 def _implicit_arguments(frame: types.FrameType) -> tuple[Value, Value]:
     """The class and the object that a bare `super()` takes from its caller."""
     code, variables = frame.f_code, frame.f_locals
-    if not code.co_argcount or not {"__class__", code.co_varnames[0]} <= variables.keys():
+    if not code.co_argcount or not {"__class__", code.co_varnames[0]}.issubset(variables):
         native.throw(RuntimeError("super(): no arguments"))
     return variables["__class__"], variables[code.co_varnames[0]]
 
