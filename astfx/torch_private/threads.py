@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -58,6 +59,13 @@ class Stacks:
         for mode in self._function_modes[len(now) :]:
             _C._push_on_torch_function_stack(mode)
         _C._set_torch_function_state(self._state)
+
+
+def close_checkpoints(error: BaseException) -> None:
+    """In torch 2.9, a checkpoint that an error has ended keeps its hooks in force as long as the error lives."""
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
+            frame.clear()
 
 
 def _pack(tensor: Tensor) -> Tensor:

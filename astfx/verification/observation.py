@@ -15,7 +15,7 @@ from astfx import isolation, structures
 from astfx.ir.graph import state_of
 from astfx.ir.regions import Region
 from astfx.randomness import generators_restored
-from astfx.torch_private import modules
+from astfx.torch_private import modules, threads
 from astfx.verification import origins, process, values
 from astfx.verification.calls import Call
 from astfx.verification.values import Criteria, Leaves, Mismatch
@@ -58,6 +58,7 @@ def observe(
                 result = function(*call.args, **call.kwargs)
         except Exception as raised:
             error = raised
+            threads.close_checkpoints(raised)
         settings = isolation.settings()
         leaves = values.flatten({"the result": result, **call.named()})
         gradients = {} if weights is None else _gradients(result, inputs | dict(weights))

@@ -7,6 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import astfx
+from astfx import collector
 
 
 def with_a_side_loss(is_reentrant, is_used):
@@ -28,7 +29,7 @@ EXAMPLE = (torch.ones(2, requires_grad=True),)
 
 @pytest.mark.parametrize("example", [None, EXAMPLE])
 def test_a_tensor_that_leaves_by_another_way_is_reported_at_its_line(example):
-    with pytest.warns(astfx.TraceWarning, match=r"test_reentrant_checkpoints.py:20: a tensor leaves this checkpoint"):
+    with pytest.warns(astfx.TraceWarning, match=r"test_reentrant_checkpoints.py:21: a tensor leaves this checkpoint"):
         astfx.symbolic_trace(with_a_side_loss(True, True), example_args=example)
 
 
@@ -99,3 +100,13 @@ def test_a_closure_whose_variables_stay_is_not_reported(step):
         warnings.simplefilter("error", astfx.TraceWarning)
         graph = astfx.symbolic_trace(model)
     assert astfx.verify(graph, model, (torch.ones(3, 2),)).ok
+
+
+def test_a_made_up_call_that_fails_in_a_checkpoint_leaves_no_hooks_behind():
+    model = Stack(by_a_factory)
+    graph = astfx.symbolic_trace(model)
+    with collector.paused():  # or else a collection might end the checkpoint
+        assert astfx.verify(graph, model, (torch.ones(3, 2),)).ok
+        x = torch.full((5,), 3.0, requires_grad=True)
+        (x * x).sum().backward()
+    assert x.grad.tolist() == [6] * 5
