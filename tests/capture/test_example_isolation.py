@@ -252,7 +252,8 @@ def test_the_examples_draws_are_a_real_calls_and_are_undone_beside_another_threa
     assert torch.equal(found, model(X))
 
 
-def test_a_function_that_is_wrongly_marked_pure_advances_no_generator():
+def test_a_function_that_is_wrongly_marked_pure_advances_no_generator(monkeypatch):
+    monkeypatch.setattr(threading, "active_count", lambda: 1)  # an earlier test may have left a library's idle thread
     noisy = astfx.passes.mark_pure(astfx.wrap(lambda x: x + torch.rand(())))
     before = torch.get_rng_state()
     specialized(Gated(noisy))
