@@ -105,7 +105,7 @@ class Sandbox:
         tensors = (each for each in self.model_attributes.values() if isinstance(each, Tensor))
         self.is_heavy = sum(each.numel() for each in tensors if not nn.parameter.is_lazy(each)) > _HEAVY
         self._shared = _shared_with_copies(model)
-        for each in (graph, *calls):
+        for each in calls if graph is model else (graph, *calls):
             self._shared |= _shared_with_copies(each)
         self.world = self.snapshot()
         for key, value in self._shared.items():

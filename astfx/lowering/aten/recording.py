@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from astfx.analysis.execution import run_graph
+from astfx.analysis.shapes.sizes import is_long
 from astfx.ir import checks, modes
 from astfx.ir.nodes import calls, calls_operator
 from astfx.ir.regions import LoweringError, While, region_of
@@ -104,9 +105,8 @@ class _Recorder:
         formula = expression_of(value)
         if not all(each.is_integer for each in formula.free_symbols):
             return spelling.as_tensor(value).item()
-        parts = list(sympy.preorder_traversal(formula))
-        is_worth_keeping = len(parts) <= _MOST_PARTS and self._assumptions.has_examples(formula)
-        if is_worth_keeping or all(each.is_integer for each in parts):
+        is_worth_keeping = not is_long(formula, _MOST_PARTS) and self._assumptions.has_examples(formula)
+        if is_worth_keeping or all(each.is_integer for each in sympy.preorder_traversal(formula)):
             return value
         own = spelling.as_tensor(value).item()
         self._assumptions.liken(expression_of(own), formula)
