@@ -8,21 +8,28 @@ from functools import partial
 import torch
 
 import astfx
-from benchmarks.recipes import build, text_call
+from benchmarks.recipes import build, text_call, tiny_config
 from benchmarks.speed.rows import Effort, Measure, Row, at_most, faster
 from benchmarks.speed.timing import race
 from benchmarks.tracers import exported, in_onnx, session_of
 
 _EXPORTED = ("llama", "bert", "torchvision/resnet18")
+_DEEP = "llama of 12 layers"
 _NEW_TOKENS = 32
 _LEAST_SPEEDUP = {"llama": 4, "distilgpt2": 1.2}
 _EXPORTERS = {"torch.onnx": (astfx.export_onnx, in_onnx), "torch.export": (astfx.export, exported)}
 
 
 def _export(beside: str, name: str, effort: Effort) -> Iterator[Row]:
-    model, (example, *_) = build(name if "/" in name else f"transformers/{name}")
+    if name == _DEEP:
+        from transformers import AutoModelForCausalLM
+
+        model = AutoModelForCausalLM.from_config(tiny_config("llama", num_hidden_layers=12)).eval()
+        example, rounds = text_call(2, 8), 1
+    else:
+        (model, (example, *_)), rounds = build(name if "/" in name else f"transformers/{name}"), effort.rounds // 3
     ours, torchs = partial(_EXPORTERS[beside][0], model, *example), partial(_EXPORTERS[beside][1], model, example)
-    unchecked, checked, theirs = race(max(1, effort.rounds // 3), partial(ours, check=False), ours, torchs)
+    unchecked, checked, theirs = race(max(1, rounds), partial(ours, check=False), ours, torchs)
     yield at_most(1.3, unchecked, beside, theirs)._replace(detail="check=False")
     yield at_most(1.3, checked, beside, theirs)._replace(detail="with its check")
 
@@ -46,7 +53,7 @@ def _generate(name: str, effort: Effort) -> Iterator[Row]:
 
 
 MEASURES = {
-    "export": Measure("export to a program", _EXPORTED, partial(_export, "torch.export")),
+    "export": Measure("export to a program", (*_EXPORTED, _DEEP), partial(_export, "torch.export")),
     "onnx-export": Measure("export to ONNX", _EXPORTED, partial(_export, "torch.onnx")),
     "onnx-generate": Measure("`generate` in onnxruntime", tuple(_LEAST_SPEEDUP), _generate),
 }
