@@ -49,10 +49,8 @@ def normalize(
         raise ValueError(f"max_rounds must be a positive integer, not {max_rounds!r}")
     bound = inspect.signature(gm.forward).bind(*args, **(kwargs or {}))
     bound.apply_defaults()
-    plan, options = (
-        Plan(),
-        Options(carries_may_grow, max_rounds, state, not (keeps_gradients or torch.is_grad_enabled())),
-    )
+    is_for_inference = not (keeps_gradients or torch.is_grad_enabled())
+    plan, options = Plan(), Options(carries_may_grow, max_rounds, state, is_for_inference)
     refusals: list[Refusal] = []
     with isolation.settings_restored(), warnings_ignored(), symbolic.failures_unlogged():
         while not refusals or (len(refusals) < _MOST_ATTEMPTS and plan.extend(refusals[-1])):
