@@ -10,7 +10,7 @@ from astfx.capture.state.call_stack import level_of_caller
 from astfx.errors import TraceWarning
 from astfx.ir.regions import LoweringError
 from astfx.verification.calls import example_call
-from astfx.verification.exports import compare_export
+from astfx.verification.exports import ROUNDING, compare_export
 from astfx.verification.report import Report
 
 
@@ -27,7 +27,7 @@ def check(
     """Raise LoweringError if `run` fails on the example, or gives other numbers than the model on any call.
 
     `run` and `graph`, which is the traced graph, take the model's arguments. `fresh` says that `run` forgets its state
-    after each call, so that the model has to as well.
+    after each call, so that the model has to as well. A difference that rounding explains gives only a warning.
     """
     report = compare_export(run, model, example_call(args, kwargs), graph, fresh)
     if found := report.difference:
@@ -39,5 +39,11 @@ def check(
         )
     if not report.ok:
         message = f"the export to {target} could not be checked, because {report.obstacle}"
+        warnings.warn(message, TraceWarning, stacklevel=level_of_caller())
+    elif tie := next((each for each in report.skipped if each.reason == ROUNDING), None):
+        message = (
+            f"the export to {target} gives another result than eager on {tie.call}. There {ROUNDING}, "
+            "as when two scores are nearly equal. The check's other calls agree"
+        )
         warnings.warn(message, TraceWarning, stacklevel=level_of_caller())
     return report

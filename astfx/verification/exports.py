@@ -29,7 +29,7 @@ from astfx.verification.variations import Variations
 
 _CRITERIA = Criteria(results_only=True, exported=True)
 _NUDGES = 3  # how often the model is nudged to see whether rounding decides its result
-_ROUNDING = "rounding errors decide the model's result, which changes if its numbers move in their last digits"
+ROUNDING = "rounding errors decide the model's result, which changes if its numbers move in their last digits"
 
 
 def compare_export(
@@ -92,7 +92,7 @@ class _ExportComparison(Comparison):
         for trial in self._trials:
             self._try(trial)
         if not self._report.compared:
-            self._report.obstacle = _ROUNDING
+            self._report.obstacle = ROUNDING
 
     def _try(self, trial: Trial) -> bool:
         if self._fresh:
@@ -100,7 +100,7 @@ class _ExportComparison(Comparison):
         return super()._try(trial)
 
     def _skip(self, trial: Trial, reason: str) -> bool:
-        if reason is not _ROUNDING:
+        if reason is not ROUNDING:
             return super()._skip(trial, reason)
         self._report.skipped.append(Remark(f"{trial.label} {trial.call}", reason))
         self._start_again()
@@ -113,7 +113,7 @@ class _ExportComparison(Comparison):
             if any(self._mismatch(self._nudged(trial, seed, number), first) for number in range(_NUDGES)):
                 # A model that does not even repeat itself is reported as such.
                 if not self._mismatch(self._replay(self._model, trial, seed, False)[0], first):
-                    return _ROUNDING
+                    return ROUNDING
         return super()._confirm(trial, seed, first)
 
     def _nudged(self, trial: Trial, seed: int, number: int) -> Outcome:

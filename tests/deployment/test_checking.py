@@ -49,9 +49,15 @@ def test_a_check_that_the_program_dropped_is_an_error():
         checked(lambda x: x, model)
 
 
-def test_a_tie_that_rounding_decides_proves_nothing():
-    report = checked(lambda x: x.size(0) - 1 - x.flip(0).argmax(), lambda x: x.argmax(), torch.ones(6))
+def test_a_tie_that_rounding_decides_gives_a_warning_and_no_error():
+    with pytest.warns(astfx.TraceWarning, match=r"another result than eager on the example .*rounding errors decide"):
+        report = checked(lambda x: x.size(0) - 1 - x.flip(0).argmax(), lambda x: x.argmax(), torch.ones(6))
     assert report.ok and "rounding" in report.skipped[0].reason
+
+
+@pytest.mark.filterwarnings("error::astfx.TraceWarning")
+def test_a_tie_that_both_decide_alike_gives_no_warning():
+    assert not checked(lambda x: x.argmax(), lambda x: x.argmax(), torch.ones(6)).skipped
 
 
 class Counting(nn.Module):
