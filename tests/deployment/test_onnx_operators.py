@@ -86,6 +86,25 @@ def test_operators(model):
     agrees(model, (R(3, 4),), (R(6, 9),), (R(1, 2),))
 
 
+BARE_LAYERS = {
+    "convolution": lambda axes: getattr(nn, f"Conv{axes}d")(4, 6, 3, stride=2, padding=1, groups=2, bias=False),
+    "same padding": lambda axes: getattr(nn, f"Conv{axes}d")(4, 6, 3, padding="same", bias=False),
+    "transposed": lambda axes: getattr(nn, f"ConvTranspose{axes}d")(4, 6, 3, stride=2, bias=False),
+    "batch norm": lambda axes: getattr(nn, f"BatchNorm{axes}d")(4, affine=False),
+    "instance norm": lambda axes: getattr(nn, f"InstanceNorm{axes}d")(4),
+    "group norm": lambda axes: nn.GroupNorm(2, 4, affine=False),
+    "layer norm": lambda axes: nn.LayerNorm([5] * axes, bias=False),
+    "rms norm": lambda axes: nn.RMSNorm([5] * axes, elementwise_affine=False),
+}
+
+
+@pytest.mark.parametrize("axes", [1, 2, 3])
+@pytest.mark.parametrize("make", BARE_LAYERS.values(), ids=BARE_LAYERS)
+def test_layers_without_their_optional_weights(make, axes):
+    """The translations make up what is missing, and torch's samples of an operator seldom leave it out."""
+    agrees(make(axes).eval(), (R(2, 4, *[5] * axes),), (R(3, 4, *[5] * axes),))
+
+
 def test_a_spectrogram_and_its_inverse():
     def gate(x, window=torch.hann_window(16)):
         spectrum = torch.stft(x, 16, 4, window=window, return_complex=True)

@@ -79,6 +79,13 @@ def _average_pool(
     return result
 
 
+def _conv3d(tensor: Tensor, weight: Tensor, bias: Tensor | None = None, *options: Value) -> Value:
+    """Where there is no bias, the translation makes up one of the wrong shape."""
+    if bias is not None or tensor.is_complex():
+        return NotImplemented
+    return aten.conv3d.default(tensor, weight, weight.new_zeros(weight.shape[0]), *options)
+
+
 def _triangle(distance: Tensor) -> Tensor:
     return (1 - distance).clamp(min=0)
 
@@ -224,5 +231,6 @@ TABLE: Table = {
     "aten::avg_pool2d": functools.partial(_average_pool, aten.avg_pool2d.default, 2),
     "aten::avg_pool3d": functools.partial(_average_pool, aten.avg_pool3d.default, 3),
     "aten::bilinear": _bilinear,
+    "aten::conv3d": _conv3d,
     "aten::scaled_dot_product_attention": _attention,
 }
