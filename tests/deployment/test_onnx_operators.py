@@ -105,6 +105,16 @@ def test_layers_without_their_optional_weights(make, axes):
     agrees(make(axes).eval(), (R(2, 4, *[5] * axes),), (R(3, 4, *[5] * axes),))
 
 
+def test_a_write_into_a_slice_that_may_be_empty_along_several_axes():
+    def masked(x, window):
+        mask, (depth, height, width) = x.clone(), window.shape
+        mask[:-depth, :-height, :-width] = 1
+        mask[:-depth, :-height][..., 0] = 2
+        return mask
+
+    agrees(masked, (R(2, 2, 4), R(2, 2, 2)), (R(4, 5, 6), R(2, 3, 4)), (R(3, 2, 5), R(1, 2, 2)))
+
+
 def test_a_spectrogram_and_its_inverse():
     def gate(x, window=torch.hann_window(16)):
         spectrum = torch.stft(x, 16, 4, window=window, return_complex=True)

@@ -75,6 +75,8 @@ class Kernels:
             aten.select.int: self._select,
             aten.expand.default: self._expand,
             aten.slice.Tensor: self._slice,
+            aten.slice_scatter.default: self._scatter,
+            aten.select_scatter.default: self._scatter,
             aten.matmul.default: self._matmul,
             aten.linear.default: self._linear,
             aten.grid_sampler.default: self._sample,
@@ -242,6 +244,11 @@ class Kernels:
         shape[dim], strides[dim] = (size + step - 1) // step, strides[dim] * step
         self._sizes.know(expression_of(shape[dim] >= 0))
         return self._sizes.tensor(shape, tensor, strides)
+
+    def _scatter(self, op: Operator, tensor: Tensor, *args: Value, **kwargs: Value) -> Tensor:
+        """torch's kernel copies the memory that the view spans, and its formula for that fails for two empty axes."""
+        is_expanded = any(expression_of(each) == 0 for each in tensor.stride())
+        return self._sizes.tensor(tensor.shape, tensor, None if is_expanded else tensor.stride())
 
     def _matmul(self, op: Operator, a: Tensor, b: Tensor) -> Tensor:
         if min(a.dim(), b.dim()) < 2 or a.dtype != b.dtype:
