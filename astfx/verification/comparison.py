@@ -135,11 +135,11 @@ class Comparison:
         self._try_some(variations.of_values(), 3 if is_large else 8)
         self._try_some(variations.of_sizes(), 3 if is_large else 12)
         self._try_some(itertools.chain(variations.of_numbers(), variations.of_grad_modes()), 4)
-        self._search(variations, 12 if is_large else 100)
+        self._search(example, variations, 12 if is_large else 100)
         if self._switch_mode() and self._try(Trial("the example", example)):
             self._try_some(variations.of_values(), 1 if is_large else 4)
             self._try_some(variations.of_sizes(), 0 if is_large else 2)
-            self._search(variations, 0 if is_large else 100)
+            self._search(example, variations, 0 if is_large else 100)
 
     def _try_some(self, trials: Iterable[Trial], wanted: int) -> None:
         """Go on until so many were compared, or three times as many were tried."""
@@ -147,16 +147,20 @@ class Comparison:
         for _ in itertools.islice(compared, wanted):
             pass
 
-    def _search(self, variations: Variations, most: int) -> None:
+    def _search(self, example: Call, variations: Variations, most: int) -> None:
         """Try calls on the graph alone, which is cheap, and compare those that reach a new arm."""
         for trial in itertools.islice(variations.far_afield(self._inspector.thresholds()), most):
             if all(arm.ran for arm in self._inspector.arms()):
                 return
             self._start_again()
-            with contextlib.suppress(isolation.CannotRun):
-                self._graph.run(trial, 0, False, self._limited(trial, safety.LineBudget(self._budget(trial))))
+            limits = safety.no_huge_results(trial.call, example), safety.LineBudget(self._budget(trial))
+            fits = True
+            try:
+                self._graph.run(trial, 0, False, self._limited(trial, *limits))
+            except isolation.CannotRun as stopped:
+                fits = not isinstance(stopped, safety.TooLarge)  # a graph that never ends has to be compared
             self._start_again()
-            if self._inspector.take_new_arms():
+            if self._inspector.take_new_arms() and fits:
                 self._try(trial)
 
     def _switch_mode(self) -> bool:

@@ -60,7 +60,8 @@ def _trials_for_arms(traced: Callable[..., Any], example: Call, most: int) -> li
                 return
             side.reset()
             with contextlib.suppress(isolation.CannotRun), safety.no_device_assertions():
-                side.run(trial, 0, False, safety.LineBudget(20 * first.lines + 30_000))
+                with safety.no_huge_results(trial.call, example):
+                    side.run(trial, 0, False, safety.LineBudget(20 * first.lines + 30_000))
                 if arms := inspector.take_new_arms():
                     inspector.cover(arms)
                     found.append(trial)

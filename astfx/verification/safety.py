@@ -1,4 +1,4 @@
-"""Keeps a call from doing what no copy can take back: running forever, or breaking the GPU."""
+"""Keeps a call from doing what no copy can take back: running forever, filling the memory or breaking the GPU."""
 
 from __future__ import annotations
 
@@ -15,9 +15,11 @@ from astfx import structures
 from astfx.isolation import CannotRun
 from astfx.torch_private.entry_points import OperatorWatch
 from astfx.verification import origins
+from astfx.verification.calls import Call
 
 # The work that these do once is not the model's, and to stop it half-way would damage the process.
 _ONE_OFF = ("importlib", "torch._dynamo.convert_frame", "torch._inductor", "astfx.decorator.")
+_MOST_BYTES = 2**30  # of one result, in a call that is much larger than the example
 # On a GPU these kernels answer a bad index or probability with an assertion, after which CUDA is of no more use.
 _ASSERTING = frozenset(
     """embedding _embedding_bag _embedding_bag_forward_only index _unsafe_index index_select index_put _index_put_impl
@@ -29,6 +31,10 @@ _ASSERTING = frozenset(
 
 class Runaway(CannotRun):
     """The call has run more lines than it was allowed."""
+
+
+class TooLarge(CannotRun):
+    """The call would need more memory than a made-up one may take."""
 
 
 class LineBudget:
@@ -80,6 +86,33 @@ def no_device_assertions() -> Iterator[None]:
 
     with OperatorWatch(rehearse) if torch.cuda.is_initialized() else contextlib.nullcontext():
         yield
+
+
+@contextlib.contextmanager
+def no_huge_results(call: Call, example: Call) -> Iterator[None]:
+    """Stops a call that is much larger than the example before an operation whose result would be huge.
+
+    Attention's memory grows with the square of the length, so a length that the graph tests for can be too much.
+    """
+
+    def rehearse(namespace: str, name: str, operator: Any, args: Any, kwargs: Any) -> None:
+        has_device = "device" in kwargs or any(map(torch.is_tensor, structures.leaves(args)))
+        if namespace == "aten" and has_device and not operator.is_view:
+            with contextlib.suppress(Exception):  # a result whose size depends on data cannot be foreseen
+                args, kwargs = structures.map_leaves((args, kwargs), _on_meta)
+                results = filter(torch.is_tensor, structures.leaves(operator(*args, **kwargs)))
+                if (size := sum(each.nbytes for each in results)) > _MOST_BYTES:
+                    raise TooLarge(f"{name} would take {size / 2**30:.1f} GiB")
+
+    own, usual = (sum(map(torch.numel, each.tensors())) for each in (call, example))
+    with OperatorWatch(rehearse) if own > 3 * usual else contextlib.nullcontext():
+        yield
+
+
+def _on_meta(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return torch.empty_like(value, device="meta")
+    return torch.device("meta") if isinstance(value, torch.device) else value
 
 
 def _is_on_gpu(value: Any) -> bool:

@@ -35,6 +35,18 @@ def test_a_difference_is_an_error(run, model, call):
         checked(run, model)
 
 
+def test_a_length_that_would_fill_the_memory_is_not_tried():
+    def model(x):
+        count = len(x)
+        x = x * 2 if count > 1000 else x
+        return x + x.new_zeros(count, count, count // 2).sum()  # 2 GB for the first length that takes the arm
+
+    graph, x = astfx.symbolic_trace(model), torch.rand(4)
+    report = astfx.verify(graph, model, (x,))
+    assert report.ok and [arm.ran for arm in report.arms] == [False, True]
+    assert not any("1001" in call for call in checked(model, model, x).compared)
+
+
 def test_a_refused_call_is_a_limit():
     report = checked(lambda x: x.view(2, 3) * 1.00001, lambda x: x * 1)
     assert report.ok and "size 3 in place of 2" in report.limits[0].call
