@@ -107,6 +107,13 @@ def tiny_config(model_type: str, **changes: Any) -> Any:
     return AutoConfig.for_model(model_type, **tiny | changes)
 
 
+def deep_llama(layers: int) -> nn.Module:
+    """The tiny Llama with this many layers, for timing."""
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_config(tiny_config("llama", num_hidden_layers=layers)).eval()
+
+
 def text_call(batch: int, length: int, padding: int = 0, decoder: bool = False) -> Call:
     """Random tokens, of which the first row ends in `padding` masked ones."""
     inputs = {

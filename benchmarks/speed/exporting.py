@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 import astfx
-from benchmarks.recipes import build, text_call, tiny_config
+from benchmarks.recipes import build, deep_llama, text_call
 from benchmarks.speed.rows import Effort, Measure, Row, at_most, faster
 from benchmarks.speed.timing import race
 from benchmarks.tracers import exported, in_onnx, session_of
@@ -22,10 +22,7 @@ _EXPORTERS = {"torch.onnx": (astfx.export_onnx, in_onnx), "torch.export": (astfx
 
 def _export(beside: str, name: str, effort: Effort) -> Iterator[Row]:
     if name == _DEEP:
-        from transformers import AutoModelForCausalLM
-
-        model = AutoModelForCausalLM.from_config(tiny_config("llama", num_hidden_layers=12)).eval()
-        example, rounds = text_call(2, 8), 1
+        model, example, rounds = deep_llama(12), text_call(2, 8), 1
     else:
         (model, (example, *_)), rounds = build(name if "/" in name else f"transformers/{name}"), effort.rounds // 3
     ours, torchs = partial(_EXPORTERS[beside][0], model, *example), partial(_EXPORTERS[beside][1], model, example)

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, fx, nn
 
 import astfx
-from benchmarks.recipes import text_call, tiny_config
+from benchmarks.recipes import deep_llama, text_call
 from benchmarks.speed.constructs import PROGRAMS, model_class
 from benchmarks.speed.rows import Effort, Measure, Row, duration
 from benchmarks.speed.timing import Work, race, sprint
@@ -43,10 +43,7 @@ def _blocks(depth: int) -> Trace:
 
 
 def _llama(depth: int) -> Trace:
-    from transformers import AutoModelForCausalLM
-
-    model = AutoModelForCausalLM.from_config(tiny_config("llama", num_hidden_layers=depth)).eval()
-    return partial(with_astfx, model, text_call(2, 8))
+    return partial(with_astfx, deep_llama(depth), text_call(2, 8))
 
 
 def _steps(trace: Trace, calls: int) -> dict[str, Work]:

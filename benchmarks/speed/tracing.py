@@ -13,7 +13,7 @@ from torch import fx, nn
 
 import astfx
 from benchmarks.isolation import isolated
-from benchmarks.recipes import Call, build, text_call, tiny_config
+from benchmarks.recipes import Call, build, deep_llama, text_call
 from benchmarks.speed.rows import Effort, Measure, Row, at_most, faster
 from benchmarks.speed.timing import race, seconds
 from benchmarks.tracers import exported, with_astfx
@@ -51,15 +51,13 @@ def with_declared_sizes(model: nn.Module, example: Call) -> fx.GraphModule:
 
 def _with_sizes(name: str, effort: Effort) -> Iterator[Row]:
     if name == _DEEP:
-        from transformers import AutoModelForCausalLM
-
-        config = tiny_config("llama", num_hidden_layers=20 if effort.quick else 80)
-        model, example, rounds = AutoModelForCausalLM.from_config(config).eval(), text_call(2, 8), 1
+        layers = 20 if effort.quick else 80
+        model, example, rounds = deep_llama(layers), text_call(2, 8), 1
     else:
         (model, (example, *_)), rounds = build(f"transformers/{name}"), effort.rounds
     ours, theirs = race(rounds, lambda: with_declared_sizes(model, example), lambda: exported(model, example))
     row = faster(5 if name == _DEEP else 2, ours, "torch.export", theirs)
-    yield row._replace(detail=f"{config.num_hidden_layers} layers") if name == _DEEP else row
+    yield row._replace(detail=f"{layers} layers") if name == _DEEP else row
 
 
 def _first(name: str, effort: Effort) -> Iterator[Row]:
